@@ -1,0 +1,1 @@
+"""The contracts and data types. Nothing here imports the rest of jaxenvs."""

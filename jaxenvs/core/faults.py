@@ -1,0 +1,49 @@
+"""What can go wrong inside compiled code, where nothing can be raised."""
+
+import enum
+from typing import Any
+
+import numpy as np
+
+from jaxenvs.core.errors import FaultError
+
+
+class Fault(enum.IntFlag):
+    """The bits of `VecTimeStep.fault`."""
+
+    INVALID_ACTION = 1
+    NONFINITE_OBS = 2
+    NONFINITE_REWARD = 4
+    RESTARTED = 8
+
+
+_EXPLANATIONS = {
+    Fault.INVALID_ACTION: (
+        "got an out-of-range or non-finite action, which was replaced. "
+        "Check the policy's output against action_space"
+    ),
+    Fault.NONFINITE_OBS: "gave a non-finite observation. Run jaxenvs.check_env on the env",
+    Fault.NONFINITE_REWARD: "gave a non-finite reward. Run jaxenvs.check_env on the env",
+    Fault.RESTARTED: "failed and had to be restarted. The warning at that time gives the cause",
+}
+
+
+def name_envs(indices: Any, most: int = 8) -> str:
+    """Words such as "env 3" or "envs 0, 1 and 40 more"."""
+    shown = ", ".join(str(index) for index in indices[:most])
+    rest = f" and {len(indices) - most} more" if len(indices) > most else ""
+    return f"{'env' if len(indices) == 1 else 'envs'} {shown}{rest}"
+
+
+def raise_any(faults: Any, name: str, *, ignore: int = 0, result: Any = None) -> None:
+    """Raise a `FaultError` if any of the flags `[..., N]` is set."""
+    flags = np.asarray(faults) & ~int(ignore)
+    if not flags.any():
+        return
+    flags = np.bitwise_or.reduce(flags.reshape(-1, flags.shape[-1]), axis=0)
+    lines = [
+        f"- {name_envs(np.flatnonzero(flags & fault))} {explanation} (Fault.{fault.name})."
+        for fault, explanation in _EXPLANATIONS.items()
+        if (flags & fault).any()
+    ]
+    raise FaultError("\n".join([f"Faults in {name}:", *lines]), flags, result)

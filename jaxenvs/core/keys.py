@@ -1,0 +1,50 @@
+"""Random keys: accepting both kinds, deriving each env's seed, and replacing an env's keys."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxenvs.core.errors import UsageError
+from jaxenvs.core.trees import PyTree, describe
+
+
+def is_key(leaf: Any) -> bool:
+    """Whether `leaf` is an array of typed keys."""
+    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def as_key(key: Any) -> jax.Array:
+    """One typed key, from a typed or a legacy one."""
+    if getattr(key, "dtype", None) == jnp.uint32 and key.shape in ((2,), (4,)):
+        key = jax.random.wrap_key_data(key)
+    if not is_key(key) or key.shape != ():
+        raise UsageError(
+            f"Expected one random key, such as jax.random.key(0), not {describe(key)}. "
+            "A batch derives its envs' keys from one; for several runs at once, use jax.vmap."
+        )
+    return key
+
+
+def rekey(state: PyTree, key: jax.Array) -> PyTree:
+    """Replace the keys in one env's state, so that a planner cannot see the real future.
+
+    Raises:
+        UsageError: if the state holds no typed key.
+    """
+    key = as_key(key)
+    leaves, structure = jax.tree.flatten(state)
+    if not any(map(is_key, leaves)):
+        raise UsageError(
+            "This state holds no typed key, so rekey would change nothing. A deterministic env "
+            "needs no rekey; a stochastic one must keep a jax.random.key in its state."
+        )
+
+    def redraw(position: int, old: jax.Array) -> jax.Array:
+        shape = jax.random.key_data(old).shape
+        data = jax.random.bits(jax.random.fold_in(key, position), shape, jnp.uint32)
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(old))
+
+    return structure.unflatten(
+        [redraw(position, leaf) if is_key(leaf) else leaf for position, leaf in enumerate(leaves)]
+    )

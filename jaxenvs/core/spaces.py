@@ -1,0 +1,193 @@
+"""Gymnasium's spaces as JAX sees them: their layout, and jittable `sample` and `contains`."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
+
+from jaxenvs.core import threefry
+from jaxenvs.core.errors import UsageError
+from jaxenvs.core.keys import as_key
+from jaxenvs.core.trees import PyTree
+
+_LEAF_SPACES = (Box, Discrete, MultiDiscrete, MultiBinary)
+
+
+def map_space(fn: Callable[..., Any], space: Space[Any], *values: Any, path: str = "") -> PyTree:
+    """Build a dict-and-tuple tree of `fn(path, leaf_space, *leaf_values)`, in the space's order.
+
+    Raises:
+        UsageError: for an unsupported space, or a value with another structure.
+    """
+    if isinstance(space, _LEAF_SPACES):
+        return fn(path, space, *values)
+
+    def child(key: Any) -> PyTree:
+        parts = (value[key] for value in values)
+        return map_space(fn, space[key], *parts, path=f"{path}[{key!r}]")  # type: ignore[index]
+
+    for value in values:
+        _check_container(space, value, path or "The value")
+    if isinstance(space, Dict):
+        return {key: child(key) for key in space.spaces}
+    if isinstance(space, Tuple):
+        return tuple(child(index) for index in range(len(space)))
+    raise UsageError(
+        f"{path or 'The space'} is a {type(space).__name__}, which has no fixed array form. "
+        "Use Gymnasium's Box, Discrete, MultiDiscrete, MultiBinary, Dict or Tuple."
+    )
+
+
+def _check_container(space: Space[Any], value: Any, path: str) -> None:
+    if isinstance(space, Dict):
+        wanted = f"a dict with keys {list(space.spaces)}"
+        fits = isinstance(value, Mapping) and set(value) == set(space.spaces)
+    elif isinstance(space, Tuple):
+        wanted = f"a tuple of {len(space)}"
+        fits = isinstance(value, tuple | list) and len(value) == len(space)
+    else:
+        return
+    if not fits:
+        found = "an array" if hasattr(value, "shape") else f"a {type(value).__name__}"
+        if isinstance(value, Mapping):
+            found += f" with keys {list(value)}"
+        elif isinstance(value, tuple | list):
+            found += f" of {len(value)}"
+        raise UsageError(f"{path} is {found}, but its space needs {wanted}.")
+
+
+def dtype_of(space: Space[Any]) -> np.dtype[Any]:
+    """The dtype that JAX holds a leaf space's values in."""
+    return np.dtype(jax.dtypes.canonicalize_dtype(space.dtype))
+
+
+def layout(space: Space[Any], path: str = "") -> PyTree:
+    """The shapes and dtypes of one value, as a tree of `jax.ShapeDtypeStruct`."""
+    return map_space(
+        lambda _, leaf: jax.ShapeDtypeStruct(leaf.shape, dtype_of(leaf)), space, path=path
+    )
+
+
+def zeros(space: Space[Any], batch_shape: tuple[int, ...] = ()) -> PyTree:
+    """Zeros laid out like the space's values."""
+    return map_space(lambda _, leaf: jnp.zeros(batch_shape + leaf.shape, dtype_of(leaf)), space)
+
+
+def bounds(space: Any) -> tuple[np.ndarray, np.ndarray]:
+    """A leaf space's inclusive bounds, in JAX's dtype. One that is the same throughout is 0-d."""
+    if isinstance(space, Box):
+        low, high = space.low, space.high
+    elif isinstance(space, MultiBinary):
+        low, high = 0, 1
+    else:
+        low = space.start
+        high = low + ((space.n if isinstance(space, Discrete) else space.nvec) - 1)
+    dtype = dtype_of(space)
+
+    def narrow(bound: Any) -> np.ndarray:
+        bound = np.asarray(bound)
+        if dtype.kind in "iu" and bound.dtype != dtype:
+            bound = np.clip(bound, np.iinfo(dtype).min, np.iinfo(dtype).max)
+        if bound.size and (bound == bound.flat[0]).all():
+            bound = bound.flat[0]
+        with np.errstate(over="ignore"):
+            return np.asarray(bound).astype(dtype)
+
+    return narrow(low), narrow(high)
+
+
+def within(x: jax.Array, low: np.ndarray, high: np.ndarray) -> jax.Array:
+    """Compare `x` with bounds of any dtype, element by element, with no value wrapping round."""
+    if x.dtype == bool:
+        x = x.astype(jnp.uint8)
+    possible: Any = True
+    if jnp.issubdtype(x.dtype, jnp.integer):
+        limits = jnp.iinfo(x.dtype)
+        if low.dtype.kind in "fb":
+            return within(x.astype(float), low, high)
+        possible = (low <= limits.max) & (high >= limits.min)
+        low, high = (np.clip(bound, limits.min, limits.max) for bound in (low, high))
+    with np.errstate(over="ignore"):
+        low, high = (jnp.broadcast_to(np.asarray(b, x.dtype), x.shape) for b in (low, high))
+    inside = (x >= low) & (x <= high)
+    return inside if np.all(possible) else inside & jnp.broadcast_to(possible, x.shape)
+
+
+def contains(space: Space[Any], x: PyTree) -> jax.Array:
+    """Whether `x` is in `space`, as a scalar bool array. It works under `jit` and `vmap`.
+
+    A wrong structure or shape gives false, and so does a float for a space of integers.
+    """
+    layout(space)  # An unsupported space is an error, not a false.
+
+    def leaf_contains(_: str, leaf: Space[Any], value: Any) -> jax.Array:
+        if not isinstance(value, jax.Array):
+            exact = np.asarray(value)
+            if exact.dtype.kind not in "biuf":
+                return jnp.asarray(False)
+            value = jnp.asarray(exact)
+            if exact.dtype.kind in "iu" and (exact.astype(value.dtype) != exact).any():
+                return jnp.asarray(False)
+        is_fraction = jnp.issubdtype(value.dtype, jnp.inexact)
+        if value.shape != leaf.shape or (is_fraction and dtype_of(leaf).kind != "f"):
+            return jnp.asarray(False)
+        return within(value, *bounds(leaf)).all()
+
+    try:
+        verdicts = map_space(leaf_contains, space, x)
+    except UsageError:
+        return jnp.asarray(False)
+    return functools.reduce(jnp.logical_and, jax.tree.leaves(verdicts), jnp.asarray(True))
+
+
+def sample(space: Space[Any], key: jax.Array) -> PyTree:
+    """Draw from `space` with Gymnasium's distributions. It works under `jit` and `vmap`.
+
+    Bounded values are uniform, half-bounded floats exponential, and unbounded floats normal.
+    """
+    leaves, structure = jax.tree.flatten(map_space(lambda _, leaf: leaf, space))
+    key = as_key(key)
+    keys = [key] if len(leaves) == 1 else list(jax.random.split(key, len(leaves)))
+    return structure.unflatten(map(_sample_leaf, leaves, keys))
+
+
+def _sample_leaf(space: Any, key: jax.Array) -> jax.Array:
+    draw = _sample_floats if dtype_of(space).kind == "f" else _sample_integers
+    low, high = bounds(space)
+    return draw(key, space.shape, low, high).astype(dtype_of(space))
+
+
+def _sample_integers(key: jax.Array, shape: tuple[int, ...], low: Any, high: Any) -> jax.Array:
+    word = np.uint64 if low.dtype.itemsize == 8 else np.uint32
+    with np.errstate(over="ignore"):
+        spread = high.astype(word) - low.astype(word)
+    if np.all(spread < 2**12):
+        # The top word of bits * count, in halves. Its bias is under 1e-6, and it does not divide.
+        count, half = spread.astype(np.uint32) + np.uint32(1), np.uint32(16)
+        bits = threefry.bits(key, shape)
+        offset = ((bits >> half) * count + ((bits & np.uint32(0xFFFF)) * count >> half)) >> half
+    else:
+        is_whole_range = spread == np.iinfo(word).max
+        count = np.where(is_whole_range, 0, spread).astype(word) + word(1)
+        part = jax.random.randint(key, shape, word(0), count, word)
+        offset = jnp.where(is_whole_range, jax.random.bits(key, shape, word), part)
+    return offset.astype(word) + low.astype(word)
+
+
+def _sample_floats(key: jax.Array, shape: tuple[int, ...], low: Any, high: Any) -> jax.Array:
+    dtype = np.promote_types(low.dtype, np.float32)
+    has_low, has_high = np.isfinite(low), np.isfinite(high)
+    start, end = np.where(has_low, low, 0).astype(dtype), np.where(has_high, high, 0).astype(dtype)
+    fraction = threefry.uniform(key, shape).astype(dtype)
+    # Not start + (end - start) * fraction: the width of a very wide box overflows.
+    value = start * (1 - fraction) + end * fraction
+    if not (has_low.all() and has_high.all()):
+        tail = -jnp.log1p(-fraction)
+        normal = jax.random.normal(key, shape, dtype)
+        unbounded = jnp.where(has_low, start + tail, jnp.where(has_high, end - tail, normal))
+        value = jnp.where(has_low & has_high, value, unbounded)
+    return jnp.clip(value, low.astype(dtype), high.astype(dtype))

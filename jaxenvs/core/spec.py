@@ -1,0 +1,135 @@
+"""`Spec`: how a batch was made, in a form that can be saved beside a checkpoint."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxenvs.core.errors import UsageError, suggest
+from jaxenvs.core.trees import is_traced
+
+FORMAT_VERSION = 1
+_FIELDS = ("format_version", "ids", "num_envs", "backends", "env_kwargs", "options")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Spec:
+    """The arguments of `make_vec`. `make_vec(spec, **overrides)` builds the batch again.
+
+    Attributes:
+        ids: each entry: an id, or the `Env` or factory that was given in its place.
+        num_envs: the copies of each entry.
+        backends: the backend that each entry resolved to.
+        env_kwargs: the keywords for each entry's env.
+        options: the options of `make_vec` that were given.
+    """
+
+    ids: tuple[Any, ...]
+    num_envs: tuple[int, ...]
+    backends: tuple[str, ...]
+    env_kwargs: tuple[Mapping[str, Any], ...]
+    options: Mapping[str, Any]
+
+    def to_json(self) -> str:
+        """The spec as JSON text. What JSON cannot hold is refused by name."""
+        for entry in self.ids:
+            if not isinstance(entry, str):
+                raise UsageError(
+                    f"This batch was made from {entry!r}, which JSON cannot hold. Register the "
+                    "env under an id, and make the batch from that."
+                )
+        document = {
+            "format_version": FORMAT_VERSION,
+            "ids": list(self.ids),
+            "num_envs": list(self.num_envs),
+            "backends": list(self.backends),
+            "env_kwargs": [_encode(kwargs, "") for kwargs in self.env_kwargs],
+            "options": _encode(self.options, ""),
+        }
+        return json.dumps(document, indent=2, allow_nan=False)
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "Spec":
+        """Read what `to_json` wrote, in this release or an earlier one."""
+        try:
+            text = text.removeprefix("\ufeff") if isinstance(text, str) else text
+            document = json.loads(text, object_pairs_hook=_decode)
+        except (ValueError, TypeError) as error:
+            raise UsageError(
+                f"The spec is not valid JSON ({error}). Pass the text that to_json wrote."
+            ) from error
+        _check_document(document)
+        entries = (tuple(document[name]) for name in _FIELDS[1:5])
+        return cls(*entries, document["options"])  # type: ignore[call-arg]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Spec) and _same(vars(self), vars(other))
+
+
+def _same(a: Any, b: Any) -> bool:
+    if isinstance(a, Mapping) and isinstance(b, Mapping):
+        return a.keys() == b.keys() and all(_same(a[key], b[key]) for key in a)
+    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
+        return len(a) == len(b) and all(map(_same, a, b))
+    return a is b or bool(np.array_equal(a, b))
+
+
+def _encode(value: Any, name: str) -> Any:
+    """Tuples, arrays and infinities get a tag, so that they come back as they were."""
+    if isinstance(value, np.ndarray | np.generic | jax.Array) and not is_traced(value):
+        if np.dtype(value.dtype).kind in "biuf":
+            values = _encode(np.ravel(value).tolist(), name)
+            return {"$array": values, "dtype": str(value.dtype), "shape": list(value.shape)}
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"$float": str(value)}
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, list | tuple):
+        items = [_encode(item, name) for item in value]
+        return items if isinstance(value, list) else {"$tuple": items}
+    if isinstance(value, Mapping) and all(isinstance(k, str) and k[:1] != "$" for k in value):
+        return {k: _encode(v, f"{name}[{k!r}]" if name else k) for k, v in value.items()}
+    raise UsageError(
+        f"The option {name} is a {type(value).__name__}, which JSON cannot hold. Save the spec "
+        "of a batch made without it, and pass it again: make_vec(spec, option=...)."
+    )
+
+
+def _decode(pairs: list[tuple[str, Any]]) -> Any:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        names = [name for name, _ in pairs]
+        raise ValueError(f"{max(names, key=names.count)!r} is given twice")
+    if "$array" in fields:
+        return np.array(fields["$array"], fields.get("dtype")).reshape(fields.get("shape", -1))[()]
+    if "$tuple" in fields:
+        return tuple(fields["$tuple"])
+    return float(fields["$float"]) if "$float" in fields else fields
+
+
+def _check_document(document: Any) -> None:
+    version = document.get("format_version") if isinstance(document, dict) else None
+    if type(version) is not int or version < 1:
+        raise UsageError("This is no jaxenvs spec: it needs a whole number as its format_version.")
+    if version > FORMAT_VERSION:
+        raise UsageError(
+            f"The spec has format version {version}, and this jaxenvs reads up to "
+            f"{FORMAT_VERSION}. Upgrade jaxenvs."
+        )
+    for name in document:
+        if name not in _FIELDS:
+            raise UsageError(f"The spec has an unknown field {name!r}.{suggest(name, _FIELDS)}")
+    for name, kind in zip(_FIELDS[1:5], (str, int, str, dict), strict=True):
+        items = document.get(name)
+        is_list = isinstance(items, list) and all(type(item) is kind for item in items)
+        if not is_list or len(items) != len(document["ids"]):
+            raise UsageError(
+                f"The spec's {name!r} must be a list with one {kind.__name__} for each id, "
+                f"not {items!r}."
+            )
+    if not isinstance(document.get("options"), dict):
+        raise UsageError("The spec's 'options' must be an object, such as {}.")

@@ -1,0 +1,69 @@
+"""The time limit that `make` puts on one env. A batch unwraps it and counts steps itself."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from gymnasium import Space
+
+from jaxenvs.core.env import Env, check_field_names, static
+from jaxenvs.core.timestep import TimeStep
+
+
+class LimitedState(struct.PyTreeNode):
+    """An env's own state, and the steps taken in this episode."""
+
+    inner: Any
+    steps: jax.Array
+
+
+class TimeLimit(Env):
+    """Truncates an env's episodes. The env's fields and methods show through."""
+
+    unwrapped: Env
+    max_episode_steps: int = static()
+
+    @property
+    def observation_space(self) -> Space[Any]:
+        return self.unwrapped.observation_space
+
+    @property
+    def action_space(self) -> Space[Any]:
+        return self.unwrapped.action_space
+
+    def reset(self, key: jax.Array) -> tuple[LimitedState, TimeStep]:
+        state, ts = self.unwrapped.reset(key)
+        return LimitedState(state, jnp.int32(0)), ts
+
+    def step(self, state: LimitedState, action: Any) -> tuple[LimitedState, TimeStep]:
+        inner, ts = self.unwrapped.step(state.inner, action)
+        steps = state.steps + 1
+        truncated = jnp.logical_or(ts.truncated, steps >= self.max_episode_steps)
+        return LimitedState(inner, steps), ts.replace(truncated=truncated)
+
+    def render(self, state: LimitedState) -> np.ndarray:
+        return self.unwrapped.render(state.inner)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "unwrapped":
+            raise AttributeError(name)
+        return getattr(self.unwrapped, name)
+
+
+def _replace(self: TimeLimit, **fields: Any) -> TimeLimit:
+    """A copy with another limit, or other values for the env's fields."""
+    limit = fields.pop("max_episode_steps", self.max_episode_steps)
+    env = fields.pop("unwrapped", self.unwrapped)
+    check_field_names(type(env), fields)
+    return type(self)(env.replace(**fields), limit)
+
+
+# Set here, since flax overwrites a `replace` in the class's body.
+TimeLimit.replace = _replace  # type: ignore[method-assign]
+
+
+def split_limit(env: Env) -> tuple[Env, int | None]:
+    """The bare env, and the limit that was on it."""
+    return (env.unwrapped, env.max_episode_steps) if isinstance(env, TimeLimit) else (env, None)

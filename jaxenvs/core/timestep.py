@@ -1,0 +1,119 @@
+"""What a step gives: for one env, for a batch, and as a stored transition."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from jaxenvs.core.info import Info
+from jaxenvs.core.trees import PyTree, summarize
+
+
+class _Step(struct.PyTreeNode):
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(repr=False, **kwargs)
+
+    @property
+    def done(self) -> jax.Array:
+        """The episode ended, by termination, truncation or both."""
+        return jnp.logical_or(self.terminated, self.truncated)  # type: ignore[attr-defined]
+
+    def __repr__(self) -> str:
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        lines = [f"  {name}={summarize(v)},\n" for name, v in values.items() if v is not None]
+        return f"{type(self).__name__}(\n{''.join(lines)})"
+
+
+class TimeStep(_Step):
+    """What one env's `reset` or `step` gives. Python scalars are fine, and both flags can be true.
+
+    Attributes:
+        obs: a value of the env's `observation_space`.
+        reward: a scalar.
+        terminated: the episode reached a state with no future.
+        truncated: the episode was cut short, and its value should be bootstrapped.
+        info: a dict of extras. Its keys may differ between `reset` and `step`; see `when`.
+    """
+
+    obs: PyTree
+    reward: Any = 0.0
+    terminated: Any = False
+    truncated: Any = False
+    info: Any = struct.field(default_factory=dict)
+
+
+class VecTimeStep(_Step):
+    """What a batch's `reset`, `step` or `reset_where` gives. Every leaf has one row for each env.
+
+    Attributes:
+        obs: what to act on now. After an autoreset, the new episode's first observation.
+        first: `obs` starts an episode. It stays true until that env next steps.
+        reset_info: the info of the reset that made `obs`, present exactly where `first` is.
+        next_obs: the true result of this step, before any reset. Bootstrap from this.
+        reward: this step's, float32.
+        terminated: this step reached a state with no future.
+        truncated: this step cut the episode short.
+        info: this step's, also when it ended the episode. After a reset call, the reset's.
+        valid: the row is a real transition: false after a reset call and for a paused env.
+        episode_return: the sum of rewards so far, never clipped or normalised.
+        episode_length: the count of inner steps so far.
+        episode_done: the totals are final. It is `done`, except for a lost Atari life.
+        fault: 0, or `Fault` flags.
+        obs_mask: None, or where observations can be padded, true for the real values of `obs`.
+    """
+
+    obs: PyTree
+    first: jax.Array
+    reset_info: Info
+    next_obs: PyTree
+    reward: jax.Array
+    terminated: jax.Array
+    truncated: jax.Array
+    info: Info
+    valid: jax.Array
+    episode_return: jax.Array
+    episode_length: jax.Array
+    episode_done: jax.Array
+    fault: jax.Array
+    obs_mask: PyTree = None
+
+
+class Transition(_Step):
+    """An observation, the action taken on it, and what followed.
+
+    `obs`, `obs_mask`, `first` and `reset_info` describe the moment before `action`. The other
+    fields of `VecTimeStep` describe the step. Split episodes on `first & valid`, since a
+    `reset_where` or a restart ends one without `done`.
+
+    Attributes:
+        aux: what the policy returned beside its action, or None.
+        relabeled: for hindsight replay, the rows whose goal was replaced; otherwise None.
+    """
+
+    obs: PyTree
+    first: jax.Array
+    reset_info: Info
+    action: PyTree
+    next_obs: PyTree
+    reward: jax.Array
+    terminated: jax.Array
+    truncated: jax.Array
+    info: Info
+    valid: jax.Array
+    episode_return: jax.Array
+    episode_length: jax.Array
+    episode_done: jax.Array
+    fault: jax.Array
+    obs_mask: PyTree = None
+    aux: PyTree = None
+    relabeled: Any = None
+
+    @classmethod
+    def between(cls, ts: VecTimeStep, action: PyTree, next_ts: VecTimeStep) -> "Transition":
+        """The transition in which `action`, taken on `ts`, gave `next_ts`."""
+        before = ("obs", "obs_mask", "first", "reset_info")
+        names = (field.name for field in dataclasses.fields(VecTimeStep))
+        values = {name: getattr(ts if name in before else next_ts, name) for name in names}
+        return cls(action=action, **values)

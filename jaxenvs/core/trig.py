@@ -1,0 +1,81 @@
+"""Speed trick: a sine and a cosine that vectorise on CPU.
+
+XLA calls the C library once for each element. These reduce the angle to a quarter turn either
+side of zero and evaluate a polynomial. The float32 error is under 3e-7 up to 10,000 radians, and
+beyond that about the spacing of the angles that float32 can hold. Other dtypes and other devices
+use the built-in functions.
+"""
+
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+# Pi in three parts. The first two have few bits, so their whole multiples are exact in float32.
+_PI_PARTS = (3.140625, 9.67502593994140625e-4, 1.509957990978376432e-7)
+# Least-squares fits on Chebyshev nodes, in powers of the squared angle.
+_SINE = (1.0, -1.666665652e-01, 8.333005176e-03, -1.980583193e-04, 2.598462270e-06)
+_COSINE = (1.0, -4.999992884e-01, 4.166390426e-02, -1.385530896e-03, 2.318067317e-05)
+
+
+def _reduce(angle: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The angle less its nearest whole number of half turns, and the sign that those give."""
+    half_turns = jnp.floor(angle * (1 / math.pi) + 0.5)
+    for part in _PI_PARTS:
+        angle = angle - half_turns * part
+    sign = 1 - 2 * (half_turns - 2 * jnp.floor(half_turns * 0.5))
+    # The clip matters only where rounding has swamped the angle: it keeps results within [-1, 1].
+    return lax.clamp(jnp.float32(-1.6), angle, jnp.float32(1.6)), sign
+
+
+def _polynomial(coefficients: Sequence[float], x: jax.Array) -> jax.Array:
+    total = coefficients[-1] * x + coefficients[-2]
+    for coefficient in reversed(coefficients[:-2]):
+        total = total * x + coefficient
+    return total
+
+
+def _within_one(x: jax.Array) -> jax.Array:
+    """Undo a rounding past 1, which would leave an observation space."""
+    return lax.clamp(jnp.float32(-1), x, jnp.float32(1))
+
+
+def polynomial_sin(angle: jax.Array) -> jax.Array:
+    """The sine of float32 angles, by polynomial on any device."""
+    rest, sign = _reduce(angle)
+    return _within_one(sign * rest * _polynomial(_SINE, rest * rest))
+
+
+def polynomial_cos(angle: jax.Array) -> jax.Array:
+    """The cosine of float32 angles, by polynomial on any device."""
+    rest, sign = _reduce(angle)
+    return sign * _polynomial(_COSINE, rest * rest)
+
+
+@jax.custom_jvp
+@jax.jit
+def sin(angle: jax.Array) -> jax.Array:
+    """The sine, by the fastest accurate method for the device."""
+    if angle.dtype != jnp.float32:
+        return jnp.sin(angle)
+    return lax.platform_dependent(angle, cpu=polynomial_sin, default=jnp.sin)
+
+
+@jax.custom_jvp
+@jax.jit
+def cos(angle: jax.Array) -> jax.Array:
+    """The cosine, by the fastest accurate method for the device."""
+    if angle.dtype != jnp.float32:
+        return jnp.cos(angle)
+    return lax.platform_dependent(angle, cpu=polynomial_cos, default=jnp.cos)
+
+
+sin.defjvps(lambda tangent, _, angle: tangent * cos(angle))
+cos.defjvps(lambda tangent, _, angle: -tangent * sin(angle))
+
+
+def wrap_angle(angle: jax.Array) -> jax.Array:
+    """The same direction, within half a turn of zero."""
+    return angle - 2 * math.pi * jnp.floor(angle * (0.5 / math.pi) + 0.5)

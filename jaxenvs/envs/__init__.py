@@ -1,0 +1,1 @@
+"""The native envs, one a file. Each imports `jaxenvs.core` alone."""

@@ -1,0 +1,49 @@
+"""The valley that both mountain cars drive in (Moore 1990)."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium.spaces import Box
+
+from jaxenvs.core.env import Env, static
+from jaxenvs.core.threefry import uniform
+from jaxenvs.core.timestep import TimeStep
+from jaxenvs.core.trig import cos
+
+
+class CarState(NamedTuple):
+    """The car's horizontal position and velocity."""
+
+    position: jax.Array
+    velocity: jax.Array
+
+
+class Valley(Env):
+    """A car on the curve `sin(3 position)`, with a wall on the left and a goal on the right."""
+
+    gravity: float = 0.0025
+    goal_position: float = 0.5
+    goal_velocity: float = 0.0
+    min_position: float = static(-1.2)
+    max_position: float = static(0.6)
+    max_speed: float = static(0.07)
+
+    @property
+    def observation_space(self) -> Box:
+        low, high = (self.min_position, -self.max_speed), (self.max_position, self.max_speed)
+        return Box(np.float32(low), np.float32(high))
+
+    def reset(self, key: jax.Array) -> tuple[CarState, TimeStep]:
+        state = CarState(uniform(key, (), -0.6, -0.4), jnp.float32(0))
+        return state, TimeStep(obs=jnp.stack(state))
+
+    def _drive(self, state: CarState, thrust: jax.Array) -> tuple[CarState, jax.Array]:
+        """The next state, and whether it is at the goal."""
+        velocity = state.velocity + thrust - self.gravity * cos(3 * state.position)
+        velocity = jnp.clip(velocity, -self.max_speed, self.max_speed)
+        position = jnp.clip(state.position + velocity, self.min_position, self.max_position)
+        velocity = jnp.where((position <= self.min_position) & (velocity < 0), 0, velocity)
+        arrived = (position >= self.goal_position) & (velocity >= self.goal_velocity)
+        return CarState(position, velocity), arrived

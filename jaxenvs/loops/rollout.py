@@ -1,0 +1,69 @@
+"""`rollout`: a policy and a batch in one `scan`."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxenvs.core import faults, trees
+from jaxenvs.core.errors import UsageError, whole_number
+from jaxenvs.core.keys import as_key
+from jaxenvs.core.timestep import Transition, VecTimeStep
+from jaxenvs.core.vec_env import VecEnv, jit_for
+from jaxenvs.loops import policies
+
+
+def rollout(
+    envs: VecEnv,
+    policy: policies.Policy,
+    start: tuple[Any, ...],
+    key: jax.Array,
+    steps: int,
+    *,
+    has_aux: bool = False,
+) -> tuple[tuple[Any, ...], Transition]:
+    """Run a policy for `steps` steps, in one compiled loop.
+
+    Args:
+        envs: the batch.
+        policy: `(key, ts) -> actions`, or with a carry `(key, ts, carry) -> (actions, carry)`.
+            It clears its own carry where `ts.first` is true.
+        start: `(state, ts)`, as `envs.reset` or an earlier rollout gave, or `(state, ts, carry)`.
+        key: split into one key for each call of the policy.
+        steps: how many steps to take.
+        has_aux: the policy returns one more value, last, which is stacked into `traj.aux`.
+
+    Returns:
+        The next `start`, and a `Transition` with leading axes `[steps, num_envs]`.
+
+    Raises:
+        FaultError: when called directly, if this run had faults other than restarts. What it
+            would have returned is in `error.result`.
+    """
+    if not (isinstance(start, tuple) and len(start) in (2, 3) and isinstance(start[1], VecTimeStep)):
+        raise UsageError(
+            "rollout's third argument must be (state, ts), as envs.reset(key) returns it, or "
+            "(state, ts, carry)."
+        )
+    key, steps = as_key(key), whole_number("steps", steps, minimum=0)
+    policy = policies.as_pytree(policy, key, *start[1:])
+    run = jit_for(envs, _rollout, "steps", "has_aux")
+    result, flags = run(policy, start, key, steps=steps, has_aux=has_aux)
+    if not trees.is_traced(flags):
+        faults.raise_any(flags, repr(envs), ignore=faults.Fault.RESTARTED, result=result)
+    return result
+
+
+def _rollout(
+    envs: VecEnv, policy: policies.Policy, start: Any, key: jax.Array, steps: int, has_aux: bool
+) -> Any:
+    def advance(loop: Any, key: jax.Array) -> tuple[Any, Transition]:
+        (state, ts, *carry), flags = loop
+        actions, carry, aux = policies.act(policy, key, ts, tuple(carry), has_aux)
+        state, next_ts = envs.step(state, actions)
+        transition = Transition.between(ts, actions, next_ts).replace(aux=aux)
+        return ((state, next_ts, *carry), flags | next_ts.fault), transition
+
+    no_faults = jnp.zeros_like(start[1].fault)
+    (end, flags), traj = jax.lax.scan(advance, (start, no_faults), jax.random.split(key, steps))
+    return (end, traj), flags

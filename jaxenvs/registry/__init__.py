@@ -1,0 +1,1 @@
+"""From ids and other sources to envs and batches."""

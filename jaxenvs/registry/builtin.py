@@ -1,0 +1,11 @@
+"""The ids that ship with jaxenvs: each one's class, time limit and any fields that it sets."""
+
+from typing import Any
+
+BUILTIN: dict[str, tuple[str, int | None, dict[str, Any]]] = {
+    "Acrobot-v1": ("jaxenvs.envs.classic:Acrobot", 500, {}),
+    "CartPole-v1": ("jaxenvs.envs.classic:CartPole", 500, {}),
+    "MountainCar-v0": ("jaxenvs.envs.classic:MountainCar", 200, {}),
+    "MountainCarContinuous-v0": ("jaxenvs.envs.classic:MountainCarContinuous", 999, {}),
+    "Pendulum-v1": ("jaxenvs.envs.classic:Pendulum", 200, {}),
+}

@@ -1,0 +1,189 @@
+"""`make_vec`: the one way to make a batch."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxenvs.core.errors import UsageError, suggest, whole_number
+from jaxenvs.core.spec import Spec
+from jaxenvs.core.vec_env import VecEnv
+from jaxenvs.registry import backends
+from jaxenvs.vector import sharding
+from jaxenvs.vector.batch import Batch
+from jaxenvs.vector.mixed import mix
+
+_BATCH_OPTIONS = ("max_episode_steps", "autoreset", "action_repeat", "mesh")
+_BACKEND_OPTIONS = tuple(name for names in backends.OPTIONS.values() for name in names)
+
+
+class _NotGiven:
+    """Tells an option that was left out from one given its default, which beats a saved one."""
+
+    def __repr__(self) -> str:
+        return "..."
+
+
+_NOT_GIVEN: Any = _NotGiven()
+
+
+def make_vec(
+    env: Any,
+    num_envs: int | Sequence[int] | None = None,
+    *,
+    backend: str | Sequence[str | None] | None = None,
+    max_episode_steps: int | None = _NOT_GIVEN,
+    autoreset: bool = _NOT_GIVEN,
+    action_repeat: int = _NOT_GIVEN,
+    env_kwargs: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+    randomize: Callable[[jax.Array], Mapping[str, Any]] | None = _NOT_GIVEN,
+    per_env: Mapping[str, Any] | None = _NOT_GIVEN,
+    reset_strategy: str = _NOT_GIVEN,
+    mesh: jax.sharding.Mesh | None = _NOT_GIVEN,
+    workers: int | None = _NOT_GIVEN,
+    timeout: float | None = _NOT_GIVEN,
+    on_error: str = _NOT_GIVEN,
+    info_spec: Mapping[str, Any] | None = _NOT_GIVEN,
+    probe_steps: int = _NOT_GIVEN,
+    **keywords: Any,
+) -> VecEnv:
+    """Make a batch of envs.
+
+    Args:
+        env: an id, an `Env`, a factory of Gymnasium envs, a list of those, or a saved `Spec`.
+            Options given beside a `Spec` beat the saved ones.
+        num_envs: the copies of each entry, or a list of counts. Default: 1.
+        backend: "jax", "gymnasium" or "ale", or one for each entry. By default a native id runs
+            natively, `ALE/*` on ALE, and any other id or a factory on Gymnasium.
+        max_episode_steps: replaces the registered time limit. It counts inner steps.
+        autoreset: True (the default) resets an env in the step that ends it. With False it
+            stays paused until `reset_where`.
+        action_repeat: inner steps for each action. Rewards add up, and an ending stops it.
+        env_kwargs: keywords for the env, or a dict for each entry. They beat `**keywords`.
+        randomize: native: `lambda key: {"field": value}`, drawn for each episode.
+        per_env: native: `{"field": array}`, with a row for each env.
+        reset_strategy: native: "auto" (the default), "select", "prefetch" or "gather". It
+            changes speed, never results.
+        mesh: native: a one-axis mesh to shard the envs over.
+        workers: Gymnasium: processes for each entry; 0 steps in this one. By default it is
+            chosen from the cores and the measured cost of a step.
+        timeout: Gymnasium: the seconds after which a worker counts as hung.
+        on_error: Gymnasium: "raise" (the default), or "restart" to replace an env that fails.
+        info_spec: Gymnasium: `{"key": example}` for info keys that probing misses.
+        probe_steps: Gymnasium: steps of a spare env, to find the info keys. 0 builds none.
+        **keywords: go to the env. One that it does not know is an error.
+
+    >>> make_vec(["CartPole-v1", "Acrobot-v1"], 2)
+    VecEnv(2 x CartPole-v1, 2 x Acrobot-v1, backend='jax')
+    """
+    arguments = locals()
+    names = _BATCH_OPTIONS + _BACKEND_OPTIONS
+    given = {name: arguments[name] for name in names if arguments[name] is not _NOT_GIVEN}
+    return _build(_make_spec(env, num_envs, backend, env_kwargs, keywords, given))
+
+
+def _make_spec(
+    env: Any,
+    num_envs: Any,
+    backend: Any,
+    env_kwargs: Any,
+    keywords: dict[str, Any],
+    given: dict[str, Any],
+) -> Spec:
+    if isinstance(env, Spec):
+        saved = env
+    else:
+        ids = tuple(env) if isinstance(env, list | tuple) else (env,)
+        unset: Any = (None,) * len(ids)
+        saved = Spec(ids, (1,) * len(ids), unset, ({},) * len(ids), {})
+    if not saved.ids:
+        raise UsageError("make_vec was given an empty list. Name at least one env.")
+
+    def for_each_entry(name: str, value: Any, default: Sequence[Any]) -> Sequence[Any]:
+        if value is None:
+            return default
+        if not isinstance(value, list | tuple | np.ndarray):
+            return (value,) * len(saved.ids)
+        if len(value) != len(saved.ids):
+            raise UsageError(
+                f"{name} has {len(value)} items, for {len(saved.ids)} entries. "
+                "Give one for each entry, or a single one for all."
+            )
+        return list(value)
+
+    counts = for_each_entry("num_envs", num_envs, saved.num_envs)
+    least = 0 if isinstance(env, Spec) and any(counts) else 1  # `take` can leave a task no env.
+    extras = for_each_entry("env_kwargs", env_kwargs, ({},) * len(saved.ids))
+    if not all(isinstance(extra, Mapping) for extra in extras):
+        raise UsageError(f"env_kwargs must be a dict, or a dict for each entry, not {env_kwargs!r}.")
+    requested = for_each_entry("backend", backend, saved.backends)
+    resolved = tuple(map(backends.resolve, saved.ids, requested))
+    options = {name: value for name, value in {**saved.options, **given}.items() if value is not None}
+    _check_options(options, resolved)
+    return Spec(
+        ids=saved.ids,
+        num_envs=tuple(whole_number("num_envs", count, least) for count in counts),
+        backends=resolved,
+        env_kwargs=tuple(
+            {**old, **keywords, **new} for old, new in zip(saved.env_kwargs, extras, strict=True)
+        ),
+        options=options,
+    )
+
+
+def _check_options(options: dict[str, Any], resolved: Sequence[str]) -> None:
+    known = _BATCH_OPTIONS + _BACKEND_OPTIONS
+    for name in options:
+        if name not in known:
+            raise UsageError(f"The spec has an unknown option {name!r}.{suggest(name, known)}")
+    for owner, names in backends.OPTIONS.items():
+        for name in names:
+            if name in options and owner not in resolved:
+                raise UsageError(
+                    f"{name}= is for backend={owner!r}, but this batch runs on "
+                    f"{' and '.join(sorted(set(resolved)))}. Choose that backend or leave the "
+                    f"option out. If it is meant for the env, use env_kwargs={{{name!r}: ...}}."
+                )
+    for name in ("max_episode_steps", "action_repeat"):
+        if name in options:
+            options[name] = whole_number(name, options[name])
+    if not isinstance(options.get("autoreset", True), bool | np.bool_):
+        raise UsageError(f"autoreset must be True or False, not {options['autoreset']!r}.")
+    if "mesh" in options and tuple(resolved) != ("jax",):
+        raise UsageError(
+            "mesh= shards a native batch of one task. Make a batch for each task; with host "
+            "envs, let each process make its own batch."
+        )
+    if "per_env" in options and set(resolved) != {"jax"}:
+        raise UsageError("per_env= has a row for every env, so all the entries must be native.")
+
+
+def _build(spec: Spec) -> VecEnv:
+    if "mesh" in spec.options:
+        sharding.check_mesh(spec.options["mesh"], sum(spec.num_envs))
+    with contextlib.ExitStack() as on_failure:
+        parts = []
+        for task, count in enumerate(spec.num_envs):
+            options = dict(spec.options)
+            if len(spec.ids) > 1 and isinstance(options.get("per_env"), Mapping):
+                options["per_env"] = _rows_of_task(options["per_env"], spec.num_envs, task)
+            entry = spec.backends[task], spec.ids[task], count, spec.env_kwargs[task]
+            parts.append(backends.build(*entry, options))
+            on_failure.callback(parts[-1].close)
+        options = {name: spec.options[name] for name in _BATCH_OPTIONS if name in spec.options}
+        batch = Batch(mix(parts), spec, **options)
+        on_failure.pop_all()
+    return batch
+
+
+def _rows_of_task(per_env: Mapping[str, Any], counts: Sequence[int], task: int) -> dict[str, Any]:
+    for field, values in per_env.items():
+        if np.shape(values)[:1] != (sum(counts),):
+            raise UsageError(
+                f"per_env gives {field!r} the shape {np.shape(values)}, but it needs a row for "
+                f"each of the {sum(counts)} envs."
+            )
+    start = sum(counts[:task])
+    return {field: values[start : start + counts[task]] for field, values in per_env.items()}

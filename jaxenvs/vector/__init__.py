@@ -1,0 +1,1 @@
+"""Batches: bookkeeping and guards for every backend, and the native backend."""

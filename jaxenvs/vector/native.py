@@ -1,0 +1,192 @@
+"""The native backend: one env's pure functions, vmapped."""
+
+import copy
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+from jaxenvs.core import info_padding, spaces, threefry, trees
+from jaxenvs.core.backend import Backend, Command, Outcome, Task, View
+from jaxenvs.core.env import Env
+from jaxenvs.core.errors import UsageError, suggest
+from jaxenvs.core.info import Info
+from jaxenvs.core.time_limit import split_limit
+from jaxenvs.core.timestep import TimeStep
+from jaxenvs.core.trees import PyTree
+from jaxenvs.vector import columns, resets, signature, variation
+
+
+class Origin(struct.PyTreeNode):
+    """What stays fixed for one env: the two words of its seed, and its `per_env` fields."""
+
+    seed: tuple[jax.Array, jax.Array]
+    fields: dict[str, PyTree]
+
+
+class Slot(struct.PyTreeNode):
+    """What a reset replaces for one env."""
+
+    state: PyTree
+    obs: PyTree  # As `columns`.
+    reset_info: Info | None  # None if a reset has no info.
+    fields: dict[str, PyTree]  # This episode's draws of `randomize`.
+
+
+class NativeState(struct.PyTreeNode):
+    """The native backend's part of a batch's state."""
+
+    origin: Origin
+    slots: Slot
+    next_episode: jax.Array
+    kept: PyTree  # The reset strategy's.
+
+
+class NativeBackend(Backend):
+    """Copies of one `Env`."""
+
+    name = "jax"
+
+    def __init__(
+        self,
+        env: Env,
+        num_envs: int,
+        *,
+        task_name: str | None = None,
+        randomize: variation.Randomize | None = None,
+        per_env: Any = None,
+        reset_strategy: str = "auto",
+    ) -> None:
+        super().__init__(num_envs)
+        self.env, limit = split_limit(env)
+        self._class_name = type(self.env).__name__
+        self.tasks = (
+            Task(
+                task_name or self._class_name,
+                signature.read_space(self.env, "observation_space"),
+                signature.read_space(self.env, "action_space"),
+                limit,
+            ),
+        )
+        if randomize is not None and not callable(randomize):
+            raise UsageError("randomize must be a function: lambda key: {'field': value}.")
+        self._randomize = randomize
+        per_env = {} if per_env is None else per_env
+        self.constants = variation.as_fields(self.env, per_env, "per_env", (num_envs,))
+        self._trace(reset_strategy)
+
+    def _trace(self, reset_strategy: str) -> None:
+        """Find the shapes of everything, refuse an inconsistent env, and choose how to reset."""
+        fixed = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), self.constants)
+        variation.check_spaces_are_fixed(self.env, fixed, "per_env")
+        key = jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32"))
+        traced, first = jax.make_jaxpr(self._reset_one, return_shape=True)(key, fixed)
+        variation.check_spaces_are_fixed(self.env, first.fields, "randomize")
+        if both := sorted(fixed.keys() & first.fields.keys()):
+            raise UsageError(f"{both} are set by both per_env and randomize. Keep one of the two.")
+        self.varied_fields = {**fixed, **first.fields}
+
+        def trace_step(state: PyTree) -> tuple[PyTree, TimeStep]:
+            action = spaces.layout(self.tasks[0].action_space)
+            return jax.eval_shape(step_one, state, action, self.varied_fields)
+
+        step_one = lambda *args: self._step_one(*args)  # noqa: E731 (one object, so one trace)
+        self._state_layout = signature.settle_state(
+            first.state, lambda state: trace_step(state)[0], self._class_name
+        )
+        infos = [first.reset_info, trace_step(self._state_layout)[1].info]
+        self.info_template = info_padding.unite([info for info in infos if info is not None])
+
+        choices = ["auto", *resets.STRATEGIES]
+        if reset_strategy not in choices:
+            hint = suggest(str(reset_strategy), choices)
+            raise UsageError(f"reset_strategy is {reset_strategy!r}, not one of {choices}.{hint}")
+        if reset_strategy == "auto":
+            size = sum(leaf.size for leaf in jax.tree.leaves(first))
+            cost = resets.traced_cost(traced.jaxpr)
+            reset_strategy = resets.choose(cost, size, jax.default_backend())
+        self.reset_strategy = reset_strategy
+        bypass = reset_strategy == "prefetch" and trees.is_traced(traced.consts)
+        strategy = resets.BypassedPrefetch if bypass else resets.STRATEGIES[reset_strategy]
+        self._resets = strategy(self._start)
+
+    def _with(self, fields: dict[str, PyTree]) -> Env:
+        return self.env.replace(**fields) if fields else self.env
+
+    def _reset_one(self, key: jax.Array, fixed: dict[str, PyTree]) -> Slot:
+        drawn = {}
+        if self._randomize is not None:
+            key, fields_key = jax.random.split(key)
+            with signature.explaining("randomize"):
+                drawn = variation.as_fields(self.env, self._randomize(fields_key), "randomize", ())
+        where = f"{self._class_name}.reset"
+        with signature.explaining(where):
+            state, ts = signature.unpack(self._with(fixed | drawn).reset(key), where)
+        ts = signature.conform(ts, self.observation_space, where)
+        return Slot(state, columns.split(ts.obs), ts.info or None, drawn)
+
+    def _step_one(
+        self, state: PyTree, action: PyTree, fields: dict[str, PyTree]
+    ) -> tuple[PyTree, TimeStep]:
+        where = f"{self._class_name}.step"
+        with signature.explaining(where):
+            state, ts = signature.unpack(self._with(fields).step(state, action), where)
+        ts = signature.conform(ts, self.observation_space, where)
+        return state, ts.replace(obs=columns.split(ts.obs))
+
+    def _start(self, origin: Origin, episode: jax.Array) -> Slot:
+        """The start of each env's given episode. It depends on nothing else."""
+        keys = threefry.wrap(*threefry.fold_in(*origin.seed, episode))
+        slots = jax.vmap(self._reset_one)(keys, origin.fields)
+        return slots.replace(state=signature.cast_like(slots.state, self._state_layout))
+
+    def _view(self, state: NativeState) -> View:
+        info = state.slots.reset_info
+        if info is None:
+            info = info_padding.absent(self.info_template, state.next_episode.shape)
+        return View(columns.join(state.slots.obs), info_padding.pad(info, self.info_template))
+
+    def reset(self, seeds: jax.Array, constants: PyTree) -> tuple[NativeState, View]:
+        origin = Origin((seeds[:, 0], seeds[:, 1]), constants)
+        episode = jnp.zeros(len(seeds), jnp.uint32)
+        slots = self._start(origin, episode)
+        state = NativeState(origin, slots, episode + 1, self._resets.init(slots, episode))
+        return state, self._view(state)
+
+    def reset_where(self, state: NativeState, mask: jax.Array) -> tuple[NativeState, View]:
+        if len(mask):
+            kept, slots = self._resets.restart(
+                state.kept, state.slots, mask, state.origin, state.next_episode
+            )
+            next_episode = state.next_episode + mask.astype(jnp.uint32)
+            state = NativeState(state.origin, slots, next_episode, kept)
+        return state, self._view(state)
+
+    def step(self, state: NativeState, command: Command) -> tuple[NativeState, Outcome]:
+        slots = state.slots
+        fields = state.origin.fields | slots.fields
+        inner, ts = jax.vmap(self._step_one)(slots.state, command.action, fields)
+        inner = signature.cast_like(inner, self._state_layout)
+        inner, obs = trees.where(command.active, (inner, ts.obs), (slots.state, slots.obs))
+        state = state.replace(slots=slots.replace(state=inner, obs=obs))
+        truncated = ts.truncated | command.at_limit
+        if command.autoreset:
+            state, view = self.reset_where(state, command.active & (ts.terminated | truncated))
+        else:
+            view = self._view(state)
+        info = info_padding.pad(ts.info, self.info_template)
+        return state, Outcome(view, columns.join(obs), ts.reward, ts.terminated, truncated, info)
+
+    def take(self, state: NativeState, indices: np.ndarray) -> tuple[Self, NativeState]:
+        smaller = copy.copy(self)
+        Backend.__init__(smaller, len(indices))
+        smaller.constants = trees.rows(self.constants, indices)
+        return smaller, trees.rows(state, indices)
+
+    def render(self, state: NativeState, index: int) -> np.ndarray:
+        inner, fields = trees.rows(
+            (state.slots.state, state.origin.fields | state.slots.fields), index
+        )
+        return np.asarray(self._with(fields).render(inner))

@@ -1,0 +1,69 @@
+"""The queue behind `send` and `recv`. It lives in the state, so a run repeats exactly."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+from jaxenvs.core import trees
+from jaxenvs.core.errors import UsageError
+from jaxenvs.core.trees import PyTree
+
+BAD_SEND = (
+    "send needs distinct env_ids from 0 to num_envs - 1, of envs that are not in flight. "
+    "Send only the ids that recv gave, or any ids after reset."
+)
+BAD_RECV = "recv asked for more envs than are in flight. Call send first, or lower batch_size."
+_IDLE = np.iinfo(np.int32).max
+
+
+class Queue(struct.PyTreeNode):
+    """For each env, its place among the steps in flight, and whether its action was replaced."""
+
+    place: jax.Array
+    bad_action: jax.Array
+
+    @classmethod
+    def empty(cls, count: int) -> "Queue":
+        """The queue with nothing in flight."""
+        return cls(jnp.full(count, _IDLE, jnp.int32), jnp.zeros(count, bool))
+
+    def push(
+        self, env_ids: jax.Array, chosen: jax.Array, bad_action: jax.Array
+    ) -> tuple["Queue", jax.Array]:
+        """Add envs at the back. Also says whether the ids were unusable."""
+        waiting = self.place != _IDLE
+        misuse = (chosen & waiting).any() | (chosen.sum() != len(env_ids)) | (env_ids < 0).any()
+        places = waiting.sum(dtype=jnp.int32) + jnp.arange(len(env_ids), dtype=jnp.int32)
+        place = self.place.at[env_ids].set(places, mode="drop")
+        return Queue(place, jnp.where(chosen, bad_action, self.bad_action)), misuse
+
+    def pop(self, count: int) -> tuple["Queue", jax.Array, jax.Array, jax.Array]:
+        """Remove the front: its ids, its mask, and whether it held fewer than `count`."""
+        env_ids = jnp.argsort(self.place)[:count].astype(jnp.int32)
+        chosen = self.place < count
+        place = jnp.where(chosen | (self.place == _IDLE), _IDLE, self.place - count)
+        return self.replace(place=place), env_ids, chosen, chosen.sum() < count
+
+
+def as_env_ids(env_ids: Any, num_envs: int) -> Any:
+    """A vector of integers. Concrete ones are checked here, and traced ones on the host."""
+    is_traced = trees.is_traced(env_ids)
+    ids = jnp.asarray(env_ids) if is_traced else np.asarray(env_ids)
+    if ids.ndim != 1 or ids.dtype.kind not in "iu":
+        raise UsageError(f"env_ids must be a vector of ints, not {trees.describe(ids)}.")
+    if not is_traced and len({i for i in ids.tolist() if 0 <= i < num_envs}) < len(ids):
+        raise UsageError(f"env_ids is {ids.tolist()}, with {num_envs} envs. {BAD_SEND}")
+    return ids
+
+
+def spread(actions: PyTree, env_ids: jax.Array, num_envs: int) -> tuple[PyTree, jax.Array]:
+    """Some envs' actions as a whole batch's, and the mask of those envs."""
+
+    def spread_leaf(leaf: jax.Array) -> jax.Array:
+        whole = jnp.zeros((num_envs, *leaf.shape[1:]), leaf.dtype)
+        return whole.at[env_ids].set(leaf, mode="drop")
+
+    return jax.tree.map(spread_leaf, (actions, jnp.ones(len(env_ids), bool)))

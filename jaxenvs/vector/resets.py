@@ -1,0 +1,168 @@
+"""Speed trick: three ways to give ended envs their next start. All give the same results.
+
+- `Select` resets every env on every step, and keeps the starts that it needs.
+- `Prefetch` keeps each env's next start ready, and refills all when one is needed twice.
+- `Gather` resets only the ended envs, a small chunk at a time.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.extend
+import jax.numpy as jnp
+from flax import struct
+from jax import lax
+
+from jaxenvs.core import trees
+from jaxenvs.core.trees import PyTree
+
+# From rows of `origin` (what stays fixed for an env) and episode numbers, to those episodes' starts.
+Start = Callable[[PyTree, jax.Array], PyTree]
+
+
+@jax.custom_batching.custom_vmap
+def _any(flags: jax.Array) -> jax.Array:
+    """`flags.any()`, also over the axes of an outer `vmap`, so that a `cond` stays a branch."""
+    return flags.any()
+
+
+@_any.def_vmap
+def _any_under_vmap(size: int, batched: Any, flags: jax.Array) -> tuple[jax.Array, bool]:
+    return _any(flags), False
+
+
+class Select:
+    """Best where a reset is nearly free, or a branch is dear."""
+
+    def __init__(self, start: Start) -> None:
+        self._start = start
+
+    def init(self, slots: PyTree, episode: jax.Array) -> PyTree:
+        """What the strategy keeps in the batch's state."""
+        return None
+
+    def restart(
+        self, kept: PyTree, slots: PyTree, mask: jax.Array, origin: PyTree, episode: jax.Array
+    ) -> tuple[PyTree, PyTree]:
+        """Replace the rows of `slots` in `mask` with the start of `episode`."""
+        return kept, trees.where(mask, self._start(origin, episode), slots)
+
+
+class Spare(struct.PyTreeNode):
+    """A start for each env, and the episode that it belongs to."""
+
+    slots: PyTree
+    episode: jax.Array
+
+
+class Prefetch(Select):
+    """Best for cheap random resets on CPU: most steps touch no key."""
+
+    def init(self, slots: PyTree, episode: jax.Array) -> Spare:
+        return Spare(slots, episode)
+
+    def restart(
+        self, kept: Spare, slots: PyTree, mask: jax.Array, origin: PyTree, episode: jax.Array
+    ) -> tuple[Spare, PyTree]:
+        def refill() -> Spare:
+            return Spare(self._start(origin, episode), episode)
+
+        kept = lax.cond(_any(mask & (kept.episode != episode)), refill, lambda: kept)
+        return kept, trees.where(mask, kept.slots, slots)
+
+
+class BypassedPrefetch(Prefetch):
+    """`Prefetch`'s state with `Select`'s method, for a reset that reads traced values.
+
+    Those may differ from one call to the next, and a start kept from an earlier call would be
+    out of date, and cut off from gradients.
+    """
+
+    restart = Select.restart  # type: ignore[assignment]
+
+
+class Gather(Select):
+    """Best for costly resets, such as world generation."""
+
+    def restart(
+        self, kept: PyTree, slots: PyTree, mask: jax.Array, origin: PyTree, episode: jax.Array
+    ) -> tuple[PyTree, PyTree]:
+        # A custom derivative cannot close over what is differentiated, so hoist that out.
+        start, captured = jax.closure_convert(
+            lambda *row: trees.rows(self._start(*jax.tree.map(lambda x: x[None], row)), 0),
+            *trees.rows((origin, episode), 0),
+        )
+        return kept, _gather(start, slots, mask, (origin, episode), captured)
+
+
+def _start_rows(start: Any, inputs: PyTree, captured: Any) -> PyTree:
+    return jax.vmap(lambda row: start(*row, *captured))(inputs)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _gather(start: Any, slots: PyTree, mask: jax.Array, inputs: PyTree, captured: Any) -> PyTree:
+    count = len(mask)
+    # A small chunk wastes few resets on padding; a large one takes fewer turns when all envs end.
+    chunk = min(max(count // 128, 1), 64)
+    ended_so_far = jnp.cumsum(mask, dtype=jnp.int32)
+
+    def restart_chunk(carry: tuple[jax.Array, PyTree]) -> tuple[jax.Array, PyTree]:
+        handled, slots = carry
+        ranks = handled + 1 + jnp.arange(chunk, dtype=jnp.int32)
+        rows = jnp.searchsorted(ended_so_far, ranks)  # `count`, once the ended envs run out.
+        fresh = _start_rows(start, trees.rows(inputs, jnp.minimum(rows, count - 1)), captured)
+        slots = jax.tree.map(lambda old, new: old.at[rows].set(new, mode="drop"), slots, fresh)
+        return handled + chunk, slots
+
+    def any_left(carry: tuple[jax.Array, PyTree]) -> jax.Array:
+        return _any(carry[0] < ended_so_far[-1])
+
+    return lax.while_loop(any_left, restart_chunk, (jnp.int32(0), slots))[1]
+
+
+@_gather.defjvp
+def _gather_jvp(start: Any, primals: Any, tangents: Any) -> Any:
+    """A `while_loop` has no reverse mode, so differentiate the equal `Select`."""
+
+    def select(slots: PyTree, inputs: PyTree, captured: Any) -> PyTree:
+        return trees.where(primals[1], _start_rows(start, inputs, captured), slots)
+
+    return jax.jvp(select, primals[:1] + primals[2:], tangents[:1] + tangents[2:])
+
+
+STRATEGIES: dict[str, type[Select]] = {"select": Select, "prefetch": Prefetch, "gather": Gather}
+
+# Costs count the array elements that one env's reset computes, as `traced_cost` does.
+_RANDOM_WORD = 100
+_TRIVIAL = 50
+_COSTLY = 5_000
+_LARGE_STATE = 256
+
+
+def choose(reset_cost: float, state_size: int, platform: str) -> str:
+    """The strategy for an env's reset, from its cost, its state's elements and the device."""
+    if platform != "cpu":
+        # A branch or a loop waits for the device, so only a very costly reset repays one.
+        return "gather" if reset_cost > 100 * _COSTLY else "select"
+    if reset_cost > _COSTLY or state_size > _LARGE_STATE:
+        return "gather"
+    return "select" if reset_cost <= _TRIVIAL else "prefetch"
+
+
+def traced_cost(jaxpr: Any) -> float:
+    """A rough count of the element operations in a traced function."""
+    total = 0.0
+    for equation in jaxpr.eqns:
+        name = equation.primitive.name
+        inner = sum(map(traced_cost, jax.extend.core.jaxprs_in_params(equation.params)))
+        size = sum(math.prod(getattr(var.aval, "shape", ())) for var in equation.outvars)
+        if inner:
+            turns = 10 if name == "while" else equation.params.get("length", 1)
+            total += turns * inner
+        else:
+            is_random = name in ("random_bits", "random_split", "random_fold_in")
+            total += size * (_RANDOM_WORD if is_random else 1)
+    return total

@@ -1,0 +1,174 @@
+"""Tracing an env once, to learn its shapes and to refuse it early if they are inconsistent."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium import Space
+
+from jaxenvs.core import info_padding, spaces
+from jaxenvs.core.env import Env
+from jaxenvs.core.errors import EnvError, Error, UsageError
+from jaxenvs.core.info_stacking import from_dict
+from jaxenvs.core.timestep import TimeStep
+from jaxenvs.core.trees import PyTree, describe, is_traced
+
+_CONCRETE_VALUE_ERRORS = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+    jax.errors.NonConcreteBooleanIndexError,
+)
+
+
+@contextlib.contextmanager
+def explaining(where: str) -> Iterator[None]:
+    """Turn JAX's errors about traced values into advice for the author of `where`."""
+    try:
+        yield
+    except _CONCRETE_VALUE_ERRORS as error:
+        frame, line = error.__traceback__, ""
+        while frame is not None:
+            module = frame.tb_frame.f_globals.get("__name__", "")
+            if module.partition(".")[0] not in ("jax", "jaxenvs", "numpy", "contextlib"):
+                line = f" ({frame.tb_frame.f_code.co_filename}, line {frame.tb_lineno})"
+            frame = frame.tb_next
+        raise EnvError(
+            f"{where} uses a traced value in Python{line}: an if, while, and, or, int(), a shape "
+            "or a NumPy call. Branch with jnp.where or jax.lax.cond, and use jax.numpy. Declare "
+            "a field that sets a shape as jaxenvs.static(default)."
+        ) from error
+
+
+def read_space(env: Env, attribute: str) -> Space[Any]:
+    """One of the env's spaces, which must be concrete and of a supported kind."""
+    name = type(env).__name__
+    try:
+        space = getattr(env, attribute)
+    except (*_CONCRETE_VALUE_ERRORS, TypeError, ValueError) as error:
+        if not is_traced(env):
+            raise
+        raise EnvError(
+            f"{name}.{attribute} reads a traced field, but a space must be concrete. Declare the "
+            "field as jaxenvs.static(default), or give the space bounds that fit all its values."
+        ) from error
+    spaces.layout(space, path=f"{name}.{attribute}")
+    return space
+
+
+def unpack(result: Any, where: str) -> tuple[PyTree, TimeStep]:
+    """The `(state, TimeStep)` that `reset` or `step` returned, with the state as arrays."""
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], TimeStep)):
+        parts = result if isinstance(result, tuple) else (result,)
+        found = ", ".join("array" if hasattr(x, "shape") else type(x).__name__ for x in parts)
+        raise EnvError(f"{where} must return (state, jaxenvs.TimeStep), not ({found}).")
+
+    def as_array(path: Any, leaf: Any) -> jax.Array:
+        if not isinstance(leaf, jax.Array | np.ndarray | np.generic | int | float | complex):
+            raise EnvError(
+                f"{where} returns a {type(leaf).__name__} as state{jax.tree_util.keystr(path)}. "
+                "A state holds arrays, in tuples, dicts or flax.struct dataclasses."
+            )
+        return jnp.asarray(leaf)
+
+    return jax.tree.map_with_path(as_array, result[0]), result[1]
+
+
+def conform_obs(obs: PyTree, space: Space[Any], where: str) -> PyTree:
+    """`obs` in its space's dtypes. Another shape is refused, and so is a cast that would round."""
+
+    def conform_leaf(path: str, leaf: Space[Any], value: Any) -> jax.Array:
+        try:
+            array = jnp.asarray(value)
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"{path} is a {type(value).__name__}, but must be an array.") from error
+        dtype = spaces.dtype_of(leaf)
+        if array.shape != leaf.shape:
+            raise UsageError(
+                f"{path} has shape {array.shape}, but its space has shape {leaf.shape}. "
+                "Make the two agree."
+            )
+        if jnp.issubdtype(array.dtype, jnp.inexact) and dtype.kind != "f":
+            raise UsageError(f"{path} is {array.dtype}, but its space holds {dtype}. Cast it.")
+        return array.astype(dtype)
+
+    try:
+        return spaces.map_space(conform_leaf, space, obs, path="obs")
+    except UsageError as error:
+        raise EnvError(f"In {where}, {error}") from None
+
+
+def conform_scalar(ts: TimeStep, field: str, where: str) -> jax.Array:
+    """The reward as a float32 scalar, or a flag as a bool one."""
+    value = getattr(ts, field)
+    if value is None or jnp.shape(jnp.asarray(value)) != ():
+        found = "is None" if value is None else f"has shape {jnp.asarray(value).shape}"
+        raise EnvError(
+            f"In {where}, {field} {found}, but must be a scalar, of shape (). "
+            "Write the env for one instance, and index or reduce the value."
+        )
+    return jnp.asarray(value).astype(jnp.float32 if field == "reward" else bool)
+
+
+def conform(ts: TimeStep, space: Space[Any], where: str) -> TimeStep:
+    """`ts` with arrays of fixed dtypes throughout, and an `Info` for its dict."""
+    scalars = {name: conform_scalar(ts, name, where) for name in ("reward", "terminated", "truncated")}
+    try:
+        info = from_dict(ts.info)
+    except UsageError as error:
+        raise EnvError(f"In {where}, {error}") from None
+    return TimeStep(obs=conform_obs(ts.obs, space, where), info=info, **scalars)
+
+
+def state_mismatches(before: PyTree, after: PyTree, name: str) -> list[str]:
+    """How a step changed the structure or the shapes of the state."""
+    if jax.tree.structure(before) != jax.tree.structure(after):
+        return [
+            f"{name}.reset returns a state like {jax.tree.map(describe, before)}, but step "
+            f"returns one like {jax.tree.map(describe, after)}. Give both the same structure."
+        ]
+    pairs = zip(jax.tree.leaves_with_path(before), jax.tree.leaves(after), strict=True)
+    return [
+        f"In {name}, state{jax.tree_util.keystr(path)} has shape {old.shape} after reset and "
+        f"{new.shape} after step. Keep it the same, padding if need be."
+        for (path, old), new in pairs
+        if old.shape != new.shape
+    ]
+
+
+def settle_state(first: PyTree, step: Callable[[PyTree], PyTree], name: str) -> PyTree:
+    """The state's shapes, with dtypes wide enough for both `reset` and any number of steps."""
+
+    def widen(path: Any, old: Any, new: Any) -> jax.ShapeDtypeStruct:
+        try:
+            same = old.dtype == new.dtype
+            dtype = old.dtype if same else info_padding.join_dtypes([old.dtype, new.dtype])
+        except (TypeError, Error) as error:
+            raise EnvError(
+                f"In {name}, state{jax.tree_util.keystr(path)} is {old.dtype} after reset and "
+                f"{new.dtype} after step. Give it one dtype."
+            ) from error
+        return jax.ShapeDtypeStruct(old.shape, dtype)
+
+    state = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), first)
+    while True:  # It ends, as dtypes only widen.
+        after = step(state)
+        if problems := state_mismatches(state, after, name):
+            raise EnvError(" ".join(problems))
+        wider = jax.tree.map_with_path(widen, state, after)
+        if jax.tree.leaves(wider) == jax.tree.leaves(state):
+            return state
+        state = wider
+
+
+def cast_like(tree: PyTree, like: PyTree) -> PyTree:
+    """Give the leaves their settled dtypes, with no weak types."""
+
+    def cast(leaf: jax.Array, wanted: Any) -> jax.Array:
+        is_settled = leaf.dtype == wanted.dtype and not getattr(leaf, "weak_type", False)
+        return leaf if is_settled else leaf.astype(wanted.dtype)
+
+    return jax.tree.map(cast, tree, like)
