@@ -11,23 +11,25 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 # Pi in three parts. The first two have few bits, so their whole multiples are exact in float32.
 _PI_PARTS = (3.140625, 9.67502593994140625e-4, 1.509957990978376432e-7)
+_ROUNDER = np.float32(1.5 * 2**23)
 # Least-squares fits on Chebyshev nodes, in powers of the squared angle.
 _SINE = (1.0, -1.666665652e-01, 8.333005176e-03, -1.980583193e-04, 2.598462270e-06)
 _COSINE = (1.0, -4.999992884e-01, 4.166390426e-02, -1.385530896e-03, 2.318067317e-05)
 
 
 def _reduce(angle: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The angle less its nearest whole number of half turns, and the sign that those give."""
-    half_turns = jnp.floor(angle * (1 / math.pi) + 0.5)
+    """The angle less its nearest whole number of half turns, and an int of that number's parity."""
+    # Adding 1.5 * 2**23 leaves the rounded number in the float's low bits.
+    rounded = lax.bitcast_convert_type(angle * (1 / math.pi) + _ROUNDER, jnp.int32)
+    half_turns = (rounded - _ROUNDER.view(np.int32)).astype(jnp.float32)
     for part in _PI_PARTS:
         angle = angle - half_turns * part
-    sign = 1 - 2 * (half_turns - 2 * jnp.floor(half_turns * 0.5))
-    # The clip matters only where rounding has swamped the angle: it keeps results within [-1, 1].
-    return lax.clamp(jnp.float32(-1.6), angle, jnp.float32(1.6)), sign
+    return angle, rounded
 
 
 def _polynomial(coefficients: Sequence[float], x: jax.Array) -> jax.Array:
@@ -37,21 +39,32 @@ def _polynomial(coefficients: Sequence[float], x: jax.Array) -> jax.Array:
     return total
 
 
-def _within_one(x: jax.Array) -> jax.Array:
-    """Undo a rounding past 1, which would leave an observation space."""
-    return lax.clamp(jnp.float32(-1), x, jnp.float32(1))
+def _finish(value: jax.Array, half_turns: jax.Array) -> jax.Array:
+    """Undo a rounding past 1, which would leave an observation space, and set the sign."""
+    value = jnp.where(value > 1, 1, jnp.where(value < -1, -1, value))
+    bits = lax.bitcast_convert_type(value, jnp.int32) ^ (half_turns << 31)
+    return _stored(lax.bitcast_convert_type(bits, jnp.float32))
+
+
+def _stored(x: jax.Array) -> jax.Array:
+    """`x`, which XLA will compute once instead of inside every kernel that reads it.
+
+    XLA repeats any chain of cheap operations, and drops `optimization_barrier` before it decides,
+    but it never repeats a division. It cannot see that this one is by 1. LLVM can, and removes it.
+    """
+    return x / ((lax.bitcast_convert_type(x, jnp.int32) | 1) & 1).astype(jnp.float32)
 
 
 def polynomial_sin(angle: jax.Array) -> jax.Array:
     """The sine of float32 angles, by polynomial on any device."""
-    rest, sign = _reduce(angle)
-    return _within_one(sign * rest * _polynomial(_SINE, rest * rest))
+    rest, half_turns = _reduce(angle)
+    return _finish(rest * _polynomial(_SINE, rest * rest), half_turns)
 
 
 def polynomial_cos(angle: jax.Array) -> jax.Array:
     """The cosine of float32 angles, by polynomial on any device."""
-    rest, sign = _reduce(angle)
-    return sign * _polynomial(_COSINE, rest * rest)
+    rest, half_turns = _reduce(angle)
+    return _finish(_polynomial(_COSINE, rest * rest), half_turns)
 
 
 @jax.custom_jvp

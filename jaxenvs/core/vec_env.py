@@ -36,6 +36,8 @@ class VecEnv(abc.ABC):
         action_repeat: the inner steps in one call of `step`.
         has_time_limit: whether every episode is known to end.
         is_learning: whether stepping changes statistics that shape observations or rewards.
+        relabel_obstacle: why the env's own goal functions would give this batch wrong rewards
+            in hindsight, as a clause such as "it repeats actions"; or None.
         mesh: the mesh that the batch is sharded over, or None.
     """
 
@@ -53,6 +55,7 @@ class VecEnv(abc.ABC):
     action_repeat: int
     has_time_limit: bool
     is_learning: bool
+    relabel_obstacle: str | None
     mesh: jax.sharding.Mesh | None
 
     @abc.abstractmethod

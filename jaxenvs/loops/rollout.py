@@ -40,7 +40,9 @@ def rollout(
         FaultError: when called directly, if this run had faults other than restarts. What it
             would have returned is in `error.result`.
     """
-    if not (isinstance(start, tuple) and len(start) in (2, 3) and isinstance(start[1], VecTimeStep)):
+    if not (
+        isinstance(start, tuple) and len(start) in (2, 3) and isinstance(start[1], VecTimeStep)
+    ):
         raise UsageError(
             "rollout's third argument must be (state, ts), as envs.reset(key) returns it, or "
             "(state, ts, carry)."

@@ -8,4 +8,9 @@ BUILTIN: dict[str, tuple[str, int | None, dict[str, Any]]] = {
     "MountainCar-v0": ("jaxenvs.envs.classic:MountainCar", 200, {}),
     "MountainCarContinuous-v0": ("jaxenvs.envs.classic:MountainCarContinuous", 999, {}),
     "Pendulum-v1": ("jaxenvs.envs.classic:Pendulum", 200, {}),
+    "Blackjack-v1": ("jaxenvs.envs.toy_text:Blackjack", None, {}),
+    "CliffWalking-v1": ("jaxenvs.envs.toy_text:CliffWalking", None, {}),
+    "FrozenLake-v1": ("jaxenvs.envs.toy_text:FrozenLake", 100, {}),
+    "FrozenLake8x8-v1": ("jaxenvs.envs.toy_text:FrozenLake", 200, {"map_name": "8x8"}),
+    "Taxi-v4": ("jaxenvs.envs.toy_text:Taxi", 200, {}),
 }

@@ -117,10 +117,14 @@ def _make_spec(
     least = 0 if isinstance(env, Spec) and any(counts) else 1  # `take` can leave a task no env.
     extras = for_each_entry("env_kwargs", env_kwargs, ({},) * len(saved.ids))
     if not all(isinstance(extra, Mapping) for extra in extras):
-        raise UsageError(f"env_kwargs must be a dict, or a dict for each entry, not {env_kwargs!r}.")
+        raise UsageError(
+            f"env_kwargs must be a dict, or a dict for each entry, not {env_kwargs!r}."
+        )
     requested = for_each_entry("backend", backend, saved.backends)
     resolved = tuple(map(backends.resolve, saved.ids, requested))
-    options = {name: value for name, value in {**saved.options, **given}.items() if value is not None}
+    options = {
+        name: value for name, value in {**saved.options, **given}.items() if value is not None
+    }
     _check_options(options, resolved)
     return Spec(
         ids=saved.ids,

@@ -55,6 +55,7 @@ class Batch(VecEnv):
         self._seed_ids = seed_ids  # After `take`: each env's index in the original batch.
         self.spec, self.mesh = spec, mesh
         self.autoreset, self.action_repeat = autoreset, action_repeat
+        self.relabel_obstacle = "it repeats actions" if action_repeat > 1 else None
         self.num_envs, self.backend = backend.num_envs, backend.name
 
         tasks = backend.tasks
@@ -64,7 +65,9 @@ class Batch(VecEnv):
         self._guard = ActionGuard(tasks, self.task_ids)
 
         limits = [max_episode_steps or task.max_episode_steps or _NO_LIMIT for task in tasks]
-        self._limits = np.int32(limits[0] if len(set(limits)) == 1 else np.take(limits, self.task_ids))
+        self._limits = np.int32(
+            limits[0] if len(set(limits)) == 1 else np.take(limits, self.task_ids)
+        )
         self.has_time_limit = all(
             limit < _NO_LIMIT or task.ends_by_itself
             for limit, task in zip(limits, tasks, strict=True)

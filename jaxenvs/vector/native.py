@@ -1,6 +1,7 @@
 """The native backend: one env's pure functions, vmapped."""
 
 import copy
+import functools
 from typing import Any, Self
 
 import jax
@@ -16,7 +17,7 @@ from jaxenvs.core.info import Info
 from jaxenvs.core.time_limit import split_limit
 from jaxenvs.core.timestep import TimeStep
 from jaxenvs.core.trees import PyTree
-from jaxenvs.vector import columns, resets, signature, variation
+from jaxenvs.vector import columns, resets, shared_obs, signature, variation
 
 
 class Origin(struct.PyTreeNode):
@@ -30,7 +31,7 @@ class Slot(struct.PyTreeNode):
     """What a reset replaces for one env."""
 
     state: PyTree
-    obs: PyTree  # As `columns`.
+    obs: PyTree  # As `columns`, less what `shared_obs` finds in the state.
     reset_info: Info | None  # None if a reset has no info.
     fields: dict[str, PyTree]  # This episode's draws of `randomize`.
 
@@ -88,16 +89,21 @@ class NativeBackend(Backend):
             raise UsageError(f"{both} are set by both per_env and randomize. Keep one of the two.")
         self.varied_fields = {**fixed, **first.fields}
 
-        def trace_step(state: PyTree) -> tuple[PyTree, TimeStep]:
+        @functools.cache
+        def trace_step(*state_leaves: Any) -> Any:
+            state = jax.tree.structure(first.state).unflatten(state_leaves)
             action = spaces.layout(self.tasks[0].action_space)
-            return jax.eval_shape(step_one, state, action, self.varied_fields)
+            trace = jax.make_jaxpr(self._step_one, return_shape=True)
+            return trace(state, action, self.varied_fields)
 
-        step_one = lambda *args: self._step_one(*args)  # noqa: E731 (one object, so one trace)
         self._state_layout = signature.settle_state(
-            first.state, lambda state: trace_step(state)[0], self._class_name
+            first.state, lambda state: trace_step(*jax.tree.leaves(state))[1][0], self._class_name
         )
-        infos = [first.reset_info, trace_step(self._state_layout)[1].info]
-        self.info_template = info_padding.unite([info for info in infos if info is not None])
+        traced_step, (state, ts) = trace_step(*jax.tree.leaves(self._state_layout))
+        self.info_template = info_padding.unite([first.reset_info or ts.info, ts.info])
+        copies = shared_obs.find_copies(traced.jaxpr, first.state, first.obs)
+        copies &= shared_obs.find_copies(traced_step.jaxpr, state, ts.obs)
+        self._shared_obs = shared_obs.SharedObs(first.obs, self._state_layout, copies)
 
         choices = ["auto", *resets.STRATEGIES]
         if reset_strategy not in choices:
@@ -140,13 +146,17 @@ class NativeBackend(Backend):
         """The start of each env's given episode. It depends on nothing else."""
         keys = threefry.wrap(*threefry.fold_in(*origin.seed, episode))
         slots = jax.vmap(self._reset_one)(keys, origin.fields)
-        return slots.replace(state=signature.cast_like(slots.state, self._state_layout))
+        state = signature.cast_like(slots.state, self._state_layout)
+        return slots.replace(state=state, obs=self._shared_obs.strip(slots.obs))
 
     def _view(self, state: NativeState) -> View:
         info = state.slots.reset_info
         if info is None:
             info = info_padding.absent(self.info_template, state.next_episode.shape)
-        return View(columns.join(state.slots.obs), info_padding.pad(info, self.info_template))
+        return View(self._obs(state.slots), info_padding.pad(info, self.info_template))
+
+    def _obs(self, slots: Slot) -> PyTree:
+        return columns.join(self._shared_obs.restore(slots.obs, slots.state))
 
     def reset(self, seeds: jax.Array, constants: PyTree) -> tuple[NativeState, View]:
         origin = Origin((seeds[:, 0], seeds[:, 1]), constants)
@@ -169,7 +179,8 @@ class NativeBackend(Backend):
         fields = state.origin.fields | slots.fields
         inner, ts = jax.vmap(self._step_one)(slots.state, command.action, fields)
         inner = signature.cast_like(inner, self._state_layout)
-        inner, obs = trees.where(command.active, (inner, ts.obs), (slots.state, slots.obs))
+        stepped = (inner, self._shared_obs.strip(ts.obs))
+        inner, obs = trees.where(command.active, stepped, (slots.state, slots.obs))
         state = state.replace(slots=slots.replace(state=inner, obs=obs))
         truncated = ts.truncated | command.at_limit
         if command.autoreset:
@@ -177,7 +188,7 @@ class NativeBackend(Backend):
         else:
             view = self._view(state)
         info = info_padding.pad(ts.info, self.info_template)
-        return state, Outcome(view, columns.join(obs), ts.reward, ts.terminated, truncated, info)
+        return state, Outcome(view, columns.join(ts.obs), ts.reward, ts.terminated, truncated, info)
 
     def take(self, state: NativeState, indices: np.ndarray) -> tuple[Self, NativeState]:
         smaller = copy.copy(self)

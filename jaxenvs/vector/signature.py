@@ -84,7 +84,9 @@ def conform_obs(obs: PyTree, space: Space[Any], where: str) -> PyTree:
         try:
             array = jnp.asarray(value)
         except (TypeError, ValueError) as error:
-            raise UsageError(f"{path} is a {type(value).__name__}, but must be an array.") from error
+            raise UsageError(
+                f"{path} is a {type(value).__name__}, but must be an array."
+            ) from error
         dtype = spaces.dtype_of(leaf)
         if array.shape != leaf.shape:
             raise UsageError(
@@ -115,7 +117,9 @@ def conform_scalar(ts: TimeStep, field: str, where: str) -> jax.Array:
 
 def conform(ts: TimeStep, space: Space[Any], where: str) -> TimeStep:
     """`ts` with arrays of fixed dtypes throughout, and an `Info` for its dict."""
-    scalars = {name: conform_scalar(ts, name, where) for name in ("reward", "terminated", "truncated")}
+    scalars = {
+        name: conform_scalar(ts, name, where) for name in ("reward", "terminated", "truncated")
+    }
     try:
         info = from_dict(ts.info)
     except UsageError as error:

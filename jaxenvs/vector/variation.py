@@ -14,7 +14,9 @@ from jaxenvs.vector.signature import read_space
 Randomize = Callable[[jax.Array], Mapping[str, Any]]
 
 
-def as_fields(env: Env, values: Any, option: str, batch_shape: tuple[int, ...]) -> dict[str, PyTree]:
+def as_fields(
+    env: Env, values: Any, option: str, batch_shape: tuple[int, ...]
+) -> dict[str, PyTree]:
     """Check the values given for an env's fields, and make arrays of them."""
     name = type(env).__name__
     if not isinstance(values, Mapping):

@@ -65,9 +65,11 @@ class Acrobot(Env):
             jnp.clip(moved.theta1_dot, -self.max_vel_1, self.max_vel_1),
             jnp.clip(moved.theta2_dot, -self.max_vel_2, self.max_vel_2),
         )
-        reached = -cos(state.theta1) - cos(state.theta1 + state.theta2) > 1
+        obs = _observe(state)
+        cos1, sin1, cos2, sin2 = obs[0], obs[1], obs[2], obs[3]
+        reached = -cos1 - (cos1 * cos2 - sin1 * sin2) > 1
         reward = jnp.where(reached, 0.0, -1.0)
-        return state, TimeStep(obs=_observe(state), reward=reward, terminated=reached)
+        return state, TimeStep(obs=obs, reward=reward, terminated=reached)
 
     def _runge_kutta(self, state: AcrobotState, torque: jax.Array) -> AcrobotState:
         def ahead(rates: AcrobotState, time: float) -> AcrobotState:
