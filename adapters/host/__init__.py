@@ -1,0 +1,1 @@
+"""Envs that run outside XLA: the callback bridge, the info schema and the worker pool."""
