@@ -16,6 +16,7 @@ from jaxenvs.core.errors import (
     UsageError,
 )
 from jaxenvs.core.faults import Fault
+from jaxenvs.core.goal import GoalEnv
 from jaxenvs.core.info import Info, when
 from jaxenvs.core.info_stacking import stack_infos
 from jaxenvs.core.keys import rekey
@@ -36,6 +37,7 @@ __all__ = [
     "Error",
     "Fault",
     "FaultError",
+    "GoalEnv",
     "Info",
     "MissingExtraError",
     "Spec",

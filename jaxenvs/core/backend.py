@@ -13,6 +13,7 @@ import numpy as np
 from flax import struct
 from gymnasium import Space
 
+from jaxenvs.core.goal import Goals
 from jaxenvs.core.info import Info
 from jaxenvs.core.trees import PyTree
 
@@ -77,6 +78,7 @@ class Backend(abc.ABC):
     info_template: Info  # The structure of every `info` and `reset_info`; see `info_padding`.
     constants: PyTree = None  # Values for each env that `reset` needs; a mesh shards them.
     has_lives: bool = False
+    goals: Goals | None = None  # A goal env's `compute_reward` and `compute_terminated`.
 
     def __init__(self, num_envs: int) -> None:
         self.num_envs = num_envs

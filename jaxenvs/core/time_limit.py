@@ -9,6 +9,7 @@ from flax import struct
 from gymnasium import Space
 
 from jaxenvs.core.env import Env, check_field_names, static
+from jaxenvs.core.goal import GoalEnv
 from jaxenvs.core.timestep import TimeStep
 
 
@@ -52,16 +53,35 @@ class TimeLimit(Env):
         return getattr(self.unwrapped, name)
 
 
+class GoalTimeLimit(TimeLimit, GoalEnv):
+    """The limit on a `GoalEnv`, which is a `GoalEnv` too."""
+
+    unwrapped: GoalEnv
+
+    def compute_reward(self, achieved_goal: Any, desired_goal: Any, info: Any) -> Any:
+        return self.unwrapped.compute_reward(achieved_goal, desired_goal, info)
+
+    def compute_terminated(self, achieved_goal: Any, desired_goal: Any, info: Any) -> Any:
+        return self.unwrapped.compute_terminated(achieved_goal, desired_goal, info)
+
+
+def with_limit(env: Env, max_episode_steps: int) -> TimeLimit:
+    """A bare env under a time limit."""
+    if isinstance(env, GoalEnv):
+        return GoalTimeLimit(env, max_episode_steps)
+    return TimeLimit(env, max_episode_steps)
+
+
 def _replace(self: TimeLimit, **fields: Any) -> TimeLimit:
     """A copy with another limit, or other values for the env's fields."""
     limit = fields.pop("max_episode_steps", self.max_episode_steps)
     env = fields.pop("unwrapped", self.unwrapped)
     check_field_names(type(env), fields)
-    return type(self)(env.replace(**fields), limit)
+    return with_limit(env.replace(**fields), limit)
 
 
 # Set here, since flax overwrites a `replace` in the class's body.
-TimeLimit.replace = _replace  # type: ignore[method-assign]
+TimeLimit.replace = GoalTimeLimit.replace = _replace  # type: ignore[method-assign]
 
 
 def split_limit(env: Env) -> tuple[Env, int | None]:

@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium import Space
 
 from jaxenvs.core.backend import SpilledInfo
+from jaxenvs.core.goal import Goals, compute_field
 from jaxenvs.core.spec import Spec
 from jaxenvs.core.timestep import VecTimeStep
 from jaxenvs.core.trees import PyTree
@@ -36,6 +37,7 @@ class VecEnv(abc.ABC):
         action_repeat: the inner steps in one call of `step`.
         has_time_limit: whether every episode is known to end.
         is_learning: whether stepping changes statistics that shape observations or rewards.
+        goals: for a goal env, what `compute_reward` and `jaxenvs.her` call. Else None.
         relabel_obstacle: why the env's own goal functions would give this batch wrong rewards
             in hindsight, as a clause such as "it repeats actions"; or None.
         mesh: the mesh that the batch is sharded over, or None.
@@ -55,6 +57,7 @@ class VecEnv(abc.ABC):
     action_repeat: int
     has_time_limit: bool
     is_learning: bool
+    goals: Goals | None
     relabel_obstacle: str | None
     mesh: jax.sharding.Mesh | None
 
@@ -103,6 +106,20 @@ class VecEnv(abc.ABC):
     @abc.abstractmethod
     def close(self) -> None:
         """Release the batch's processes and memory. Calling it again does nothing."""
+
+    def compute_reward(self, achieved_goal: Any, desired_goal: Any, info: Any = None) -> jax.Array:
+        """A goal env's own rewards, before any wrapper, for goals with any leading axes.
+
+        `info` has those axes too: an `Info`, a dict of arrays or a list of dicts. Or it is None.
+        """
+        return compute_field(self.goals, repr(self), "reward", achieved_goal, desired_goal, info)
+
+    def compute_terminated(
+        self, achieved_goal: Any, desired_goal: Any, info: Any = None
+    ) -> jax.Array:
+        """Whether a goal env terminates at these goals, with the arguments of `compute_reward`."""
+        pairs = achieved_goal, desired_goal, info
+        return compute_field(self.goals, repr(self), "terminated", *pairs)
 
     def __enter__(self) -> Self:
         return self

@@ -13,4 +13,7 @@ BUILTIN: dict[str, tuple[str, int | None, dict[str, Any]]] = {
     "FrozenLake-v1": ("jaxenvs.envs.toy_text:FrozenLake", 100, {}),
     "FrozenLake8x8-v1": ("jaxenvs.envs.toy_text:FrozenLake", 200, {"map_name": "8x8"}),
     "Taxi-v4": ("jaxenvs.envs.toy_text:Taxi", 200, {}),
+    "BitFlip-v0": ("jaxenvs.envs.goal.bit_flip:limited_bit_flip", None, {}),
+    "PointMaze-v0": ("jaxenvs.envs.goal:PointMaze", 200, {}),
+    "PointReach-v0": ("jaxenvs.envs.goal:PointReach", 50, {}),
 }

@@ -11,7 +11,7 @@ from typing import Any
 
 from jaxenvs.core.env import Env, check_field_names
 from jaxenvs.core.errors import EnvWarning, UsageError, suggest, whole_number
-from jaxenvs.core.time_limit import TimeLimit, split_limit
+from jaxenvs.core.time_limit import TimeLimit, split_limit, with_limit
 from jaxenvs.registry.builtin import BUILTIN
 
 Factory = Callable[..., Env]
@@ -77,7 +77,7 @@ def make(id: str, /, **fields: Any) -> Env:
     env, own_limit = split_limit(build(factory, {**entry.fields, **fields}))
     if limit is None:
         limit = entry.max_episode_steps or own_limit
-    return env if limit is None else TimeLimit(env, whole_number("max_episode_steps", limit))
+    return env if limit is None else with_limit(env, whole_number("max_episode_steps", limit))
 
 
 def build(source: Any, fields: Mapping[str, Any]) -> Env:

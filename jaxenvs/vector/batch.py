@@ -55,6 +55,7 @@ class Batch(VecEnv):
         self._seed_ids = seed_ids  # After `take`: each env's index in the original batch.
         self.spec, self.mesh = spec, mesh
         self.autoreset, self.action_repeat = autoreset, action_repeat
+        self.goals = backend.goals
         self.relabel_obstacle = "it repeats actions" if action_repeat > 1 else None
         self.num_envs, self.backend = backend.num_envs, backend.name
 
@@ -230,6 +231,8 @@ class Batch(VecEnv):
 
     def close(self) -> None:
         self._backend.close()
+        if self.goals is not None:
+            self.goals.close()
 
     def _stopped(self, state: BatchState) -> np.ndarray:
         return np.zeros(self.num_envs, bool) if self.autoreset else np.asarray(state.ledger.stopped)

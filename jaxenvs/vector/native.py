@@ -13,6 +13,7 @@ from jaxenvs.core import info_padding, spaces, threefry, trees
 from jaxenvs.core.backend import Backend, Command, Outcome, Task, View
 from jaxenvs.core.env import Env
 from jaxenvs.core.errors import UsageError, suggest
+from jaxenvs.core.goal import GoalEnv, NativeGoals, has_goals
 from jaxenvs.core.info import Info
 from jaxenvs.core.time_limit import split_limit
 from jaxenvs.core.timestep import TimeStep
@@ -77,6 +78,9 @@ class NativeBackend(Backend):
         per_env = {} if per_env is None else per_env
         self.constants = variation.as_fields(self.env, per_env, "per_env", (num_envs,))
         self._trace(reset_strategy)
+        space = self.observation_space
+        if isinstance(self.env, GoalEnv) and has_goals(space):
+            self.goals = NativeGoals(self.env, space, self.info_template, self.varied_fields)
 
     def _trace(self, reset_strategy: str) -> None:
         """Find the shapes of everything, refuse an inconsistent env, and choose how to reset."""

@@ -1,0 +1,246 @@
+"""Goal-conditioned envs: what an author writes for one pair of goals, and its batched form."""
+
+import abc
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium.spaces import Dict, Space
+
+from jaxenvs.core import spaces
+from jaxenvs.core.env import Env
+from jaxenvs.core.errors import EnvError, UsageError
+from jaxenvs.core.info import Info
+from jaxenvs.core.info_stacking import stack_infos
+from jaxenvs.core.trees import PyTree, describe
+
+# `(achieved_goal, desired_goal, info) -> scalar`, for one pair.
+PairFunction = Callable[[PyTree, PyTree, Any], Any]
+
+# The fields of a step that depend on the goal. An env gives each by `compute_<field>`.
+GOAL_FIELDS: dict[str, type] = {"reward": np.float32, "terminated": np.bool_}
+
+
+class GoalEnv(Env):
+    """An env whose observation is a Dict of `observation`, `achieved_goal` and `desired_goal`.
+
+    Write both functions for one pair of goals, and call them in `step` with the goals of the
+    observation that it returns. A batch offers them for many pairs, and `jaxenvs.her` uses that.
+
+    In both, `info` is a mapping of that step's info values: your dict in `step`, and an `Info`
+    with no batch axes in hindsight. `info["key"]` reads the same from either. Keep in it what the
+    result needs besides the goals, and do not read a value that depends on the desired goal.
+    """
+
+    def compute_reward(self, achieved_goal: Any, desired_goal: Any, info: Any) -> Any:
+        """The scalar reward of a step that reached `achieved_goal`."""
+        raise EnvError(_undefined(self, "reward"))
+
+    def compute_terminated(self, achieved_goal: Any, desired_goal: Any, info: Any) -> Any:
+        """Optional: whether that step terminates. Define it if the goal can end an episode."""
+        raise EnvError(_undefined(self, "terminated"))
+
+
+def _undefined(env: Env, field: str) -> str:
+    return (
+        f"{type(env).__name__} does not define compute_{field}(self, achieved_goal, desired_goal, "
+        "info). Add it to the class, written for one pair of goals."
+    )
+
+
+def defines(env: GoalEnv, field: str) -> bool:
+    """Whether a bare env has its own `compute_<field>`."""
+    return getattr(type(env), f"compute_{field}") is not getattr(GoalEnv, f"compute_{field}")
+
+
+def has_goals(space: Space[Any]) -> bool:
+    """Whether an observation space has the two goals."""
+    return isinstance(space, Dict) and {"achieved_goal", "desired_goal"} <= set(space.spaces)
+
+
+class Goals(abc.ABC):
+    """A batch's goal functions. A field is "reward" or "terminated"."""
+
+    space: Any  # The env's own observation space, before any wrapper.
+
+    @abc.abstractmethod
+    def defines(self, field: str) -> bool:
+        """Whether the env has `compute_<field>`."""
+
+    @abc.abstractmethod
+    def obstacle(self, field: str) -> str | None:
+        """Why that function would not give what a step gives, as a clause; or None."""
+
+    @abc.abstractmethod
+    def compute(
+        self, fields: tuple[str, ...], achieved: PyTree, desired: PyTree, info: Info, needed: Any
+    ) -> dict[str, jax.Array]:
+        """The fields of many pairs, whose leading axes are those of the bools `needed`.
+
+        The results mean nothing where `needed` is false.
+        """
+
+    def close(self) -> None:  # noqa: B027 (native functions hold nothing)
+        """Release what the functions hold. They still work afterwards."""
+
+
+class NativeGoals(Goals):
+    """A `GoalEnv`'s functions, vmapped. `varied` has the fields that differ between its copies."""
+
+    def __init__(
+        self, env: GoalEnv, space: Space[Any], info_template: Info, varied: Mapping[str, PyTree]
+    ) -> None:
+        self._env, self.space = env, space
+        self._info_template, self._varied = info_template, dict(varied)
+
+    def defines(self, field: str) -> bool:
+        return defines(self._env, field)
+
+    def obstacle(self, field: str) -> str | None:
+        if not self._varied:
+            return None
+
+        def call(varied: dict[str, PyTree], obs: PyTree, info: Info) -> Any:
+            function = getattr(self._env.replace(**varied), f"compute_{field}")
+            return function(obs["achieved_goal"], obs["desired_goal"], info)
+
+        trace = jax.make_jaxpr(call)(self._varied, spaces.layout(self.space), self._info_template)
+        used = _used_variables(trace.jaxpr)
+        for (path, _), variable in zip(
+            jax.tree.leaves_with_path(self._varied), trace.jaxpr.invars, strict=False
+        ):
+            if id(variable) in used:
+                return (
+                    f"compute_{field} reads the field {path[0].key!r}, which randomize or per_env "
+                    "varies (put the value in the step's info, and read it from there)"
+                )
+        return None
+
+    def compute(
+        self, fields: tuple[str, ...], achieved: PyTree, desired: PyTree, info: Info, needed: Any
+    ) -> dict[str, jax.Array]:
+        results = {}
+        for field in fields:
+            if obstacle := self.obstacle(field):
+                raise UsageError(f"Goals alone do not decide this batch's {field}: {obstacle}.")
+            name = f"{type(self._env).__name__}.compute_{field}"
+            function = getattr(self._env, f"compute_{field}")
+            results[field] = for_each_pair(function, name, field, achieved, desired, info)
+        return results
+
+
+def _used_variables(jaxpr: Any) -> set[int]:
+    """The ids of the variables that a traced function's results may depend on."""
+    used = set(map(id, jaxpr.outvars))
+    for equation in reversed(jaxpr.eqns):
+        if not used.isdisjoint(map(id, equation.outvars)):
+            used.update(map(id, equation.invars))
+    return used
+
+
+def for_each_pair(
+    function: PairFunction, name: str, field: str, achieved: PyTree, desired: PyTree, info: Info
+) -> jax.Array:
+    """Apply a function of one pair over the leading axes that the goals share with `info`."""
+
+    def one(*pair: Any) -> jax.Array:
+        value = function(*pair)
+        if value is None or jnp.shape(value) != ():
+            raise EnvError(
+                f"{name} returns {describe(value)} for one pair of goals, but must return a "
+                "scalar. Reduce over the goal's axes, with .sum() or .all() for example."
+            )
+        return jnp.asarray(value).astype(GOAL_FIELDS[field])
+
+    batched = one
+    for _ in info.shape:
+        batched = jax.vmap(batched)
+    try:
+        return batched(achieved, desired, info)
+    except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError) as error:
+        raise EnvError(
+            f"{name} uses a traced value in Python: an if, float() or a NumPy call. "
+            "Write it with jax.numpy, and branch with jnp.where."
+        ) from error
+
+
+def compute_field(
+    goals: Goals | None, owner: str, field: str, achieved: PyTree, desired: PyTree, info: Any
+) -> jax.Array:
+    """`VecEnv.compute_<field>`: check a user's arguments, and broadcast their leading axes."""
+    if goals is None or not goals.defines(field):
+        raise UsageError(
+            f"{owner} has no compute_{field}. That needs a batch of one task, whose env defines "
+            "it: a jaxenvs.GoalEnv, or a Gymnasium env with achieved_goal and desired_goal."
+        )
+    achieved, achieved_axes = _as_goals(goals.space, "achieved_goal", achieved)
+    desired, desired_axes = _as_goals(goals.space, "desired_goal", desired)
+    try:
+        axes = np.broadcast_shapes(achieved_axes, desired_axes)
+    except ValueError:
+        raise UsageError(
+            f"achieved_goal has the leading axes {achieved_axes} and desired_goal {desired_axes}. "
+            "Give one desired goal for each achieved goal, or one for all."
+        ) from None
+    pairs = _broadcast(achieved, achieved_axes, axes), _broadcast(desired, desired_axes, axes)
+    return goals.compute((field,), *pairs, _as_info(info, axes), np.ones(axes, bool))[field]
+
+
+def _as_goals(space: Any, name: str, goals: PyTree) -> tuple[PyTree, tuple[int, ...]]:
+    """The goals as arrays, and their leading axes."""
+    found = set()
+
+    def as_array(path: str, leaf: Any, value: Any) -> jax.Array:
+        array = jnp.asarray(value)
+        lead = array.ndim - len(leaf.shape)
+        found.add(array.shape[:lead])
+        if lead < 0 or array.shape[lead:] != leaf.shape or len(found) > 1:
+            raise UsageError(
+                f"{path} has shape {array.shape}, but one goal has shape {leaf.shape}. "
+                "Put the batch's axes first, the same ones in every part of a goal."
+            )
+        dtype = spaces.dtype_of(leaf)
+        return array if array.dtype.kind == "f" and dtype.kind != "f" else array.astype(dtype)
+
+    return spaces.map_space(as_array, space[name], goals, path=name), found.pop()
+
+
+def _broadcast(tree: PyTree, have: tuple[int, ...], want: tuple[int, ...]) -> PyTree:
+    if have == want:
+        return tree
+    return jax.tree.map(lambda x: jnp.broadcast_to(x, want + x.shape[len(have) :]), tree)
+
+
+def _as_info(info: Any, axes: tuple[int, ...], path: str = "info") -> Info:
+    """An `Info` with these axes, from one, from lists of dicts, from a dict of arrays or None."""
+    if isinstance(info, np.ndarray):
+        info = info.tolist()
+    if isinstance(info, Sequence) and not isinstance(info, str):
+        info = stack_infos(info)
+    if isinstance(info, Info):
+        if info.shape not in (axes, ()):
+            raise UsageError(
+                f"{path} has the leading axes {info.shape}, but the goals have {axes}. "
+                "Give one info for each pair."
+            )
+        return _broadcast(info, info.shape, axes)
+    if info is not None and not isinstance(info, Mapping):
+        raise UsageError(
+            f"{path} must be an Info, a dict of arrays, a list of dicts or None, not {info!r}."
+        )
+
+    def column(key: str, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return _as_info(value, axes, f"{path}[{key!r}]")
+        array = jnp.asarray(value)
+        if array.ndim and array.shape[: len(axes)] != axes:
+            raise UsageError(
+                f"{path}[{key!r}] has shape {array.shape}, but the goals have the leading axes "
+                f"{axes}. Give a value for each pair, or one scalar for all."
+            )
+        return array if array.ndim else jnp.broadcast_to(array, axes)
+
+    columns = {key: column(key, value) for key, value in (info or {}).items()}
+    return Info(columns, dict.fromkeys(columns, np.ones(axes, bool)), np.zeros(axes, bool))
