@@ -12,6 +12,7 @@ from jaxenvs.core.env import Env, static
 from jaxenvs.core.threefry import uniform
 from jaxenvs.core.timestep import TimeStep
 from jaxenvs.core.trig import cos, sin, wrap_angle
+from jaxenvs.envs.classic import drawing
 
 
 class AcrobotState(NamedTuple):
@@ -70,6 +71,9 @@ class Acrobot(Env):
         reached = -cos1 - (cos1 * cos2 - sin1 * sin2) > 1
         reward = jnp.where(reached, 0.0, -1.0)
         return state, TimeStep(obs=obs, reward=reward, terminated=reached)
+
+    def render(self, state: AcrobotState) -> np.ndarray:
+        return drawing.acrobot(float(state.theta1), float(state.theta2))
 
     def _runge_kutta(self, state: AcrobotState, torque: jax.Array) -> AcrobotState:
         def ahead(rates: AcrobotState, time: float) -> AcrobotState:

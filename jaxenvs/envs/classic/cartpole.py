@@ -12,6 +12,7 @@ from jaxenvs.core.env import Env, static
 from jaxenvs.core.threefry import uniform
 from jaxenvs.core.timestep import TimeStep
 from jaxenvs.core.trig import cos, sin
+from jaxenvs.envs.classic import drawing
 
 
 class CartPoleState(NamedTuple):
@@ -77,3 +78,7 @@ class CartPole(Env):
         fell = (abs(state.x) > self.x_threshold) | (abs(state.theta) > self.theta_threshold_radians)
         reward = jnp.where(fell, -1.0, 0.0) if self.sutton_barto_reward else 1.0
         return state, TimeStep(obs=jnp.stack(state), reward=reward, terminated=fell)
+
+    def render(self, state: CartPoleState) -> np.ndarray:
+        pole_length = 2 * float(self.length)
+        return drawing.cartpole(float(state.x), float(state.theta), pole_length, self.x_threshold)

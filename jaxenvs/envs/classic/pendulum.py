@@ -12,6 +12,7 @@ from jaxenvs.core.env import Env, static
 from jaxenvs.core.threefry import uniform
 from jaxenvs.core.timestep import TimeStep
 from jaxenvs.core.trig import cos, sin, wrap_angle
+from jaxenvs.envs.classic import drawing
 
 
 class PendulumState(NamedTuple):
@@ -62,6 +63,9 @@ class Pendulum(Env):
         # Wrapped, since float32 would lose precision as the turns add up.
         state = PendulumState(wrap_angle(theta + self.dt * theta_dot), theta_dot)
         return state, TimeStep(obs=_observe(state), reward=-cost)
+
+    def render(self, state: PendulumState) -> np.ndarray:
+        return drawing.pendulum(float(state.theta))
 
 
 def _observe(state: PendulumState) -> jax.Array:

@@ -11,6 +11,7 @@ from jaxenvs.core.env import Env, static
 from jaxenvs.core.threefry import uniform
 from jaxenvs.core.timestep import TimeStep
 from jaxenvs.core.trig import cos
+from jaxenvs.envs.classic import drawing
 
 
 class CarState(NamedTuple):
@@ -38,6 +39,10 @@ class Valley(Env):
     def reset(self, key: jax.Array) -> tuple[CarState, TimeStep]:
         state = CarState(uniform(key, (), -0.6, -0.4), jnp.float32(0))
         return state, TimeStep(obs=jnp.stack(state))
+
+    def render(self, state: CarState) -> np.ndarray:
+        position, goal = float(state.position), float(self.goal_position)
+        return drawing.mountain_car(position, self.min_position, self.max_position, goal)
 
     def _drive(self, state: CarState, thrust: jax.Array) -> tuple[CarState, jax.Array]:
         """The next state, and whether it is at the goal."""
