@@ -1,0 +1,341 @@
+"""The Atari backend against ale-py itself. Loading a ROM is slow, so batches are few and small."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from ale_py.vector_env import AtariVectorEnv
+from gymnasium.spaces import Box, Discrete, MultiDiscrete
+
+import jaxenvs
+from jaxenvs.adapters import ale_emulator, from_ale
+
+KEY = jax.random.key(0)
+INFO_KEYS = ("lives", "frame_number", "episode_frame_number")
+GAMES = ("pong", "pong", "breakout", "breakout")
+FIRE = 1
+
+
+@pytest.fixture(scope="module")
+def mixed():
+    with jaxenvs.make_vec(["ALE/Pong-v5", "ALE/Breakout-v5"], 2) as envs:
+        yield envs
+
+
+@pytest.fixture
+def seeds(monkeypatch):
+    """The seeds that ale-py is given, for each ROM in the order of its envs."""
+    given, reset = {}, from_ale._AtariEnvs.reset
+
+    def spy(self, words):
+        given[self._rom] = list(map(from_ale.emulator_seed, words))
+        reset(self, words)
+
+    monkeypatch.setattr(from_ale._AtariEnvs, "reset", spy)
+    return given
+
+
+class Alone:
+    """ale-py running one game by itself, with our defaults."""
+
+    def __init__(self, game, seed, **options):
+        defaults = {"repeat_action_probability": 0.25, "reward_clipping": False}
+        self.pool = AtariVectorEnv(game, 1, **defaults | options)
+        self.reset(seed)
+
+    def reset(self, seed=None):
+        obs, info = self.pool.reset(seed=seed)
+        self.obs, self.reset_info = obs[0], {key: info[key][0] for key in INFO_KEYS}
+        self.score = self.length = 0
+
+    def check_start(self, ts, row):
+        assert ts.first[row]
+        np.testing.assert_array_equal(ts.obs[row], self.obs)
+        assert ts.reset_info.to_list()[row] == self.reset_info
+
+    def check_step(self, action, ts, row, limit=None):
+        obs, reward, terminated, truncated, info = self.pool.step(np.asarray(action)[None])
+        self.obs, self.score, self.length = obs[0], self.score + reward[0], self.length + 1
+        truncated = truncated[0] or self.length == limit
+        np.testing.assert_array_equal(ts.next_obs[row], self.obs)
+        assert ts.valid[row]
+        assert ts.reward[row] == reward[0]
+        assert (ts.terminated[row], ts.truncated[row]) == (terminated[0], truncated)
+        assert (ts.episode_return[row], ts.episode_length[row]) == (self.score, self.length)
+        assert ts.info.to_list()[row] == {key: info[key][0] for key in INFO_KEYS}
+        assert ts.first[row] == ts.episode_done[row] == (terminated[0] or truncated)
+        if ts.first[row]:
+            self.reset()
+            self.check_start(ts, row)
+        np.testing.assert_array_equal(ts.obs[row], self.obs)
+
+
+def start(envs, key=KEY):
+    state, ts = envs.reset(key)
+    return state, jax.device_get(ts)
+
+
+def random_actions(envs, steps):
+    counts = envs.action_mask.sum(axis=1)
+    return np.random.default_rng(0).integers(counts, size=(steps, envs.num_envs), dtype=np.int32)
+
+
+def play(envs, state, actions, active=None):
+    """Scan over the actions: the last state, and the time steps stacked."""
+    state, steps = jax.lax.scan(lambda state, x: envs.step(state, *x), state, (actions, active))
+    return state, jax.device_get(steps)
+
+
+def at(steps, t):
+    return jax.tree.map(lambda leaf: leaf[t], steps)
+
+
+def test_each_env_of_a_mix_keeps_its_own_action_set(mixed):
+    assert mixed.backend == "ale"
+    assert mixed.has_time_limit
+    assert mixed.task_ids.tolist() == [0, 0, 1, 1]
+    assert mixed.action_space == MultiDiscrete([6, 6, 4, 4])
+    assert mixed.action_mask.tolist() == [[True] * 6] * 2 + [[True] * 4 + [False] * 2] * 2
+    assert mixed.single_action_space is None
+    assert mixed.single_observation_space == Box(0, 255, (4, 84, 84), np.uint8)
+
+
+def test_each_slot_matches_ale_py_alone_through_pauses_resets_and_take(seeds):
+    with jaxenvs.make_vec(["ALE/Pong-v5", "ALE/Breakout-v5"], 2) as envs:
+        state, ts = start(envs)
+        in_order = seeds["pong"] + seeds["breakout"]
+        assert len(set(in_order)) == 4
+        alone = list(map(Alone, GAMES, in_order))
+        for env, game in enumerate(alone):
+            game.check_start(ts, env)
+
+        actions = random_actions(envs, 400)
+        active = np.random.default_rng(1).random(actions.shape) < [0.3, 0.6, 1, 0.8]
+        state, steps = play(envs, state, actions, active)
+        assert steps.terminated[:, 2:].any(axis=0).all()
+        assert steps.reward.any(axis=0).all()
+        assert (steps.valid == active).all()
+        for t, env in np.ndindex(actions.shape):
+            if active[t, env]:
+                alone[env].check_step(actions[t, env], at(steps, t), env)
+            np.testing.assert_array_equal(steps.obs[t, env], alone[env].obs)
+
+        state, ts = jax.jit(envs.reset_where)(state, np.array([True, False, False, True]))
+        for env in (0, 3):
+            alone[env].reset()
+            alone[env].check_start(ts, env)
+
+        screen = envs.render(state, 2)
+        kept = [2, 0, 1]
+        smaller, state = envs.take(state, kept)
+    with smaller:
+        assert smaller.action_space == MultiDiscrete([4, 6, 6])
+        np.testing.assert_array_equal(smaller.render(state, 0), screen)
+        state, steps = play(smaller, state, actions[:10, kept])
+        for t, row in np.ndindex(10, 3):
+            alone[kept[row]].check_step(actions[t, kept[row]], at(steps, t), row)
+
+        breakout, state = smaller.take(state, [0])  # It leaves Pong no env.
+        state, ts = breakout.step(state, np.array([FIRE]))
+        alone[2].check_step(FIRE, jax.device_get(ts), 0)
+        jax.block_until_ready(breakout.reset(KEY))
+        assert seeds["breakout"] == [in_order[2]]
+        breakout.close()
+
+
+def test_key_zero_is_a_seed_and_send_and_recv_give_the_frames_of_step(mixed):
+    actions = random_actions(mixed, 200)
+    state, expected = play(mixed, mixed.reset(KEY)[0], actions)
+
+    def half_step(state, t):
+        state, ts, env_ids = mixed.recv(state, 2)
+        return mixed.send(state, jnp.asarray(actions)[t, env_ids], env_ids), (ts, env_ids)
+
+    order = np.array([3, 0, 1, 2])
+    state = mixed.send(state, actions[0, :2], np.arange(2))  # `reset` must discard these.
+    jax.block_until_ready(state)
+    state = mixed.send(mixed.reset(KEY)[0], actions[0, order], order)
+    state, (halves, env_ids) = jax.lax.scan(half_step, state, np.arange(1, 200).repeat(2))
+    assert (np.asarray(env_ids).reshape(199, 4) == order).all()
+    assert expected.done[:199].any()
+    for got, wanted in zip(*map(jax.tree.leaves, (halves, expected)), strict=True):
+        np.testing.assert_array_equal(np.reshape(got, wanted[:199].shape), wanted[:199, order])
+
+    state, _ = mixed.reset(jax.random.key(1))
+    _, other = play(mixed, state, actions)
+    assert (other.obs != expected.obs).any(axis=(0, 2, 3, 4)).all()
+
+
+def test_no_bad_action_reaches_the_emulator(mixed):
+    state, ts = start(mixed)
+    with pytest.raises(jaxenvs.UsageError, match=r"env 2 of ALE/Breakout-v5 is out of range"):
+        mixed.step(state, np.array([5, 5, 4, 0]))
+
+    state, after = jax.jit(mixed.step)(state, np.array([6, -1, 5, 3]))
+    assert after.fault.tolist() == [jaxenvs.Fault.INVALID_ACTION] * 3 + [0]
+    assert (after.info["frame_number"] == ts.info["frame_number"] + 4).all()
+
+    state = jax.jit(mixed.send)(state, np.array([99, 5]), np.array([3, 0]))
+    state, after, _ = mixed.recv(state, 2)
+    assert after.fault.tolist() == [jaxenvs.Fault.INVALID_ACTION, 0]
+    # ale-py would wait for ever here too.
+    with pytest.raises(jax.errors.JaxRuntimeError, match="more envs than are in flight"):
+        jax.block_until_ready(mixed.recv(state, 1))
+
+
+def test_options_reach_ale_py_and_survive_a_spec(seeds):
+    options = {
+        "frameskip": 3,
+        "stack_num": 2,
+        "img_height": 50,
+        "img_width": 40,
+        "grayscale": False,
+        "maxpool": False,
+        "noop_max": 5,
+        "use_fire_reset": False,
+        "repeat_action_probability": 0.5,
+        "full_action_space": True,
+    }
+    games, frames = ["pong", "ms_pacman"], [{"max_num_frames_per_episode": n} for n in (40, 900)]
+    with jaxenvs.make_vec(games, backend="ale", env_kwargs=frames, **options) as envs:
+        spec = jaxenvs.Spec.from_json(envs.spec.to_json())
+    with jaxenvs.make_vec(spec, max_episode_steps=25) as envs:
+        assert envs.single_action_space == Discrete(18)
+        assert envs.single_observation_space.shape == (2, 50, 40, 3)
+        actions = random_actions(envs, 60)
+        _, steps = play(envs, envs.reset(KEY)[0], actions)
+    # The earlier of the two limits counts.
+    assert np.flatnonzero(steps.truncated[:, 0]).tolist() == [13, 27, 41, 55]
+    assert np.flatnonzero(steps.truncated[:, 1]).tolist() == [24, 49]
+    for env, game in enumerate(games):
+        alone = Alone(game, seeds[game][0], **options, **frames[env])
+        for t in range(60):
+            alone.check_step(actions[t, env], at(steps, t), env, limit=25)
+
+
+def test_continuous_actions_match_ale_py_and_huge_ones_do_not_hang(seeds):
+    options = {"continuous": True, "continuous_action_threshold": 0.3}
+    with jaxenvs.make_vec(["ALE/Breakout-v5", "ALE/Boxing-v5"], **options) as envs:
+        space = envs.single_action_space
+        actions = np.random.default_rng(0).uniform(space.low, space.high, (40, 2, 3))
+        actions = actions.astype(np.float32)
+        actions[-2:] = np.float32([3e38, -3e38])[:, None, None]
+        _, steps = play(envs, envs.reset(KEY)[0], actions)
+    for env, game in enumerate(["breakout", "boxing"]):
+        alone = Alone(game, seeds[game][0], **options)
+        assert space == alone.pool.single_action_space
+        for t in range(40):
+            alone.check_step(actions[t, env], at(steps, t), env)
+
+
+def test_num_threads_bounds_the_running_emulators_and_changes_no_frame(monkeypatch):
+    busy, counts = set(), []
+    send, recv = ale_emulator.Emulator.send, ale_emulator.Emulator.recv
+
+    def counted_send(self, *arguments):
+        busy.add(id(self))
+        counts.append(len(busy))
+        send(self, *arguments)
+
+    def counted_recv(self):
+        busy.remove(id(self))
+        return recv(self)
+
+    monkeypatch.setattr(ale_emulator.Emulator, "send", counted_send)
+    monkeypatch.setattr(ale_emulator.Emulator, "recv", counted_recv)
+    results, order = {}, np.array([1, 0])
+    for threads, most in ((0, 2), (1, 1)):
+        counts.clear()
+        with jaxenvs.make_vec("ALE/Pong-v5", 2, num_threads=threads, max_episode_steps=1) as envs:
+            state = envs.send(envs.reset(KEY)[0], order + 2, order)
+            state, one, _ = envs.recv(state, 1)
+            state, other, _ = envs.recv(state, 1)
+            results[threads] = jax.device_get(jax.tree.leaves((one, other)))
+        assert max(counts) == most
+    np.testing.assert_equal(results[0], results[1])
+
+
+def test_a_lost_life_terminates_and_the_game_goes_on(seeds):
+    with jaxenvs.make_vec("ALE/Breakout-v5", episodic_life=True) as envs:
+        actions = random_actions(envs, 330)
+        state, steps = play(envs, envs.reset(KEY)[0], actions)
+        ends = np.flatnonzero(steps.terminated)[:5]
+        assert steps.info["lives"][ends, 0].tolist() == [4, 3, 2, 1, 0]
+        assert steps.reset_info["lives"][ends, 0].tolist() == [4, 3, 2, 1, 5]
+        assert steps.episode_done[ends, 0].tolist() == [False] * 4 + [True]
+        assert steps.first[ends].all()
+
+        # But for those flags, it is the whole game that ale-py plays without the option.
+        whole = steps.replace(terminated=steps.episode_done, first=steps.episode_done)
+        alone = Alone("breakout", seeds["breakout"][0])
+        for t in range(330):
+            alone.check_step(actions[t, 0], at(whole, t), 0)
+
+        state, ts = envs.reset_where(state, np.array([True]))
+        while not ts.terminated[0]:
+            state, ts = envs.step(state, np.array([FIRE]))
+        assert ts.info["lives"][0] == 4
+        state, ts = envs.reset_where(state, np.array([True]))
+        assert (ts.info["lives"][0], ts.episode_length[0]) == (5, 0)
+
+
+@pytest.mark.parametrize(
+    ("options", "limit"),
+    [
+        ({"episodic_life": True, "max_episode_steps": 40}, 40),
+        ({"life_loss_info": True, "max_num_frames_per_episode": 160}, 40),
+        ({"episodic_life": True, "max_episode_steps": 24}, 24),  # As the first life is lost.
+    ],
+)
+def test_the_time_limit_spans_lives(options, limit):
+    fixed = {"noop_max": 0, "repeat_action_probability": 0}
+    with jaxenvs.make_vec("ALE/Breakout-v5", **fixed, **options) as envs:
+        _, steps = play(envs, envs.reset(KEY)[0], np.full((limit, 1), FIRE))
+    assert np.flatnonzero(steps.terminated).tolist() == [23]
+    assert np.flatnonzero(steps.truncated).tolist() == [limit - 1]
+    assert np.flatnonzero(steps.episode_done).tolist() == [limit - 1]
+    last = at(steps, -1)
+    assert (last.info["lives"], last.reset_info["lives"], last.episode_length) == (4, 5, limit)
+
+
+def test_clipping_leaves_the_totals_whole_in_its_own_task_only():
+    fixed = {"noop_max": 0, "repeat_action_probability": 0}
+    each = [{"reward_clipping": True}, {}]
+    with jaxenvs.make_vec(["ALE/MsPacman-v5"] * 2, env_kwargs=each, **fixed) as envs:
+        _, steps = play(envs, envs.reset(KEY)[0], np.full((100, 2), 3))
+    clipped, raw = steps.reward.T
+    assert raw.max() >= 10
+    np.testing.assert_array_equal(clipped, np.sign(raw))
+    np.testing.assert_array_equal(steps.episode_return.T, [raw.cumsum()] * 2)
+
+
+def test_without_autoreset_a_game_stays_over_until_reset_where():
+    with jaxenvs.make_vec("ALE/Breakout-v5", autoreset=False) as envs:
+        state, steps = play(envs, envs.reset(KEY)[0], np.full((200, 1), FIRE))
+        (end,) = np.flatnonzero(steps.terminated)
+        assert steps.valid.sum() == end + 1
+        assert not steps.first.any()
+        assert (steps.obs[end:] == steps.next_obs[end]).all()
+        state, ts = envs.reset_where(state, np.array([True]))
+        state, ts = envs.step(state, np.array([FIRE]))
+        assert (ts.valid[0], ts.info["lives"][0], ts.episode_length[0]) == (True, 5, 1)
+
+
+def test_render_shows_the_live_game_in_colour_until_too_far_behind(monkeypatch):
+    # Observations of the screen's own size are the screen in grey. Carnival's is unusual.
+    raw = {"img_height": 214, "img_width": 160, "maxpool": False, "max_episode_steps": 30}
+    with jaxenvs.make_vec("ALE/Carnival-v5", **raw) as envs:
+        state, _ = envs.reset(KEY)
+        for actions in np.split(random_actions(envs, 75), 3):
+            state, steps = play(envs, state, actions)
+            screen = envs.render(state)
+            assert (screen.shape, screen.dtype) == ((214, 160, 3), np.uint8)
+            assert (screen[..., 0] != screen[..., 2]).any()
+            grey = screen @ [0.2989, 0.587, 0.114]
+            np.testing.assert_allclose(grey, steps.obs[-1, 0, -1], atol=1)
+
+        monkeypatch.setattr(ale_emulator, "MAX_REPLAY", 20)
+        state, steps = play(envs, state, actions)
+        with pytest.warns(jaxenvs.EnvWarning, match="over 20 steps without being rendered"):
+            screen = envs.render(state)
+        np.testing.assert_array_equal(screen, np.dstack([steps.obs[-1, 0, -1]] * 3))
