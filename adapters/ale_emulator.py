@@ -116,7 +116,7 @@ class Replay:
             return None
         if self._twin is None:
             height, width = screen_size(self._rom)
-            raw = {"grayscale": False, "maxpool": False, "stack_num": 1}
+            raw: dict[str, Any] = {"grayscale": False, "maxpool": False, "stack_num": 1}
             options = dataclasses.replace(self._options, img_height=height, img_width=width, **raw)
             self._twin = Emulator(self._rom, options)
             self._frame = self._twin.reset(self._seed)

@@ -88,7 +88,8 @@ def _checked(name: str, kind: Any, value: Any) -> Any:
     is_bool = isinstance(value, bool | np.bool_)
     if kind is bool and not is_bool:
         raise UsageError(f"{name} must be True or False, not {value!r}.")
-    if kind is float and (is_bool or not isinstance(value, numbers.Real) or not 0 <= value <= 1):
+    is_number = isinstance(value, numbers.Real) and not is_bool
+    if kind is float and not (is_number and 0 <= value <= 1):
         raise UsageError(f"{name} must be a number from 0 to 1, not {value!r}.")
     return kind(value)
 
