@@ -1,11 +1,14 @@
 """A JAX-native runtime for reinforcement-learning environments."""
 
+import importlib
 import pkgutil
+from typing import TYPE_CHECKING
 
 # In a source checkout, `jaxenvs.adapters` lives in a folder of its own.
 __path__ = pkgutil.extend_path(__path__, __name__)
 __version__ = "0.1.0"
 
+from jaxenvs import her
 from jaxenvs.core.env import Env, static
 from jaxenvs.core.errors import (
     EnvError,
@@ -25,6 +28,9 @@ from jaxenvs.core.spec import Spec
 from jaxenvs.core.take import take
 from jaxenvs.core.timestep import TimeStep, Transition, VecTimeStep
 from jaxenvs.core.vec_env import VecEnv
+from jaxenvs.core.video import save_video
+from jaxenvs.loops.evaluate import evaluate
+from jaxenvs.loops.evaluation import Evaluation
 from jaxenvs.loops.policies import random_policy
 from jaxenvs.loops.rollout import rollout
 from jaxenvs.registry.ids import make, register, registered_ids
@@ -35,6 +41,7 @@ __all__ = [
     "EnvError",
     "EnvWarning",
     "Error",
+    "Evaluation",
     "Fault",
     "FaultError",
     "GoalEnv",
@@ -47,6 +54,8 @@ __all__ = [
     "VecEnv",
     "VecTimeStep",
     "contains",
+    "evaluate",
+    "her",
     "make",
     "make_vec",
     "random_policy",
@@ -55,8 +64,16 @@ __all__ = [
     "rekey",
     "rollout",
     "sample",
+    "save_video",
     "stack_infos",
     "static",
     "take",
     "when",
 ]
+
+if not TYPE_CHECKING:  # A checker would take any misspelt name for a lazy one.
+
+    def __getattr__(name: str) -> object:
+        if name != "adapters":
+            raise AttributeError(f"module 'jaxenvs' has no attribute {name!r}")
+        return importlib.import_module("jaxenvs.adapters")

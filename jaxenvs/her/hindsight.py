@@ -1,0 +1,91 @@
+"""Giving transitions new goals, and the rewards and endings that go with them."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxenvs.core import trees
+from jaxenvs.core.errors import UsageError
+from jaxenvs.core.goal import PairFunction, for_each_pair, has_goals
+from jaxenvs.core.info import Info
+from jaxenvs.core.timestep import Transition
+from jaxenvs.core.trees import PyTree
+from jaxenvs.core.vec_env import VecEnv
+
+
+class Hindsight:
+    """The functions that score a batch's new goals: the user's, else the env's if they apply."""
+
+    def __init__(
+        self, envs: VecEnv, reward_fn: PairFunction | None, terminated_fn: PairFunction | None
+    ) -> None:
+        if not isinstance(envs, VecEnv):
+            raise UsageError(
+                f"jaxenvs.her needs a batch, not a {type(envs).__name__}. Use jaxenvs.make_vec."
+            )
+        if not has_goals(envs.single_observation_space):
+            raise UsageError(
+                f"Hindsight needs Dict observations with achieved_goal and desired_goal, but "
+                f"{envs!r} has {envs.single_observation_space}. Use a goal env, and if it must be "
+                "flattened, do that in the network."
+            )
+        functions = {"reward": reward_fn, "terminated": terminated_fn}
+        self._given = {field: fn for field, fn in functions.items() if fn is not None}
+        for field, function in self._given.items():
+            if not callable(function):
+                raise UsageError(f"{field}_fn must be a function of one pair, not {function!r}.")
+        left = [field for field in functions if field not in self._given]
+        self._goals = envs.goals
+        self._own = tuple(field for field in left if _uses_own(envs, field))
+
+    def apply(self, rows: Transition, goals: PyTree, chosen: jax.Array) -> Transition:
+        """Aim the `chosen` rows at `goals`."""
+
+        def aim(obs: PyTree) -> PyTree:
+            return {**obs, "desired_goal": trees.where(chosen, goals, obs["desired_goal"])}
+
+        results = self.compute(rows.next_obs["achieved_goal"], goals, rows.info, chosen)
+        changed = {
+            field: jnp.where(chosen, values, getattr(rows, field).astype(values.dtype))
+            for field, values in results.items()
+        }
+        return rows.replace(
+            obs=aim(rows.obs), next_obs=aim(rows.next_obs), relabeled=chosen, **changed
+        )
+
+    def compute(self, achieved: PyTree, desired: PyTree, info: Info, needed: Any) -> dict[str, Any]:
+        """The reward of each pair, and whether it terminates if the goal has a say in that."""
+        try:
+            results = {
+                field: for_each_pair(function, f"{field}_fn", field, achieved, desired, info)
+                for field, function in self._given.items()
+            }
+            if self._goals is not None and self._own:
+                results |= self._goals.compute(self._own, achieved, desired, info, needed)
+        except KeyError as error:
+            raise UsageError(
+                f"A goal function reads a key that these transitions lack: {error.args[0]}. "
+                "Record the infos with them, or pass functions that do without."
+            ) from error
+        return results
+
+
+def _uses_own(envs: VecEnv, field: str) -> bool:
+    """Whether the env's function recomputes this field. One that would be wrong is refused."""
+    goals, obstacle = envs.goals, None
+    if len(envs.task_names) > 1:
+        obstacle = "it mixes tasks, which need not share their goal functions"
+    elif goals is None or not goals.defines(field):
+        if field == "terminated":
+            return False
+        obstacle = "its env has no compute_reward"
+    else:
+        obstacle = envs.relabel_obstacle or goals.obstacle(field)
+    if obstacle:
+        raise UsageError(
+            f"Hindsight cannot recompute the {field} of {envs!r} by itself, as {obstacle}. Pass "
+            f"{field}_fn=lambda achieved_goal, desired_goal, info: ..., written in JAX for one "
+            "pair of goals as this batch shows them."
+        )
+    return True

@@ -1,0 +1,79 @@
+"""`relabel`: hindsight for a whole trajectory, with no buffer."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from jaxenvs.core import spaces, threefry, trees
+from jaxenvs.core.goal import PairFunction
+from jaxenvs.core.keys import as_key
+from jaxenvs.core.timestep import Transition
+from jaxenvs.core.trees import PyTree
+from jaxenvs.core.vec_env import VecEnv
+from jaxenvs.her import conform, placement
+from jaxenvs.her.episodes import Episodes, check_strategy
+from jaxenvs.her.hindsight import Hindsight
+
+
+def relabel(
+    envs: VecEnv,
+    traj: Transition,
+    key: jax.Array,
+    strategy: str = "future",
+    *,
+    reward_fn: PairFunction | None = None,
+    terminated_fn: PairFunction | None = None,
+) -> Transition:
+    """Give every valid, unfaulted row a goal that its own episode achieved.
+
+    Args:
+        envs: the batch whose goal functions recompute `reward` and `terminated`.
+        traj: `[T, N]` transitions, each column one env's steps in order. `N` is free.
+        key: a random key.
+        strategy: "future", "final" or "episode", as for `Buffer`. An episode counts as far as
+            it lies within `traj`.
+        reward_fn: `(achieved_goal, desired_goal, info) -> reward` for one pair, in JAX. It
+            replaces the env's `compute_reward`.
+        terminated_fn: the same for `compute_terminated`.
+
+    Returns:
+        `traj` with new desired goals, rewards and `terminated` in the rows marked `relabeled`.
+    """
+    check_strategy(strategy)
+    hindsight = Hindsight(envs, reward_fn, terminated_fn)
+    axes = conform.leading_axes(traj)
+    conform.check_info(traj.info, axes, "traj.info")
+    like = spaces.layout(envs.single_observation_space)
+    traj = traj.replace(
+        obs=conform.cast(traj.obs, like, axes, "traj.obs"),
+        next_obs=conform.cast(traj.next_obs, like, axes, "traj.next_obs"),
+    )
+    if 0 in axes:
+        return traj.replace(relabeled=jnp.zeros(axes, bool))
+    mesh = None if envs.mesh is None or axes[-1] % envs.mesh.size else envs.mesh
+    traj = placement.place(mesh, traj, len(axes) - 1)
+    goals, chosen = _draw_goals(traj.replace(aux=None), as_key(key), strategy, mesh)
+    return hindsight.apply(traj, goals, chosen)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _draw_goals(traj: Transition, key: jax.Array, strategy: str, mesh: Mesh | None) -> Any:
+    def draw(traj: Transition, key: jax.Array) -> tuple[PyTree, jax.Array]:
+        if traj.valid.ndim == 1:
+            return trees.rows(draw(trees.rows(traj, None), key), 0)
+        steps, count = shape = traj.valid.shape
+        time, env = (jax.lax.broadcasted_iota(jnp.uint32, shape, axis) for axis in (0, 1))
+        episodes, slot, episode = Episodes.empty(count, steps).record(traj)
+        bits, _ = threefry.block(*threefry.words(key), time, placement.first_env(mesh, count) + env)
+        goal_slot = episodes.choose_goals(strategy, env, slot, episode, bits)
+        time_of_slot = jnp.zeros_like(time).at[slot, env].set(time, mode="drop")
+        goal_time = time_of_slot.at[goal_slot, env].get(mode="clip")
+        chosen = slot < steps
+        goals = trees.rows(traj.next_obs["achieved_goal"], (goal_time, env))
+        return trees.zero_unless(chosen, goals), chosen
+
+    axis = traj.valid.ndim - 1
+    return placement.on_each_device(mesh, draw, (axis, None), axis)(traj, key)
