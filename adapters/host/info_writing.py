@@ -1,0 +1,159 @@
+"""Writing info dicts into their columns. What does not fit is handed back, never altered."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from .writing import as_numbers, cast_exactly
+
+Path = tuple[Any, ...]
+# What a value needs of a column: ("dict",), ("text",), ("array", shape, dtype) or ("object",).
+Form = tuple[Any, ...]
+# Takes the row, the path, the value, and whether it is a string for a text column.
+Handler = Callable[[int, Path, Any, bool], None]
+
+
+def form_of(value: Any) -> Form:
+    """What kind of column would hold `value`."""
+    if isinstance(value, Mapping):
+        return ("dict",)
+    if isinstance(value, str):
+        return ("text",)
+    array = as_numbers(value)
+    if array is None:
+        return ("object",)
+    # NumPy calls an empty list float64, which must not turn a column of ints into floats.
+    is_untyped = not array.size and not isinstance(value, np.ndarray)
+    return "array", array.shape, "bool" if is_untyped else array.dtype.name
+
+
+def forms_in(info: Mapping[Any, Any], path: Path = ()) -> Iterator[tuple[Path, Form]]:
+    """Every value that a column could hold. A dict comes before its items."""
+    for key, value in info.items():
+        form = form_of(value)
+        if isinstance(key, str) and form != ("object",):
+            yield (*path, key), form
+            if form == ("dict",):
+                yield from forms_in(value, (*path, key))
+
+
+class _Scalars:
+    def __init__(self, column: np.ndarray) -> None:
+        self._column = column
+        # Speed trick: the commonest values skip NumPy, through a memoryview.
+        self._quick: tuple[type, ...] = ()
+        if column.dtype.kind == "b":
+            self._quick, self._low, self._high = (bool,), 0.0, 1.0
+        elif column.dtype.kind in "iu":
+            limits = np.iinfo(column.dtype)
+            self._quick, self._low, self._high = (int, np.int64), limits.min, limits.max
+        elif column.dtype.char in "fd":
+            most = float(np.finfo(column.dtype).max)
+            self._quick, self._low, self._high = (float, np.float64), -most, most
+        self._cells: Any = column.data
+
+    def write(self, row: int, value: Any) -> bool:
+        if type(value) in self._quick and self._low <= value <= self._high:
+            self._cells[row] = value
+            return True
+        array = as_numbers(value)
+        cast = None if array is None or array.ndim else cast_exactly(array, self._column.dtype)
+        if cast is not None:
+            self._column[row] = cast
+        return cast is not None
+
+    def clear(self, row: int) -> None:
+        self._column[row] = 0
+
+
+class _Arrays:
+    def __init__(self, column: np.ndarray, shapes: np.ndarray) -> None:
+        self._column, self._shapes, self._room = column, shapes, column.shape[1:]
+
+    def write(self, row: int, value: Any) -> bool:
+        array = as_numbers(value)
+        if array is None or array.ndim != len(self._room):
+            return False
+        cast = cast_exactly(array, self._column.dtype)
+        if cast is None:
+            return False
+        if cast.shape == self._room:
+            self._column[row] = cast
+        elif all(size <= room for size, room in zip(cast.shape, self._room, strict=True)):
+            self._column[row] = 0
+            self._column[(row, *map(slice, cast.shape))] = cast
+        else:
+            return False
+        self._shapes[row] = cast.shape
+        return True
+
+    def clear(self, row: int) -> None:
+        self._column[row] = self._shapes[row] = 0
+
+
+class _Texts:
+    """Only the parent process can give a string its code, so that writes it."""
+
+    def __init__(self, column: np.ndarray, path: Path, hand_over: Handler) -> None:
+        self._column, self._path, self._hand_over = column, path, hand_over
+
+    def write(self, row: int, value: Any) -> bool:
+        if isinstance(value, str):
+            self._hand_over(row, self._path, value, True)
+        return isinstance(value, str)
+
+    def clear(self, row: int) -> None:
+        self._column[row] = 0
+
+
+class InfoWriter:
+    """Fills the columns of one dict.
+
+    Args:
+        columns: for each key, `(mask, kind, *parts)`, as `memory.plain_info` gives them.
+        hand_over: is given each value that is not written.
+    """
+
+    def __init__(self, columns: dict[str, Any], hand_over: Handler, path: Path = ()) -> None:
+        self._hand_over, self._path = hand_over, path
+        self._masks = {key: column[0] for key, column in columns.items()}
+        self._writers = {key: self._writer(key, *column[1:]) for key, column in columns.items()}
+        self._present: dict[int, list[str]] = {}  # Masks seldom change, so most writes skip them.
+
+    def _writer(self, key: str, kind: str, *parts: Any) -> Any:
+        if kind == "dict":
+            return InfoWriter(parts[0], self._hand_over, (*self._path, key))
+        if kind == "text":
+            return _Texts(parts[0], (*self._path, key), self._hand_over)
+        return _Arrays(*parts) if kind == "ragged" else _Scalars(*parts)
+
+    def write(self, row: int, info: Any) -> bool:
+        """Make `info` the row's content, if it is a dict. A value of None counts as absent."""
+        if type(info) is not dict and not isinstance(info, Mapping):
+            return False
+        present = []
+        for key, value in info.items():
+            writer = self._writers.get(key)
+            if writer is not None and writer.write(row, value):
+                present.append(key)
+            else:
+                self._spill(row, (*self._path, key), value)
+        if present != self._present.get(row):
+            self._present[row], found = present, set(present)
+            for key, mask in self._masks.items():
+                mask[row] = key in found
+                if key not in found:
+                    self._writers[key].clear(row)
+        return True
+
+    def _spill(self, row: int, path: Path, value: Any) -> None:
+        if isinstance(value, Mapping) and value:
+            for key, item in value.items():
+                self._spill(row, (*path, key), item)
+        elif value is not None:
+            self._hand_over(row, path, value, False)
+
+    def clear(self, row: int) -> None:
+        """Mark every key of the row as absent."""
+        self.write(row, {})

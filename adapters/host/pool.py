@@ -1,0 +1,263 @@
+"""`Pool`: Gymnasium envs, spread over runners, and what happens when one of them fails."""
+
+import dataclasses
+import os
+import warnings
+
+import jax
+import numpy as np
+
+from jaxenvs.core.backend import SpilledInfo
+from jaxenvs.core.errors import EnvError, EnvWarning, UsageError
+from jaxenvs.core.faults import name_envs
+from jaxenvs.core.trees import PyTree, describe
+
+from .memory import Memory
+from .protocol import HostEnvs
+from .runners import Runner, WorkerLostError, stop_all
+from .spills import Spills
+from .stepping import SPARE
+
+_MOST_PENDING = 64  # More could fill both directions of a socket, and then both ends would wait.
+_TRIES = 3
+
+
+@dataclasses.dataclass
+class Crew:
+    """What a pool owns, and hands on in `take`."""
+
+    name: str
+    runners: list[Runner] = dataclasses.field(default_factory=list)
+    descriptor: int | None = None  # Of the shared memory's file, if there are workers.
+    own_limit: int | None = None  # Warn if the envs stop here while the batch would go on.
+
+    def close(self) -> None:
+        """Stop the runners and close the file."""
+        try:
+            stop_all(self.runners)
+        finally:
+            if self.descriptor is not None:
+                os.close(self.descriptor)
+            self.runners, self.descriptor = [], None
+
+
+class Pool(HostEnvs):
+    """Envs that are already built. A board with `restarted` means that failed ones are replaced."""
+
+    def __init__(self, crew: Crew, memory: Memory, spills: Spills) -> None:
+        super().__init__(memory.board)
+        self._crew, self._memory, self._spills = crew, memory, spills
+        self._action_columns = jax.tree.leaves(memory.actions)
+        self._seeds = np.zeros(self.board.num_envs, np.uint32)
+        self._notices = spills.notices
+        self._limit_was_noted = False
+        for slot, runner in enumerate(crew.runners):
+            runner.attach(memory, slot, crew.own_limit)
+        for runner in crew.runners:
+            self._collect_all(runner)
+
+    def _warn(self) -> None:
+        """Give the warnings that are due. A call ends with this, since a filter may raise one."""
+        while self._notices:
+            warnings.warn(self._notices.pop(0), EnvWarning, stacklevel=1)
+
+    def reset(self, seeds: np.ndarray) -> None:
+        # 31 bits, since envs hand seeds on to `np.random.seed` and to C code.
+        self._seeds[:] = seeds[:, 0] >> 1
+        self._memory.episodes[:] = -1
+        for runner in self._crew.runners:
+            self._post_repairs(runner)
+        for runner in self._crew.runners:
+            self._raise_any(self._collect_all(runner))
+            runner.post("reset", runner.rows, self._seeds[runner.rows].tolist())
+        self._settle_all()
+        self._warn()
+
+    def _post_repairs(self, runner: Runner) -> None:
+        """Bring a runner back, with an env for each of its rows."""
+        runner.revive()
+        runner.post("build", runner.rows)
+        runner.attach(self._memory, self._crew.runners.index(runner), self._crew.own_limit)
+
+    def reset_where(self, mask: np.ndarray) -> None:
+        for runner in self._crew.runners:
+            if rows := [row for row in runner.rows if mask[row]]:
+                runner.post("reset", rows, [None] * len(rows))
+        self._settle_all()
+        self._warn()
+
+    def send(
+        self, actions: PyTree, active: np.ndarray, at_limit: np.ndarray, autoreset: bool
+    ) -> None:
+        for runner in self._crew.runners:
+            while len(runner.pending) >= _MOST_PENDING:
+                self._settle(runner)
+        self._post_steps(actions, active, at_limit, autoreset, active)
+        self._warn()
+
+    def recv(self, mask: np.ndarray) -> None:
+        for runner in self._crew.runners:
+            while any(mask[arguments[0]].any() for _, arguments in runner.pending):
+                self._settle(runner)
+        self._warn()
+
+    def step(
+        self, actions: PyTree, active: np.ndarray, at_limit: np.ndarray, autoreset: bool
+    ) -> None:
+        self._post_steps(actions, active, at_limit, autoreset, slice(None))
+        self._settle_all()
+        self._warn()
+
+    def _post_steps(
+        self,
+        actions: PyTree,
+        active: np.ndarray,
+        at_limit: np.ndarray,
+        autoreset: bool,
+        idle: np.ndarray | slice,
+    ) -> None:
+        for column, leaf in zip(self._action_columns, jax.tree.leaves(actions), strict=True):
+            column[idle] = leaf[idle]
+        self._memory.at_limit[idle] = at_limit[idle]
+        if self.board.restarted is not None:
+            active = active & ~self.board.restarted  # The action was meant for the env that failed.
+        is_active = active.tolist()
+        for runner in self._crew.runners:
+            if rows := [row for row in runner.rows if is_active[row]]:
+                runner.post("step", rows, autoreset)
+
+    def _settle_all(self) -> None:
+        for runner in self._crew.runners:
+            while runner.pending:
+                self._settle(runner)
+
+    def _settle(self, runner: Runner) -> None:
+        """Collect one reply, and replace the envs that it shows to have failed."""
+        failed = self._collect(runner)
+        if not failed:
+            return
+        if self.board.restarted is None:
+            self._raise_any(failed)
+        failed |= self._collect_all(runner)
+        causes = dict(failed)
+        for _ in range(_TRIES):
+            rows = sorted(failed)
+            self.board.restarted[rows] = True
+            self._seeds[rows] = [_next_seed(seed) for seed in self._seeds[rows].tolist()]
+            self._post_repairs(runner)
+            if trouble := self._collect_all(runner):
+                failed |= trouble
+            else:
+                runner.post("reset", rows, self._seeds[rows].tolist())
+                failed = self._collect_all(runner)
+            causes = failed | causes
+            if not failed:
+                restarted = name_envs(self.rows[sorted(causes)])
+                self._notices.append(f"Restarted {restarted}, since {_summary(causes)}")
+                return
+        raise EnvError(f"{_TRIES} restarts in a row failed. In the last, {_summary(failed)}")
+
+    def _raise_any(self, failed: dict[int, str]) -> None:
+        if failed:
+            raise EnvError(
+                f"{_summary(failed)}\nCall reset to go on, or pass on_error='restart' to "
+                "make_vec, which replaces an env that fails."
+            )
+
+    def _collect_all(self, runner: Runner) -> dict[int, str]:
+        failed: dict[int, str] = {}
+        while runner.pending:
+            failed |= self._collect(runner)
+        return failed
+
+    def _collect(self, runner: Runner) -> dict[int, str]:
+        """Take in one reply: the rows whose envs are lost, each with the cause."""
+        try:
+            _, events = runner.collect()
+        except WorkerLostError as lost:
+            return dict.fromkeys(runner.rows, self._describe_loss(runner, lost))
+        failed = {}
+        for kind, row, *rest in events:
+            if kind == "text":
+                episode, step, path, text, name = rest
+                self._spills.write_text(getattr(self.board, name), (row, episode, step), path, text)
+            elif kind == "spill":
+                episode, step, *value = rest
+                self._spills.add((row, episode, step), *value)
+            elif kind == "limit":
+                self._note_limit()
+            else:
+                rows = runner.rows if row == SPARE else [row]
+                failed |= dict.fromkeys(rows, f"{self._name(rows)} failed:\n{rest[1]}")
+        return failed
+
+    def _name(self, rows: list[int]) -> str:
+        return f"{name_envs(self.rows[rows])} of {self._crew.name}"
+
+    def _describe_loss(self, runner: Runner, lost: WorkerLostError) -> str:
+        rows = runner.rows if lost.row is None else [lost.row]
+        others = [row for row in runner.rows if row not in rows]
+        also = f" It also ran {name_envs(self.rows[others])}." if others else ""
+        return f"the worker of {self._name(rows)} {lost}.{also}"
+
+    def _note_limit(self) -> None:
+        if not self._limit_was_noted:
+            self._limit_was_noted = True
+            self._notices.append(
+                f"{self._crew.name} has a TimeLimit of its own, which ends episodes after "
+                f"{self._crew.own_limit} steps, before max_episode_steps. Raise that one in the "
+                "factory, or pass an id to make_vec."
+            )
+
+    def take(self, indices: np.ndarray) -> "Pool":
+        new_rows = {old: new for new, old in enumerate(indices.tolist())}
+        kept = [one for one in self._crew.runners if any(row in new_rows for row in one.rows)]
+        stop_all([runner for runner in self._crew.runners if runner not in kept])
+        for runner in kept:
+            runner.post("renumber", {row: new_rows[row] for row in runner.rows if row in new_rows})
+        for runner in kept:
+            self._collect_all(runner)  # A worker that is lost here is reported at its next step.
+            runner.rows = [new_rows[row] for row in runner.rows if row in new_rows]
+        crew = dataclasses.replace(self._crew, runners=kept)
+        heir = Pool(crew, self._memory.take(indices, len(kept)), self._spills.take(new_rows))
+        heir._seeds[:] = self._seeds[indices]
+        self._crew = Crew(crew.name)
+        self._release_memory()
+        return heir
+
+    def render(self, index: int) -> np.ndarray:
+        runner = next(runner for runner in self._crew.runners if index in runner.rows)
+        try:
+            frame, events = runner.call("render", index)
+        except WorkerLostError as lost:
+            raise EnvError(f"In render, {self._describe_loss(runner, lost)}") from None
+        if events:
+            raise EnvError(f"{self._name([index])} could not render:\n{events[0][-1]}")
+        if frame is None or frame.ndim != 3 or frame.shape[2] != 3 or frame.dtype != np.uint8:
+            raise UsageError(
+                f"{self._name([index])} rendered {describe(frame)}, not a uint8 RGB image. "
+                "Make the env with render_mode='rgb_array'."
+            )
+        return frame
+
+    def spilled_infos(self) -> list[SpilledInfo]:
+        return self._spills.read(self.rows)
+
+    def close(self) -> None:
+        self._crew.close()
+        self._release_memory()
+
+    def _release_memory(self) -> None:
+        """A mapping goes with its last view, and compiled code may hold this pool for long."""
+        self.board = self.board.take(np.zeros(0, np.intp))
+        del self._memory, self._action_columns
+
+
+def _next_seed(seed: int) -> int:
+    return int(np.random.SeedSequence(seed).generate_state(1)[0] >> 1)
+
+
+def _summary(failed: dict[int, str], most: int = 3) -> str:
+    causes = list(dict.fromkeys(failed.values()))
+    rest = [f"and {len(causes) - most} more failed."] if len(causes) > most else []
+    return "\n".join(causes[:most] + rest)

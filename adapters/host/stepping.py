@@ -1,0 +1,189 @@
+"""`Stepper`: runs some envs one after another, in a worker or in the parent.
+
+Numbers go straight onto the board. All else is reported as *events*, tuples of built-in types:
+
+- `("failure", row, error's class name, text)`: the env raised, and has been dropped.
+- `("text", row, episode, step, path, string, "info" or "reset_info")`
+- `("spill", row, episode, step, path, pickled value, form)`
+- `("limit", row)`: the env's own time limit came before the batch's.
+"""
+
+import contextlib
+import functools
+import pickle
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from . import old_api, sources
+from .info_writing import InfoWriter, Path, form_of
+from .probing import Probe
+from .writing import ContractError, action_reader, as_reward, obs_writer, with_undeclared
+
+SPARE = -1  # The row of the spare env, which has no place on the board.
+IDLE = -1  # Otherwise the progress marker is twice the row being stepped, plus 1 in a reset.
+_LARGEST = 2**31 - 1  # The counters only label spilled infos, so they may start again.
+
+Event = tuple[Any, ...]
+
+
+class Stepper:
+    """Its methods are called by name, through `call`."""
+
+    def __init__(self, factory: Callable[[], Any]) -> None:
+        self._factory = factory
+        self._envs: dict[int, Any] = {}
+        self._events: list[Event] = []
+        self._progress: Any = [IDLE]
+
+    def call(self, method: str, arguments: tuple[Any, ...]) -> tuple[Any, list[Event]]:
+        """A method's result, and the events on the way."""
+        self._events = []
+        try:
+            result = getattr(self, method)(*arguments)
+        except Exception as error:
+            result = None
+            self._events.append(("failure", SPARE, *_describe(error)))
+        self._progress[0] = IDLE
+        return result, self._events
+
+    def _fail(self, row: int, error: Exception) -> None:
+        self._events.append(("failure", row, *_describe(error)))
+        self.drop([row])
+
+    def build(self, rows: list[int]) -> list[tuple[Any, ...]]:
+        """Make the envs that these rows lack, and give their traits."""
+        built = []
+        cores = {id(sources.core_of(env)) for env in self._envs.values()}
+        for row in [row for row in rows if row not in self._envs]:
+            try:
+                self._envs[row] = env = sources.build(self._factory)
+                if id(sources.core_of(env)) in cores:
+                    raise sources.RefusalError(
+                        "The factory returned the same env twice. Make a new one in each call."
+                    )
+                cores.add(id(sources.core_of(env)))
+                self._traits = sources.traits_of(env)
+            except Exception as error:
+                self._fail(row, error)
+                break
+            built.append(tuple(self._traits))
+        return built
+
+    def drop(self, rows: list[int]) -> None:
+        """Close these envs."""
+        for env in [self._envs.pop(row) for row in rows if row in self._envs]:
+            with contextlib.suppress(Exception):  # Old envs have no `close`; broken ones may raise.
+                env.close()
+
+    def close(self) -> None:
+        """Close every env."""
+        self.drop(list(self._envs))
+
+    def renumber(self, new_rows: dict[int, int]) -> None:
+        """Move these envs to new rows, and close the others."""
+        self.drop([row for row in self._envs if row not in new_rows])
+        self._envs = {new_rows[row]: env for row, env in self._envs.items()}
+
+    def probe(self, method: str, *arguments: Any) -> Any:
+        """Call the spare env's `Probe`."""
+        if not hasattr(self, "_probe"):
+            self._probe = Probe(self._envs[SPARE], self._traits)
+        return getattr(self._probe, method)(*arguments)
+
+    def attach(self, columns: dict[str, Any], progress: np.ndarray, own_limit: int | None) -> None:
+        """Write on these arrays from now on. `memory.Memory.columns` lists them."""
+        vars(self).pop("_probe", None)
+        self._actions, self._own_limit = columns["actions"], own_limit
+        self._obs = obs_writer(columns["obs"], columns["obs_mask"])
+        self._final_obs = obs_writer(columns["final_obs"])
+        self._info, self._reset_info = (
+            InfoWriter(columns[name], functools.partial(self._hand_over, name))
+            for name in ("info", "reset_info")
+        )
+        # A memoryview reads and writes one number several times faster than an array.
+        self._progress = progress.data
+        self._episodes, self._steps = columns["episodes"].data, columns["steps"].data
+        names = ("at_limit", "reward", "terminated", "truncated")
+        self._cells = [columns[name].data for name in names]
+
+    def reset(self, rows: list[int], seeds: list[int | None]) -> None:
+        """Start an episode in each of these envs."""
+        for row, seed in zip(rows, seeds, strict=True):
+            try:
+                self._reset(row, seed)
+            except Exception as error:
+                self._fail(row, error)
+
+    def _reset(self, row: int, seed: int | None) -> None:
+        self._progress[0] = 2 * row + 1
+        obs, info = old_api.reset(self._envs[row], seed, self._traits.observation_space)
+        self._episodes[row] = (self._episodes[row] + 1) & _LARGEST
+        self._steps[row] = 0
+        self._reset_info.write(row, with_undeclared(info, self._obs.write(row, obs)))
+
+    def step(self, rows: list[int], autoreset: bool) -> None:
+        """Step these envs with the actions in memory. This loop is the hot path."""
+        read_action = action_reader(self._actions, self._traits.action_space)
+        envs, progress, steps = self._envs, self._progress, self._steps
+        write_obs, write_info = self._obs.write, self._info.write
+        at_limit, rewards, terminations, truncations = self._cells
+        for row in rows:
+            progress[0] = 2 * row
+            try:
+                is_last = at_limit[row]
+                if is_last:
+                    sources.announce_limit(envs[row])
+                result = envs[row].step(read_action(row))
+                if len(result) == 4:
+                    result = old_api.five_values(result)
+                obs, reward, terminated, truncated, info = result
+                steps[row] = (steps[row] + 1) & _LARGEST
+                rewards[row] = reward if type(reward) is float else as_reward(reward)
+                terminations[row] = terminated
+                truncations[row] = truncated or is_last
+                done = terminated or truncated or is_last
+                undeclared = self._final_obs.write(row, obs) if done else write_obs(row, obs)
+                if undeclared or type(info) is not dict:
+                    info = with_undeclared(info, undeclared)
+                write_info(row, info)
+                if done:
+                    if truncated and not is_last and steps[row] == self._own_limit:
+                        self._events.append(("limit", row))
+                    if autoreset:
+                        self._reset(row, None)
+                    else:
+                        write_obs(row, obs)
+            except Exception as error:
+                self._fail(row, error)
+
+    def render(self, row: int) -> np.ndarray | None:
+        """One env's picture, if it gives one."""
+        self._progress[0] = 2 * row
+        frame = sources.draw(self._envs[row])
+        return None if frame is None else np.array(frame)
+
+    def _hand_over(self, name: str, row: int, path: Path, value: Any, is_text: bool) -> None:
+        place = row, self._episodes[row], self._steps[row]
+        if is_text:
+            self._events.append(("text", *place, path, str.__str__(value), name))
+        else:
+            form = form_of(value) if all(isinstance(key, str) for key in path) else ("object",)
+            self._events.append(("spill", *place, tuple(map(str, path)), _snapshot(value), form))
+
+
+def _snapshot(value: Any) -> bytes:
+    """The value as it is now, since the env may go on to change it."""
+    try:
+        return cloudpickle.dumps(value)
+    except Exception:
+        return pickle.dumps(repr(value))
+
+
+def _describe(error: Exception) -> tuple[str, str]:
+    if isinstance(error, sources.RefusalError | ContractError):
+        return type(error).__name__, str(error)
+    return type(error).__name__, "".join(traceback.format_exception(error)).rstrip()

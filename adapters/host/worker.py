@@ -1,0 +1,143 @@
+"""The script that a worker process runs: `python worker.py SOCKET MEMORY PARENT`.
+
+Importing `jaxenvs` would import JAX, which takes seconds and much memory. So this is run by its
+path, and loads the few modules that it needs under another package's name.
+"""
+
+import contextlib
+import importlib
+import importlib.machinery
+import importlib.util
+import io
+import mmap
+import os
+import pickle
+import socket
+import sys
+import threading
+import time
+import types
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+LIGHT_MODULES = (
+    *("from_crafter", "host.channel", "host.info_writing", "host.old_api", "host.probing"),
+    *("host.sources", "host.stepping", "host.writing"),
+)
+_PACKAGE = "_jaxenvs_worker"
+
+
+def _light(name: str) -> Any:
+    return importlib.import_module(f"{_PACKAGE}.{name}")
+
+
+class _Unpickler(pickle.Unpickler):
+    """Finds our own functions in their light copies, and arrays in the shared memory."""
+
+    memory: Any = None
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (short := module.removeprefix("jaxenvs.adapters.")) in LIGHT_MODULES and short != module:
+            module = f"{_PACKAGE}.{short}"
+        return super().find_class(module, name)
+
+    def persistent_load(self, place: Any) -> Any:
+        import numpy as np
+
+        if _Unpickler.memory is None:
+            _Unpickler.memory = mmap.mmap(int(sys.argv[2]), 0)
+        offset, shape, dtype = place
+        return np.ndarray(shape, dtype, _Unpickler.memory, offset)
+
+
+def _load(message: bytes) -> Any:
+    return _Unpickler(io.BytesIO(message)).load()
+
+
+class _ParentsModules:
+    """A last resort for imports: modules that the parent loaded from outside `sys.path`."""
+
+    def __init__(self, places: dict[str, tuple[str | None, list[str] | None]]) -> None:
+        self._places = places
+
+    def find_spec(self, name: str, *_: Any) -> Any:
+        if name not in self._places:
+            return None
+        file, folders = self._places[name]
+        if file is not None:
+            return importlib.util.spec_from_file_location(
+                name, file, submodule_search_locations=folders
+            )
+        spec = importlib.machinery.ModuleSpec(name, None, is_package=True)
+        spec.submodule_search_locations = folders or []
+        return spec
+
+
+def _factory(pickled: bytes, specs: dict[str, bytes]) -> Callable[[], Any]:
+    """The parent's factory, with the ids that are registered there."""
+    import gymnasium
+
+    def register(ids: list[str]) -> None:
+        for name in ids:
+            with contextlib.suppress(Exception):  # It shows as a missing id, if it is needed.
+                gymnasium.registry[name] = _load(specs.pop(name))
+
+    # The rest wait until one is missed, since loading a spec may import a heavy package.
+    register([name for name in specs if name in gymnasium.registry])
+    warnings.filterwarnings("ignore", ".*Overriding environment")
+    loaded: list[Callable[[], Any]] = []
+
+    def make() -> Any:
+        if not loaded:
+            try:
+                loaded.append(_load(pickled))
+            except Exception as error:
+                raise _light("host.sources").RefusalError(
+                    f"A worker could not load the factory ({error!r}). Make its modules "
+                    "importable, or pass workers=0."
+                ) from error
+        try:
+            return loaded[0]()
+        except (gymnasium.error.UnregisteredEnv, gymnasium.error.DeprecatedEnv):
+            if not specs:
+                raise
+        register(list(specs))
+        return loaded[0]()
+
+    return make
+
+
+def _leave_with(parent: int) -> None:
+    """An idle worker sees its socket close. This is for one that is stuck in an env."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    time.sleep(1)  # Time for the envs to close.
+    os._exit(1)
+
+
+def _serve() -> None:
+    threading.Thread(target=_leave_with, args=(int(sys.argv[3]),), daemon=True).start()
+    os.set_inheritable(int(sys.argv[2]), False)
+    package = sys.modules[_PACKAGE] = types.ModuleType(_PACKAGE)
+    package.__path__ = [os.path.dirname(os.path.dirname(os.path.abspath(__file__)))]
+    channel = _light("host.channel").Channel(socket.socket(fileno=int(sys.argv[1])))
+    setup = pickle.loads(channel.receive())
+    sys.path[:] = setup["path"]
+    sys.meta_path.append(_ParentsModules(setup["modules"]))
+    import cloudpickle
+
+    stepper = _light("host.stepping").Stepper(_factory(setup["factory"], setup["specs"]))
+    receive = channel.receive_eagerly if setup["spins"] else channel.receive
+    try:
+        while True:
+            method, arguments = _load(receive())
+            dump = cloudpickle.dumps if method == "build" else pickle.dumps  # For custom spaces.
+            channel.send(dump(stepper.call(method, arguments)))
+    finally:
+        stepper.close()
+
+
+if __name__ == "__main__":
+    with contextlib.suppress(EOFError, ConnectionError):  # The parent hung up.
+        _serve()
