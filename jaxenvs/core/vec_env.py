@@ -39,7 +39,8 @@ class VecEnv(abc.ABC):
         is_learning: whether stepping changes statistics that shape observations or rewards.
         goals: for a goal env, what `compute_reward` and `jaxenvs.her` call. Else None.
         relabel_obstacle: why the env's own goal functions would give this batch wrong rewards
-            in hindsight, as a clause such as "it repeats actions"; or None.
+            in hindsight, as a clause such as "it repeats actions"; or None. The clause
+            mentions goals if those change too.
         mesh: the mesh that the batch is sharded over, or None.
     """
 

@@ -17,6 +17,7 @@ from jaxenvs.core.timestep import Transition
 from jaxenvs.core.vec_env import VecEnv
 from jaxenvs.her import conform, placement
 from jaxenvs.her.episodes import Episodes, check_strategy
+from jaxenvs.her.fusion import once
 from jaxenvs.her.hindsight import Hindsight
 from jaxenvs.her.packing import Packing, unpack
 
@@ -177,12 +178,12 @@ class Buffer:
         def draw(stored: BufferState, key: jax.Array) -> Transition:
             counter = lax.iota(jnp.uint32, batch_size)
             key_words = threefry.words(key)
-            row_bits = threefry.block(*key_words, np.uint32(0), counter)
-            goal_bits, coin = threefry.block(*key_words, np.uint32(1), counter)
+            bits = [threefry.block(*key_words, np.uint32(lane), counter) for lane in (0, 1)]
+            row_bits, (goal_bits, coin) = once(bits)
 
             sizes = stored.episodes.cursor.size
             all_sizes = placement.of_all_envs(self._mesh, sizes)
-            env, slot = _choose_rows(all_sizes, *row_bits)
+            env, slot = once(_choose_rows(all_sizes, *row_bits))
             env -= placement.first_env(self._mesh, len(sizes))
             found = self._read(stored, env, slot, goal_bits)
             rows, goals = placement.pool(self._mesh, env < len(sizes), found)
@@ -201,7 +202,7 @@ class Buffer:
         columns, count = self._packing.columns, len(env)
         whole = {name: x.at[env, slot].get(mode="clip") for name, x in stored.matrices.items()}
         rows, episode = unpack(columns, lambda name, a, b: whole[name][:, a:b], count)
-        source = stored.episodes.choose_goals(self.strategy, env, slot, episode, goal_bits)
+        source = once(stored.episodes.choose_goals(self.strategy, env, slot, episode, goal_bits))
 
         def read_source(name: str, start: int, stop: int) -> jax.Array:
             return stored.matrices[name].at[env, source, start:stop].get(mode="clip")

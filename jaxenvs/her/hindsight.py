@@ -81,7 +81,8 @@ def _uses_own(envs: VecEnv, field: str) -> bool:
             return False
         obstacle = "its env has no compute_reward"
     else:
-        obstacle = envs.relabel_obstacle or goals.obstacle(field)
+        wrapping = envs.relabel_obstacle if field == "reward" else _goal_obstacle(envs)
+        obstacle = wrapping or goals.obstacle(field)
     if obstacle:
         raise UsageError(
             f"Hindsight cannot recompute the {field} of {envs!r} by itself, as {obstacle}. Pass "
@@ -89,3 +90,13 @@ def _uses_own(envs: VecEnv, field: str) -> bool:
             "pair of goals as this batch shows them."
         )
     return True
+
+
+def _goal_obstacle(envs: VecEnv) -> str | None:
+    """The obstacle of any layer that changes goals. Other rewards do not change what terminates."""
+    layer: Any = envs
+    while isinstance(layer, VecEnv) and layer.relabel_obstacle:
+        if "goal" in layer.relabel_obstacle:
+            return layer.relabel_obstacle
+        layer = getattr(layer, "envs", None)
+    return None
