@@ -113,7 +113,7 @@ class Canvas:
         """Upright text: digits, spaces and the few other characters of `glyphs.strokes`."""
         text, size = str(text), self._length(height)
         for position, character in enumerate(text):
-            offset = np.float32([(position - (len(text) - 1) / 2) * ADVANCE, 0])
+            offset = np.array([(position - (len(text) - 1) / 2) * ADVANCE, 0], np.float32)
             for path in strokes(character):
                 self._stroke(self._pixels(center) + size * (path + offset), 0.16 * size, color)
 

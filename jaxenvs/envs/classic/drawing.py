@@ -58,7 +58,9 @@ def mountain_car(position: float, left: float, right: float, goal: float) -> np.
     canvas.polygon(foot + np.array([(0, 0.2), (0.11, 0.16), (0, 0.12)]), RED)
     canvas.line(foot + np.array([(0, 0), (0, 0.2)]), 0.011, INK)
 
-    up = _up(-math.atan(3 * _HILL_HEIGHT * np.cos(3 * position)))
+    if not math.isfinite(position):
+        return canvas.image
+    up = _up(-math.atan(3 * _HILL_HEIGHT * math.cos(3 * position)))
     axes, base = np.array([(up[1], -up[0]), up]), np.array([position, _ground(position)])
 
     def on_car(*points: tuple[float, float]) -> np.ndarray:
@@ -75,7 +77,8 @@ def mountain_car(position: float, left: float, right: float, goal: float) -> np.
 
 def _up(angle: float) -> np.ndarray:
     """The unit vector at a clockwise angle from upright."""
-    return np.array([np.sin(angle), np.cos(angle)])
+    angle %= math.tau  # An infinite angle becomes NaN, which the canvas leaves out.
+    return np.array([math.sin(angle), math.cos(angle)])
 
 
 def _joint(canvas: Canvas, center: np.ndarray | tuple[float, float], radius: float) -> None:
@@ -84,7 +87,7 @@ def _joint(canvas: Canvas, center: np.ndarray | tuple[float, float], radius: flo
 
 
 def _ground(x: float) -> float:
-    return _HILL_HEIGHT * np.sin(3 * x)
+    return _HILL_HEIGHT * math.sin(3 * x)
 
 
 @functools.cache
