@@ -1,0 +1,38 @@
+"""Checks and conversions that the built-in wrappers' constructors share."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from gymnasium.spaces import Dict, Space, Tuple
+
+from jaxenvs.core import spaces, trees
+from jaxenvs.core.errors import UsageError
+
+
+def real_number(name: str, value: Any, low: float, high: float = math.inf) -> Any:
+    """A finite scalar from `low` to `high`, as a float. A traced one is taken on trust."""
+    if trees.is_traced(value) and np.shape(value) == ():
+        return value
+    array = np.asarray(value)
+    is_number = array.shape == () and array.dtype.kind in "iuf" and np.isfinite(array)
+    if not is_number or not low <= float(array) <= high:
+        wanted = f"from {low} to {high}" if math.isfinite(high) else f"of at least {low}"
+        raise UsageError(f"{name} must be a number {wanted}, not {value!r}.")
+    return float(array)
+
+
+def map_leaves(fn: Callable[[Any], Space[Any]], space: Space[Any]) -> Space[Any]:
+    """The space with `fn` applied to each leaf space, its keys in the same order."""
+    if isinstance(space, Dict):
+        return Dict([(key, map_leaves(fn, part)) for key, part in space.spaces.items()])
+    if isinstance(space, Tuple):
+        return Tuple(map_leaves(fn, part) for part in space)
+    return fn(space)
+
+
+def leaves_of(space: Space[Any]) -> list[Any]:
+    """The leaf spaces."""
+    return jax.tree.leaves(spaces.map_space(lambda _, leaf: leaf, space))

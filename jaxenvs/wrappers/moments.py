@@ -1,0 +1,154 @@
+"""Running means and variances that stay accurate over billions of values, in float32."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax.sharding import Mesh
+
+from jaxenvs.core.errors import UsageError
+from jaxenvs.core.trees import PyTree, expand_like
+from jaxenvs.wrappers import devices
+
+
+class Moments(struct.PyTreeNode):
+    """What one normaliser has seen. Each field is a tree like one env's value.
+
+    A part of an observation that is not a `Box` is not normalised, and is None here.
+
+    Attributes:
+        mean: the mean of the values.
+        var: their population variance, or 1 while there are none.
+        count: their number, as a float: a scalar, or one for each element if there is padding.
+    """
+
+    mean: PyTree
+    var: PyTree
+    count: PyTree
+
+
+class Statistics(struct.PyTreeNode):
+    """The statistics of a stack of wrappers, with no batch axis.
+
+    Attributes:
+        observation: the `Moments` of `NormalizeObservation`, or None.
+        reward: the `Moments` of the discounted returns in `NormalizeReward`, or None.
+    """
+
+    observation: Moments | None = None
+    reward: Moments | None = None
+
+
+class Sum(struct.PyTreeNode):
+    """A float, and what rounding has dropped from it. A lone float32 stops growing at 2**24."""
+
+    high: jax.Array
+    low: jax.Array
+
+    @property
+    def value(self) -> jax.Array:
+        return self.high + self.low
+
+    def plus(self, term: jax.Array) -> "Sum":
+        """Knuth's two-sum."""
+        term = term + self.low
+        high = self.high + term
+        absorbed = high - self.high
+        return Sum(high, (self.high - (high - absorbed)) + (term - absorbed))
+
+
+class Running(struct.PyTreeNode):
+    """The moments of one array."""
+
+    mean: Sum
+    var: Sum
+    count: Sum
+
+    @classmethod
+    def starting_at(cls, mean: Any, var: Any, count: Any, dtype: Any) -> Self:
+        """The moments with these values."""
+        arrays = (jnp.asarray(value).astype(dtype) for value in (mean, var, count))
+        return cls(*(Sum(array, jnp.zeros_like(array)) for array in arrays))
+
+    def update(self, samples: Sequence[tuple[jax.Array, jax.Array]], mesh: Mesh | None) -> Self:
+        """Add the values `[N, ...]` of each pair where its bools are true, over all devices."""
+        dtype = self.mean.high.dtype
+        pairs = [(jax.lax.stop_gradient(x).astype(dtype), real) for x, real in samples]
+
+        def add_up(power: int, center: jax.Array) -> Any:
+            return sum(
+                jnp.where(expand_like(real, x), (x - center[None]) ** power, 0).sum(axis=0)
+                for x, real in pairs
+            )
+
+        added = sum(real.sum(axis=0, dtype=jnp.int32) for _, real in pairs)
+        added, total = devices.total(mesh, (added, add_up(1, jnp.zeros_like(self.mean.high))))
+        added = added.astype(dtype)
+        divisor = jnp.maximum(added, 1)
+        # A second pass, about the first one's mean: squares of raw values would cancel badly.
+        center = total / divisor
+        residue, squares = devices.total(mesh, (add_up(1, center), add_up(2, center)))
+        residue = residue / divisor
+        spread = jnp.maximum(squares / divisor - residue**2, 0)
+
+        # Chan's formulas for joining two sets' moments, written as increments.
+        count = self.count.plus(added)
+        new_share = added / jnp.maximum(count.value, 1)
+        old_share = self.count.value / jnp.maximum(count.value, 1)
+        shift = (center - self.mean.high) + (residue - self.mean.low)
+        is_first = (self.count.high == 0) & (added > 0)
+        var = self.var.replace(high=jnp.where(is_first, 0, self.var.high))
+        growth = new_share * (spread - var.value) + (new_share * shift) * (old_share * shift)
+        return self.replace(
+            mean=self.mean.plus(new_share * shift), var=var.plus(growth), count=count
+        )
+
+    def center(self, x: jax.Array) -> jax.Array:
+        """The values `[N, ...]` less the mean."""
+        return (x.astype(self.mean.high.dtype) - self.mean.high[None]) - self.mean.low[None]
+
+    def deviation(self, epsilon: Any) -> jax.Array:
+        """The standard deviation, with `epsilon` added to the variance."""
+        var = jnp.maximum(self.var.value, 0)
+        return jnp.sqrt(var + jnp.asarray(epsilon, var.dtype))
+
+
+class Tally(struct.PyTreeNode):
+    """A normaliser's part of the state: a tree of `Running`, and its field in `Statistics`."""
+
+    parts: PyTree
+    kind: str = struct.field(pytree_node=False)
+
+    def moments(self) -> Moments:
+        """The public form."""
+
+        def read(name: str, floor: float) -> PyTree:
+            return jax.tree.map(
+                lambda part: jnp.maximum(getattr(part, name).value, floor),
+                self.parts,
+                is_leaf=lambda node: isinstance(node, Running),
+            )
+
+        return Moments(read("mean", -math.inf), read("var", 0), read("count", 0))
+
+
+def statistics(state: PyTree) -> Statistics:
+    """The normalisers' statistics in a wrapped batch's state. Pass them as `stats=` to freeze.
+
+    Raises:
+        UsageError: if the stack has no normaliser, or two of one kind.
+    """
+    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, Tally))
+    tallies = [node for node in nodes if isinstance(node, Tally)]
+    if not tallies:
+        raise UsageError(
+            "This state holds no statistics. Pass the state of a batch that is wrapped in "
+            "NormalizeObservation or NormalizeReward."
+        )
+    found = {tally.kind: tally.moments() for tally in tallies}
+    if len(found) < len(tallies):
+        raise UsageError("This stack has two normalisers of one kind. Keep one of them.")
+    return Statistics(**found)

@@ -1,0 +1,136 @@
+"""What a wrapper runs before and after the batch inside it. Pure, and compiled by `Wrapper`.
+
+The rules that every wrapper must keep are here: a paused env's row does not change, a row that
+is no transition has no reward, and a bad action or a non-finite result is a fault.
+"""
+
+import functools
+import zlib
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+from jaxenvs.core import threefry, trees
+from jaxenvs.core.faults import Fault
+from jaxenvs.core.timestep import VecTimeStep
+from jaxenvs.core.trees import PyTree
+from jaxenvs.wrappers import action_checks, devices
+from jaxenvs.wrappers.hooks import is_same
+
+if TYPE_CHECKING:
+    from jaxenvs.wrappers.wrapper import Wrapper
+
+
+class Rows(struct.PyTreeNode):
+    """What a wrapper keeps for each env. Fields that it does not need are None."""
+
+    memory: PyTree
+    faults: jax.Array  # The flags that this wrapper raised since `reset`.
+    stopped: Any  # Without autoreset: ended, so that an action for it is ignored.
+    shown: Any = None  # The last `obs` and `obs_mask` that this wrapper gave.
+
+
+class WrapperState(struct.PyTreeNode):
+    """A wrapped batch's state. Treat it as opaque."""
+
+    inner: PyTree
+    rows: Rows
+    shared: PyTree
+    owner: str = struct.field(pytree_node=False)
+
+
+def after_reset(wrapper: "Wrapper", key: jax.Array, ts: VecTimeStep) -> Any:
+    """The wrapper's first shared part, rows and time step."""
+
+    def start(root: Any, by_env: Any) -> Any:
+        ids, ts = by_env
+        keys = threefry.wrap(*threefry.block(*root, _stream(wrapper), ids))
+        memory, shared = wrapper._start(keys, ts)
+        no = jnp.zeros_like(ts.first)
+        tracks_stops = wrapper._acts and not wrapper.autoreset
+        rows = Rows(memory, jnp.zeros_like(ts.fault), no if tracks_stops else None)
+        return _observe(wrapper, shared, (rows, ts, ~no))
+
+    ids = jnp.arange(wrapper.num_envs) if wrapper._seed_ids is None else wrapper._seed_ids
+    return devices.run(wrapper.mesh, start, threefry.words(key), (ids.astype(np.uint32), ts))
+
+
+def _stream(wrapper: Any) -> np.uint32:
+    """A word that parts a wrapper's keys from the envs' (0), and from any other wrapper's."""
+    name, twins = type(wrapper).__name__, 0
+    while hasattr(wrapper := wrapper.envs, "envs"):
+        twins += type(wrapper).__name__ == name
+    return np.uint32(zlib.crc32(f"{name} {twins}".encode()) | 1)
+
+
+def before_step(wrapper: "Wrapper", rows: Rows, actions: PyTree, active: Any, env_ids: Any) -> Any:
+    """The next memory, the actions to pass on, and which running envs got a bad one."""
+
+    def act(_: None, by_env: Any) -> Any:
+        memory, stopped, actions, active = by_env
+        actions, is_bad = action_checks.sanitize(wrapper, actions, env_ids)
+        running = jnp.ones_like(is_bad) if active is None else active
+        running = running if stopped is None else running & ~stopped
+        updated, actions = wrapper._act(memory, actions, env_ids)
+        actions = action_checks.spoil(wrapper, actions, is_bad)
+        return None, (trees.where(running, updated, memory), actions, is_bad & running)
+
+    chosen = _pick((rows.memory, rows.stopped), env_ids)
+    _, (memory, actions, is_bad) = devices.run(wrapper.mesh, act, None, (*chosen, actions, active))
+    return _put(rows.memory, memory, env_ids), actions, is_bad
+
+
+def after_call(
+    wrapper: "Wrapper", rows: Rows, shared: PyTree, ts: VecTimeStep, mask: Any, env_ids: Any
+) -> Any:
+    """The shared part, rows and time step after a step, a `recv`, or a reset of `mask`."""
+    moved = ts.valid | ((ts.fault & int(Fault.RESTARTED)) != 0) if mask is None else mask
+    observe = functools.partial(_observe, wrapper)
+    shared, (chosen, ts) = devices.run(
+        wrapper.mesh, observe, shared, (_pick(rows, env_ids), ts, moved)
+    )
+    return shared, (_put(rows, chosen, env_ids), ts)
+
+
+def _observe(wrapper: "Wrapper", shared: PyTree, by_env: Any) -> Any:
+    rows, raw, moved = by_env
+    memory, shared, ts = wrapper._observe(rows, shared, raw, moved)
+    fault, shown = jnp.zeros_like(ts.fault), None
+
+    if not is_same((ts.obs, ts.obs_mask, ts.next_obs), (raw.obs, raw.obs_mask, raw.next_obs)):
+        if wrapper._remembers_obs(memory):
+            shown = ts.obs, ts.obs_mask
+            shown = shown if rows.shown is None else trees.where(moved, shown, rows.shown)
+            ts = ts.replace(obs=shown[0], obs_mask=shown[1])
+        ts = ts.replace(next_obs=trees.where(ts.valid, ts.next_obs, ts.obs))
+        fault |= _flag_nonfinite(Fault.NONFINITE_OBS, (ts.obs, ts.next_obs), moved)
+    if ts.reward is not raw.reward:
+        ts = ts.replace(reward=trees.zero_unless(ts.valid, ts.reward))
+        fault |= _flag_nonfinite(Fault.NONFINITE_REWARD, ts.reward, moved)
+    if wrapper._can_overflow:
+        ts, rows = ts.replace(fault=ts.fault | fault), rows.replace(faults=rows.faults | fault)
+
+    if rows.stopped is not None:
+        rows = rows.replace(stopped=jnp.where(moved, ts.done, rows.stopped))
+    return shared, (rows.replace(memory=trees.where(moved, memory, rows.memory), shown=shown), ts)
+
+
+def _flag_nonfinite(fault: Fault, tree: PyTree, moved: jax.Array) -> jax.Array:
+    found = jnp.zeros_like(moved)
+    for leaf in jax.tree.leaves(tree):
+        if jnp.issubdtype(leaf.dtype, jnp.inexact):
+            found |= ~jnp.isfinite(leaf).all(axis=tuple(range(1, leaf.ndim)))
+    return jnp.where(found & moved, np.int32(fault), np.int32(0))
+
+
+def _pick(tree: PyTree, env_ids: Any) -> PyTree:
+    return tree if env_ids is None else trees.rows(tree, env_ids)
+
+
+def _put(tree: PyTree, chosen: PyTree, env_ids: Any) -> PyTree:
+    if env_ids is None:
+        return chosen
+    return jax.tree.map(lambda whole, part: whole.at[env_ids].set(part), tree, chosen)

@@ -1,0 +1,124 @@
+"""Wrappers that apply a caller's function, written for one env."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium.spaces import Box, Dict, Space, Tuple
+
+from jaxenvs.core import spaces
+from jaxenvs.core.errors import UsageError
+from jaxenvs.core.timestep import VecTimeStep
+from jaxenvs.core.trees import PyTree
+from jaxenvs.core.vec_env import VecEnv
+from jaxenvs.wrappers import hooks
+from jaxenvs.wrappers.passes import Rows
+from jaxenvs.wrappers.wrapper import Wrapper
+
+_GOAL_KEYS = ("achieved_goal", "desired_goal")
+
+
+class TransformObservation(Wrapper):
+    """Applies `fn` to each env's `obs` and `next_obs`.
+
+    Args:
+        envs: the batch.
+        fn: a JAX function from one env's observation to arrays, in dicts or tuples.
+        space: the space of its results. By default, a part that `fn` passes through keeps its
+            space, and any other gets an unbounded `Box`.
+    """
+
+    def __init__(
+        self, envs: VecEnv, fn: Callable[[PyTree], PyTree], space: Space[Any] | None = None
+    ) -> None:
+        super().__init__(envs)
+        self._fn, inner = fn, envs.single_observation_space
+
+        def inspect(obs: PyTree) -> None:
+            known: dict[int, Space[Any]] = {}
+            spaces.map_space(lambda _, leaf, value: known.update({id(value): leaf}), inner, obs)
+            result = fn(jax.tree.map(lambda leaf: leaf, obs))  # A copy, as `fn` may edit a dict.
+            self.single_observation_space = _space_for(result, known) if space is None else space
+            cast = self._cast(result)
+            keeps_goals = all(
+                isinstance(tree, Mapping) and key in tree and hooks.is_same(tree[key], obs[key])
+                for key in _GOAL_KEYS
+                for tree in (obs, cast)
+            )
+            self._changes = None if keeps_goals else "goals"
+
+        _try_out("TransformObservation", fn, inspect, spaces.layout(inner))
+
+    def _cast(self, result: PyTree) -> PyTree:
+        return hooks.as_obs(result, self.single_observation_space, "fn gives obs")
+
+    def _observe(
+        self, rows: Rows, shared: PyTree, ts: VecTimeStep, moved: jax.Array
+    ) -> tuple[PyTree, PyTree, VecTimeStep]:
+        apply = jax.vmap(lambda obs: self._cast(self._fn(obs)))
+        mask = None if ts.obs_mask is None else _trace_padding(apply, ts.obs, ts.obs_mask)
+        ts = ts.replace(obs=apply(ts.obs), next_obs=apply(ts.next_obs), obs_mask=mask)
+        return None, shared, ts
+
+
+class TransformReward(Wrapper):
+    """Applies `fn`, a JAX function of one scalar, to each real reward. The totals stay raw."""
+
+    _changes = "rewards"
+
+    def __init__(self, envs: VecEnv, fn: Callable[[jax.Array], Any]) -> None:
+        super().__init__(envs)
+        self._fn = fn
+        _try_out("TransformReward", fn, self._apply, jax.ShapeDtypeStruct((), np.float32))
+
+    def _apply(self, reward: jax.Array) -> jax.Array:
+        return hooks.as_reward(self._fn(reward), "TransformReward's fn")
+
+    def on_timestep(self, memory: PyTree, ts: VecTimeStep) -> tuple[PyTree, VecTimeStep]:
+        return memory, ts.replace(reward=self._apply(ts.reward))
+
+
+def _try_out(name: str, fn: Any, trial: Callable[[PyTree], Any], example: PyTree) -> None:
+    """Trace the caller's function now, so that a mistake shows where the wrapper is made."""
+    if not callable(fn):
+        raise UsageError(f"{name} needs a function of one env's value, not {fn!r}.")
+    try:
+        jax.eval_shape(trial, example)
+    except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError) as error:
+        raise UsageError(
+            f"{name}'s fn uses a traced value in Python or NumPy. It is compiled, also for host "
+            "envs: use jax.numpy, and branch with jnp.where."
+        ) from error
+
+
+def _space_for(value: PyTree, known: dict[int, Space[Any]]) -> Space[Any]:
+    if id(value) in known:
+        return known[id(value)]
+    if isinstance(value, Mapping):
+        return Dict([(key, _space_for(part, known)) for key, part in value.items()])
+    if isinstance(value, tuple | list):
+        return Tuple(_space_for(part, known) for part in value)
+    if not isinstance(value, jax.Array | np.ndarray | np.generic | int | float):
+        raise UsageError(f"fn gives {value!r}, but must give arrays, in dicts or tuples.")
+    array = jnp.asarray(value)
+    dtype: Any = np.dtype(array.dtype)
+    if dtype.kind not in "biuf":
+        raise UsageError(f"fn gives {dtype}, which no Gymnasium space holds. Cast it to float32.")
+    if dtype.kind in "iu":
+        return Box(np.iinfo(dtype).min, np.iinfo(dtype).max, array.shape, dtype)
+    low, high = (0, 1) if dtype.kind == "b" else (-np.inf, np.inf)
+    return Box(low, high, array.shape, dtype)
+
+
+def _trace_padding(apply: Callable[[PyTree], PyTree], obs: PyTree, mask: PyTree) -> PyTree:
+    """The mask of `apply(obs)`: a value is padding if it responds to padding and nothing else."""
+
+    def variants(leaf: jax.Array, real: jax.Array) -> jax.Array:
+        is_float = jnp.issubdtype(leaf.dtype, jnp.inexact)
+        other = jnp.full_like(leaf, jnp.nan) if is_float else ~leaf
+        return jnp.stack([leaf, jnp.where(real, leaf, other), jnp.where(real, other, leaf)])
+
+    results = jax.vmap(apply)(jax.tree.map(variants, jax.lax.stop_gradient(obs), mask))
+    return jax.tree.map(lambda x: (x[1] == x[0]) | (x[2] != x[0]), results)
