@@ -3,9 +3,9 @@
 import math
 import os
 import warnings
-from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -14,7 +14,6 @@ from gymnasium.spaces import Box, Discrete, Space
 from jaxenvs.core import info_padding
 from jaxenvs.core.backend import Backend, Task
 from jaxenvs.core.errors import EnvWarning, import_extra
-from jaxenvs.core.info import Info
 
 from . import ale_emulator
 from .ale_emulator import INFO_KEYS, Emulator, Frame, Replay
@@ -69,10 +68,35 @@ class _Order(NamedTuple):
     autoreset: bool
 
 
+class _Background:
+    """Threads for ale-py's resets, which block. None starts until needed, and exit joins them."""
+
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+        self._executor: ThreadPoolExecutor | None = None
+        self._calls: list[Future[None]] = []
+
+    def run(self, fn: Callable[..., None], *arguments: Any) -> None:
+        self._executor = self._executor or ThreadPoolExecutor(min(self._threads, _CORES))
+        self._calls.append(self._executor.submit(fn, *arguments))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._executor is not None:
+            try:
+                for call in self._calls:
+                    call.result()
+            finally:  # After a Ctrl-C, do not load hundreds more ROMs.
+                self._executor.shutdown(cancel_futures=True)
+
+
 class _AtariEnvs(HostEnvs):
     def __init__(self, rom: str, options: Options, games: list[_Game], board: Board) -> None:
         super().__init__(board)
         self._rom, self._options, self._games = rom, options, games
+        self._info, self._reset_info = dict(board.info), dict(board.reset_info)  # For speed.
         self._threads = options.num_threads or len(games)
         # Steps in flight, by env, oldest first. One waits only if `num_threads` are running.
         self._running: dict[int, _Order] = {}
@@ -88,22 +112,19 @@ class _AtariEnvs(HostEnvs):
 
     def send(self, actions: Any, active: np.ndarray, at_limit: np.ndarray, autoreset: bool) -> None:
         actions, limits = actions.tolist(), at_limit.tolist()
-        for env in np.flatnonzero(active).tolist():
+        for env in active.nonzero()[0].tolist():
             action, strength = self._controls(actions[env])
             self._waiting[env] = _Order(action, strength, limits[env], autoreset)
         self._start_waiting()
 
     def recv(self, mask: np.ndarray) -> None:
-        with self._reset_threads() as threads:
-            resets = []
-            for wanted in np.flatnonzero(mask).tolist():
+        with _Background(self._threads) as background:
+            for wanted in mask.nonzero()[0].tolist():
                 while wanted in self._running or wanted in self._waiting:
                     env = wanted if wanted in self._running else next(iter(self._running))
                     if self._finish(env, self._running.pop(env)):
-                        resets.append(threads.submit(self._new_game, env))
+                        background.run(self._new_game, env)
                     self._start_waiting()
-            for reset in resets:
-                reset.result()
 
     def _controls(self, action: Any) -> tuple[int, float]:
         """An action as its place in the game's set, and the strength of a paddle's turn."""
@@ -134,7 +155,7 @@ class _AtariEnvs(HostEnvs):
         truncated = frame.out_of_frames or order.at_limit
         is_over = frame.game_over or truncated
 
-        self._show(env, frame, board.info)
+        self._show(env, frame, self._info)
         board.terminated[env], board.truncated[env] = frame.game_over or life_lost, truncated
         if self._options.reward_clipping:
             board.reward[env], board.score[env] = max(-1, min(1, frame.score)), frame.score
@@ -145,26 +166,23 @@ class _AtariEnvs(HostEnvs):
         if is_over or life_lost:
             board.final_obs[env] = frame.obs
         if life_lost:  # The next life's episode starts right here.
-            self._show(env, frame, board.reset_info)
+            self._show(env, frame, self._reset_info)
         return is_over and order.autoreset
 
-    def _show(self, env: int, frame: Frame, info: Info) -> None:
+    def _show(self, env: int, frame: Frame, info: dict[str, np.ndarray]) -> None:
         self.board.obs[env] = frame.obs
         self._games[env].lives = frame.info["lives"]
         for key, value in frame.info.items():
             info[key][env] = value
 
-    def _reset_threads(self) -> ThreadPoolExecutor:
-        """ale-py's resets block, so each waits on a thread. None starts until one is needed."""
-        return ThreadPoolExecutor(max(1, min(self._threads, _CORES)))
-
     def _new_games(self, seeds: Mapping[int, int | None]) -> None:
-        with self._reset_threads() as threads:
-            list(threads.map(self._new_game, seeds, seeds.values()))
+        with _Background(self._threads) as background:
+            for env, seed in seeds.items():
+                background.run(self._new_game, env, seed)
 
     def _new_game(self, env: int, seed: int | None = None) -> None:
         game = self._games[env]
-        self._show(env, game.emulator.reset(seed), self.board.reset_info)
+        self._show(env, game.emulator.reset(seed), self._reset_info)
         if seed is None:
             game.replay.note_reset()
         else:

@@ -166,8 +166,7 @@ class MixedHostBackend(MixedBackend, HostBackend):
     """Host parts only. All are started before any is waited for, so that they share the cores."""
 
     def step(self, state: PyTree, command: Command) -> tuple[PyTree, Outcome]:
-        sent = jax.lax.optimization_barrier(self.send(state, command))
-        return self.recv(sent, jnp.ones(self.num_envs, bool))
+        return self.recv(self.send(state, command), jnp.ones(self.num_envs, bool))
 
     def send(self, state: PyTree, command: Command) -> PyTree:
         return tuple(
@@ -176,7 +175,7 @@ class MixedHostBackend(MixedBackend, HostBackend):
         )
 
     def recv(self, state: PyTree, mask: jax.Array) -> tuple[PyTree, Outcome]:
-        states, outcomes = self._call("recv", state, mask)
+        states, outcomes = self._call("recv", state, mask & _true_after(state))
         return states, self._join_outcomes(outcomes)
 
     def refuse(self, state: PyTree, condition: jax.Array, message: str) -> PyTree:
@@ -184,3 +183,12 @@ class MixedHostBackend(MixedBackend, HostBackend):
             part.refuse(own, condition, message)
             for part, own in zip(self.parts, state, strict=True)
         )
+
+
+def _true_after(tree: PyTree) -> jax.Array:
+    """True, but known to XLA only once all of `tree` is computed.
+
+    `optimization_barrier` would not do: on CPU it is gone before the calls are put in order.
+    """
+    total = sum((leaf.astype(jnp.uint32).sum() for leaf in jax.tree.leaves(tree)), jnp.uint32(0))
+    return (total | 1) != 0

@@ -166,6 +166,23 @@ def test_key_zero_is_a_seed_and_send_and_recv_give_the_frames_of_step(mixed):
     assert (other.obs != expected.obs).any(axis=(0, 2, 3, 4)).all()
 
 
+def test_a_mix_starts_every_game_before_it_waits_for_any(monkeypatch):
+    calls = []
+    for name in ("send", "recv"):
+        method = getattr(from_ale._AtariEnvs, name)
+
+        def spy(*arguments, name=name, method=method):
+            calls.append(name)
+            method(*arguments)
+
+        monkeypatch.setattr(from_ale._AtariEnvs, name, spy)
+    with jaxenvs.make_vec(["ALE/Pong-v5"] * 4) as envs:
+        now = envs.reset(KEY)
+        scan = jax.lax.scan(lambda now, x: (envs.step(now[0], x), None), now, np.zeros((3, 4), int))
+        jax.block_until_ready(scan)
+    assert calls == (["send"] * 4 + ["recv"] * 4) * 3
+
+
 def test_no_bad_action_reaches_the_emulator(mixed):
     state, ts = start(mixed)
     with pytest.raises(jaxenvs.UsageError, match=r"env 2 of ALE/Breakout-v5 is out of range"):
