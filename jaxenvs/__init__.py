@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 __path__ = pkgutil.extend_path(__path__, __name__)
 __version__ = "0.1.0"
 
-from jaxenvs import her
+from jaxenvs import her, wrappers
+from jaxenvs.check import check_env
 from jaxenvs.core.env import Env, static
 from jaxenvs.core.errors import (
     EnvError,
@@ -53,6 +54,7 @@ __all__ = [
     "UsageError",
     "VecEnv",
     "VecTimeStep",
+    "check_env",
     "contains",
     "evaluate",
     "her",
@@ -69,6 +71,7 @@ __all__ = [
     "static",
     "take",
     "when",
+    "wrappers",
 ]
 
 if not TYPE_CHECKING:  # A checker would take any misspelt name for a lazy one.

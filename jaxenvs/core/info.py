@@ -50,7 +50,7 @@ class Info(Mapping[str, Any]):
         self._columns = columns  # Each an array, an Info, a Text or a Ragged.
         self._mask = mask
         # With no key, no mask carries the batch's shape, so this all-false array does.
-        self._blank = None if columns else blank
+        self._blank: Any = None if columns else blank
 
     @property
     def mask(self) -> Mapping[str, Any]:
@@ -123,6 +123,7 @@ def _to_dicts(info: Info) -> list[dict[str, Any]]:
 
     for key, column in columns_of(info).items():
         present = np.flatnonzero(info.mask[key])
+        values: list[Any]
         if isinstance(column, Info):
             nested = _to_dicts(column)
             values = [nested[row] for row in present]

@@ -24,7 +24,7 @@ def template(columns: dict[str, Any]) -> Info:
 
 def join_dtypes(dtypes: Iterable[Any]) -> np.dtype[Any]:
     """The dtype for values of all these dtypes. Integers with floats make at least float32."""
-    distinct = set(map(np.dtype, dtypes))
+    distinct: set[np.dtype[Any]] = set(map(np.dtype, dtypes))
     floats = {dtype for dtype in distinct if jnp.issubdtype(dtype, jnp.inexact)}
     if floats and len(distinct) > 1:
         distinct = floats | {np.dtype(np.float32)}

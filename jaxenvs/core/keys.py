@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxenvs.core.errors import UsageError
-from jaxenvs.core.trees import PyTree, describe
+from jaxenvs.core.trees import PyTree, describe, flatten
 
 
 def is_key(leaf: Any) -> bool:
@@ -33,7 +33,7 @@ def rekey(state: PyTree, key: jax.Array) -> PyTree:
         UsageError: if the state holds no typed key.
     """
     key = as_key(key)
-    leaves, structure = jax.tree.flatten(state)
+    leaves, structure = flatten(state)
     if not any(map(is_key, leaves)):
         raise UsageError(
             "This state holds no typed key, so rekey would change nothing. A deterministic env "

@@ -12,7 +12,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Sp
 from jaxenvs.core import threefry
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.keys import as_key
-from jaxenvs.core.trees import PyTree
+from jaxenvs.core.trees import PyTree, flatten
 
 _LEAF_SPACES = (Box, Discrete, MultiDiscrete, MultiBinary)
 
@@ -79,6 +79,8 @@ def zeros(space: Space[Any], batch_shape: tuple[int, ...] = ()) -> PyTree:
 
 def bounds(space: Any) -> tuple[np.ndarray, np.ndarray]:
     """A leaf space's inclusive bounds, in JAX's dtype. One that is the same throughout is 0-d."""
+    low: Any
+    high: Any
     if isinstance(space, Box):
         low, high = space.low, space.high
     elif isinstance(space, MultiBinary):
@@ -112,8 +114,8 @@ def within(x: jax.Array, low: np.ndarray, high: np.ndarray) -> jax.Array:
         possible = (low <= limits.max) & (high >= limits.min)
         low, high = (np.clip(bound, limits.min, limits.max) for bound in (low, high))
     with np.errstate(over="ignore"):
-        low, high = (jnp.broadcast_to(np.asarray(b, x.dtype), x.shape) for b in (low, high))
-    inside = (x >= low) & (x <= high)
+        least, most = (jnp.broadcast_to(np.asarray(b, x.dtype), x.shape) for b in (low, high))
+    inside = (x >= least) & (x <= most)
     return inside if np.all(possible) else inside & jnp.broadcast_to(possible, x.shape)
 
 
@@ -149,7 +151,7 @@ def sample(space: Space[Any], key: jax.Array) -> PyTree:
 
     Bounded values are uniform, half-bounded floats exponential, and unbounded floats normal.
     """
-    leaves, structure = jax.tree.flatten(map_space(lambda _, leaf: leaf, space))
+    leaves, structure = flatten(map_space(lambda _, leaf: leaf, space))
     key = as_key(key)
     keys = [key] if len(leaves) == 1 else list(jax.random.split(key, len(leaves)))
     return structure.unflatten(map(_sample_leaf, leaves, keys))
@@ -162,7 +164,7 @@ def _sample_leaf(space: Any, key: jax.Array) -> jax.Array:
 
 
 def _sample_integers(key: jax.Array, shape: tuple[int, ...], low: Any, high: Any) -> jax.Array:
-    word = np.uint64 if low.dtype.itemsize == 8 else np.uint32
+    word: Any = np.uint64 if low.dtype.itemsize == 8 else np.uint32
     with np.errstate(over="ignore"):
         spread = high.astype(word) - low.astype(word)
     if np.all(spread < 2**12):

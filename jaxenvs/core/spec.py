@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxenvs.core.errors import UsageError, suggest
+from jaxenvs.core.keys import is_key
 from jaxenvs.core.trees import is_traced
 
 FORMAT_VERSION = 1
@@ -63,8 +64,8 @@ class Spec:
                 f"The spec is not valid JSON ({error}). Pass the text that to_json wrote."
             ) from error
         _check_document(document)
-        entries = (tuple(document[name]) for name in _FIELDS[1:5])
-        return cls(*entries, document["options"])  # type: ignore[call-arg]
+        entries = {name: tuple(document[name]) for name in _FIELDS[1:5]}
+        return cls(**entries, options=document["options"])
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Spec) and _same(vars(self), vars(other))
@@ -80,10 +81,10 @@ def _same(a: Any, b: Any) -> bool:
 
 def _encode(value: Any, name: str) -> Any:
     """Tuples, arrays and infinities get a tag, so that they come back as they were."""
-    if isinstance(value, np.ndarray | np.generic | jax.Array) and not is_traced(value):
-        if np.dtype(value.dtype).kind in "biuf":
-            values = _encode(np.ravel(value).tolist(), name)
-            return {"$array": values, "dtype": str(value.dtype), "shape": list(value.shape)}
+    is_array = isinstance(value, np.ndarray | np.generic | jax.Array) and not is_traced(value)
+    if is_array and not is_key(value) and value.dtype.kind in "biuf":
+        values = _encode(np.ravel(value).tolist(), name)
+        return {"$array": values, "dtype": str(value.dtype), "shape": list(value.shape)}
     if isinstance(value, float) and not math.isfinite(value):
         return {"$float": str(value)}
     if value is None or isinstance(value, bool | int | float | str):

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jaxenvs.core.errors import UsageError
-from jaxenvs.core.trees import PyTree, describe, is_traced
+from jaxenvs.core.trees import PyTree, describe, flatten, is_traced
 
 
 def as_indices(indices: Any, count: int) -> np.ndarray:
@@ -70,7 +70,7 @@ def take(tree: PyTree, indices: Any, axis: PyTree = 0) -> PyTree:
         return type(part)(part[row] for row in positions(len(part), name))
 
     try:
-        jax.tree.structure(axis, is_leaf=lambda node: node is None).flatten_up_to(tree)
+        flatten(axis, is_leaf=lambda node: node is None)[1].flatten_up_to(tree)
     except ValueError as error:
         raise UsageError(f"axis={axis!r} is not a prefix of the tree: {error}") from error
     return jax.tree.map_with_path(take_part, axis, tree, is_leaf=lambda node: node is None)

@@ -81,7 +81,7 @@ def _replace(self: TimeLimit, **fields: Any) -> TimeLimit:
 
 
 # Set here, since flax overwrites a `replace` in the class's body.
-TimeLimit.replace = GoalTimeLimit.replace = _replace  # type: ignore[method-assign]
+TimeLimit.replace = GoalTimeLimit.replace = _replace  # type: ignore[assignment]
 
 
 def split_limit(env: Env) -> tuple[Env, int | None]:

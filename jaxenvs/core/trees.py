@@ -9,6 +9,11 @@ import numpy as np
 PyTree: TypeAlias = Any
 
 
+def flatten(tree: PyTree, is_leaf: Any = None) -> tuple[list[Any], Any]:
+    """`jax.tree.flatten`, whose declared result type a checker cannot read."""
+    return jax.tree.flatten(tree, is_leaf)
+
+
 def where(condition: Any, if_true: PyTree, if_false: PyTree) -> PyTree:
     """Choose whole rows. `condition` has the leaves' leading axes."""
 

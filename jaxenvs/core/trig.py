@@ -2,8 +2,8 @@
 
 XLA calls the C library once for each element. These reduce the angle to a quarter turn either
 side of zero and evaluate a polynomial. The float32 error is under 3e-7 up to 10,000 radians, and
-beyond that about the spacing of the angles that float32 can hold. Other dtypes and other devices
-use the built-in functions.
+then under the spacing of the angles that float32 can hold. Past ten million, where that spacing is
+a radian, a result is merely within [-1, 1]. Other dtypes and devices use the built-in functions.
 """
 
 import math
@@ -11,12 +11,10 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 # Pi in three parts. The first two have few bits, so their whole multiples are exact in float32.
 _PI_PARTS = (3.140625, 9.67502593994140625e-4, 1.509957990978376432e-7)
-_ROUNDER = np.float32(1.5 * 2**23)
 # Least-squares fits on Chebyshev nodes, in powers of the squared angle.
 _SINE = (1.0, -1.666665652e-01, 8.333005176e-03, -1.980583193e-04, 2.598462270e-06)
 _COSINE = (1.0, -4.999992884e-01, 4.166390426e-02, -1.385530896e-03, 2.318067317e-05)
@@ -24,12 +22,11 @@ _COSINE = (1.0, -4.999992884e-01, 4.166390426e-02, -1.385530896e-03, 2.318067317
 
 def _reduce(angle: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The angle less its nearest whole number of half turns, and an int of that number's parity."""
-    # Adding 1.5 * 2**23 leaves the rounded number in the float's low bits.
-    rounded = lax.bitcast_convert_type(angle * (1 / math.pi) + _ROUNDER, jnp.int32)
-    half_turns = (rounded - _ROUNDER.view(np.int32)).astype(jnp.float32)
+    half_turns = jnp.floor(angle * (1 / math.pi) + 0.5)
     for part in _PI_PARTS:
         angle = angle - half_turns * part
-    return angle, rounded
+    # The sum leaves the number in the float's low bits, which is cheaper than a conversion.
+    return angle, lax.bitcast_convert_type(half_turns + 1.5 * 2**23, jnp.int32)
 
 
 def _polynomial(coefficients: Sequence[float], x: jax.Array) -> jax.Array:

@@ -6,6 +6,8 @@ from typing import Any
 
 import jax
 import jax.extend
+import numpy as np
+from gymnasium import Space
 from jax.tree_util import Partial
 
 from jaxenvs.core import spaces
@@ -19,15 +21,18 @@ Policy = Callable[..., Any]
 
 @dataclasses.dataclass(frozen=True)
 class _Sampler:
-    envs: VecEnv
+    """Holds the space and not the batch, which JAX's caches would then keep alive."""
+
+    identity: int  # A space has no hash.
+    space: Space[Any] = dataclasses.field(compare=False)
 
     def __call__(self, key: jax.Array, ts: VecTimeStep) -> PyTree:
-        return spaces.sample(self.envs.action_space, key)
+        return spaces.sample(self.space, key)
 
 
 def random_policy(envs: VecEnv) -> Policy:
     """The policy `(key, ts) -> actions` that samples each env's own action space."""
-    return Partial(_Sampler(envs))
+    return Partial(_Sampler(id(envs.action_space), envs.action_space))
 
 
 def act(
@@ -77,7 +82,7 @@ def _hidden_objects(jaxpr: Any) -> Iterator[Any]:
     """What a jaxpr's text leaves out: inner constants, callbacks, and arrays held inline."""
     for equation in jaxpr.eqns:
         for var in equation.invars:
-            if isinstance(var, jax.extend.core.Literal) and var.aval.shape:
+            if isinstance(var, jax.extend.core.Literal) and np.ndim(var.val):
                 yield var.val
         if "callback" in equation.params:
             yield equation.params["callback"]

@@ -11,7 +11,7 @@ from flax import struct
 from gymnasium import Space
 from gymnasium.vector.utils import batch_space
 
-from jaxenvs.core import faults, threefry, trees
+from jaxenvs.core import faults, placement, threefry, trees
 from jaxenvs.core.backend import Backend, Command, HostBackend, SpilledInfo
 from jaxenvs.core.errors import UsageError, whole_number
 from jaxenvs.core.keys import as_key
@@ -100,8 +100,8 @@ class Batch(VecEnv):
         return f"VecEnv({tasks}, backend={self.backend!r})"
 
     def reset(self, key: jax.Array) -> tuple[BatchState, VecTimeStep]:
-        ids = np.arange(self.num_envs) if self._seed_ids is None else self._seed_ids
-        return self._jit_reset(as_key(key), ids.astype(np.uint32), self._backend.constants)
+        ids = jnp.arange(self.num_envs) if self._seed_ids is None else self._seed_ids
+        return self._jit_reset(as_key(key), ids, self._backend.constants)
 
     def _reset(
         self, key: jax.Array, seed_ids: jax.Array, constants: PyTree
@@ -132,7 +132,8 @@ class Batch(VecEnv):
         actions = self._guard.conform(actions, self.num_envs)
         if active is not None:
             active = as_mask("active", active, self.num_envs)
-        if not trees.is_traced((state, actions, active)) and self.mesh is None:
+        to_read = (state.ledger.stopped, actions, active)
+        if not trees.is_traced((state, actions, active)) and placement.is_local(to_read):
             asked = True if active is None else np.asarray(active)
             self._guard.refuse_invalid(actions, asked & ~self._stopped(state))
         return self._jit_step(state, actions, active)
@@ -199,8 +200,7 @@ class Batch(VecEnv):
         rows = as_indices(indices, self.num_envs)
         if len(set(rows.tolist())) < len(rows):
             raise UsageError("take was given an env twice. Copies would share every random draw.")
-        if self.mesh is not None:
-            state = sharding.gather(state)
+        state = placement.gather(state, self.mesh)
         backend, inner = self._backend.take(state.backend, rows)
         smaller = Batch(
             backend,
@@ -215,15 +215,14 @@ class Batch(VecEnv):
     def render(self, state: BatchState, index: int = 0) -> np.ndarray:
         self._check_concrete(state, "render")
         index = whole_number("index", np.asarray(index)[()], 0, self.num_envs - 1)
-        inner = state.backend if self.mesh is None else sharding.gather(state.backend)
-        return self._backend.render(inner, index)
+        return self._backend.render(placement.gather(state.backend, self.mesh), index)
 
     def raise_faults(self, state: BatchState, *, ignore: int = 0) -> None:
         if not isinstance(state, BatchState):
             self._check_state(state)
         if trees.is_traced(state):
             raise UsageError("raise_faults needs a concrete state. Call it outside jit.")
-        flags = state.ledger.faults if self.mesh is None else sharding.gather(state.ledger.faults)
+        flags = placement.gather(state.ledger.faults, self.mesh)
         faults.raise_any(flags, repr(self), ignore=ignore)
 
     def spilled_infos(self) -> list[SpilledInfo]:

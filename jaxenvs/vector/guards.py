@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from gymnasium.spaces import Box, MultiBinary, Space
+from gymnasium.spaces import Box, MultiBinary
 
 from jaxenvs.core import spaces, trees
 from jaxenvs.core.backend import Task
@@ -53,7 +53,7 @@ class ActionGuard:
     def conform(self, actions: PyTree, count: int) -> PyTree:
         """`actions` as a tree of arrays. A wrong tree, shape or kind of dtype is refused."""
 
-        def conform_leaf(path: str, space: Space[Any], value: Any) -> Any:
+        def conform_leaf(path: str, space: Any, value: Any) -> Any:
             if not isinstance(value, jax.Array):
                 value = jnp.asarray(value) if trees.is_traced(value) else np.asarray(value)
             wanted = jax.ShapeDtypeStruct((count, *space.shape), spaces.dtype_of(space))

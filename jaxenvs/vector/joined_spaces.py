@@ -86,7 +86,8 @@ def _bounds_by_task(leaves: Sequence[Any], shape: tuple[int, ...]) -> tuple[Any,
     table = np.zeros((2, len(leaves), *shape), dtype)
     for task, leaf in enumerate(leaves):
         for side, bound in enumerate(spaces.bounds(leaf)):
-            table[(side, task, *map(slice, leaf.shape))] = bound
+            region: Any = (side, task, *map(slice, leaf.shape))
+            table[region] = bound
     return table[0], table[1]
 
 

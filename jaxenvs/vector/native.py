@@ -95,7 +95,7 @@ class NativeBackend(Backend):
 
         @functools.cache
         def trace_step(*state_leaves: Any) -> Any:
-            state = jax.tree.structure(first.state).unflatten(state_leaves)
+            state = trees.flatten(first.state)[1].unflatten(state_leaves)
             action = spaces.layout(self.tasks[0].action_space)
             trace = jax.make_jaxpr(self._step_one, return_shape=True)
             return trace(state, action, self.varied_fields)

@@ -19,7 +19,7 @@ from jax import lax
 from jaxenvs.core import trees
 from jaxenvs.core.trees import PyTree
 
-# From rows of `origin` (what stays fixed for an env) and episode numbers, to those episodes' starts.
+# From what stays fixed for each env, and an episode number for each, to those episodes' starts.
 Start = Callable[[PyTree, jax.Array], PyTree]
 
 
@@ -81,7 +81,7 @@ class BypassedPrefetch(Prefetch):
     out of date, and cut off from gradients.
     """
 
-    restart = Select.restart  # type: ignore[assignment]
+    restart = Select.restart
 
 
 class Gather(Select):

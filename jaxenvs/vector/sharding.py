@@ -42,8 +42,3 @@ def compile_over(
         return local(*args)
 
     return jax.jit(sharded)
-
-
-def gather(tree: PyTree) -> PyTree:
-    """A copy of sharded arrays on this process's default device. Every process must call it."""
-    raise NotImplementedError

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.extend
 
-from jaxenvs.core.trees import PyTree
+from jaxenvs.core.trees import PyTree, flatten
 
 
 def find_copies(jaxpr: Any, state: PyTree, obs: PyTree) -> set[tuple[int, int]]:
@@ -49,7 +49,7 @@ class SharedObs:
     """Leaves the copies out of an observation, and puts them back from the state."""
 
     def __init__(self, obs: PyTree, state: PyTree, copies: set[tuple[int, int]]) -> None:
-        leaves, self._structure = jax.tree.flatten(obs)
+        leaves, self._structure = flatten(obs)
         dtypes = [leaf.dtype for leaf in jax.tree.leaves(state)]
         self._sources = {i: j for i, j in sorted(copies) if leaves[i].dtype == dtypes[j]}
 

@@ -1,6 +1,7 @@
 """Tracing an env once, to learn its shapes and to refuse it early if they are inconsistent."""
 
 import contextlib
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,9 +13,10 @@ from gymnasium import Space
 from jaxenvs.core import info_padding, spaces
 from jaxenvs.core.env import Env
 from jaxenvs.core.errors import EnvError, Error, UsageError
+from jaxenvs.core.info import Info
 from jaxenvs.core.info_stacking import from_dict
 from jaxenvs.core.timestep import TimeStep
-from jaxenvs.core.trees import PyTree, describe, is_traced
+from jaxenvs.core.trees import PyTree, describe, flatten, is_traced
 
 _CONCRETE_VALUE_ERRORS = (
     jax.errors.ConcretizationTypeError,
@@ -24,22 +26,26 @@ _CONCRETE_VALUE_ERRORS = (
 )
 
 
+def locate(error: BaseException) -> str:
+    """The innermost line of the author's code in a traceback, in brackets after a space."""
+    place = ""
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package not in ("jax", "jaxenvs", "numpy", "gymnasium", "contextlib"):
+            place = f" ({frame.f_code.co_filename}, line {line})"
+    return place
+
+
 @contextlib.contextmanager
 def explaining(where: str) -> Iterator[None]:
     """Turn JAX's errors about traced values into advice for the author of `where`."""
     try:
         yield
     except _CONCRETE_VALUE_ERRORS as error:
-        frame, line = error.__traceback__, ""
-        while frame is not None:
-            module = frame.tb_frame.f_globals.get("__name__", "")
-            if module.partition(".")[0] not in ("jax", "jaxenvs", "numpy", "contextlib"):
-                line = f" ({frame.tb_frame.f_code.co_filename}, line {frame.tb_lineno})"
-            frame = frame.tb_next
         raise EnvError(
-            f"{where} uses a traced value in Python{line}: an if, while, and, or, int(), a shape "
-            "or a NumPy call. Branch with jnp.where or jax.lax.cond, and use jax.numpy. Declare "
-            "a field that sets a shape as jaxenvs.static(default)."
+            f"{where} uses a traced value in Python{locate(error)}: an if, while, and, or, int(), "
+            "a shape or a NumPy call. Branch with jnp.where or jax.lax.cond, and use jax.numpy. "
+            "Declare a field that sets a shape or a branch as jaxenvs.static(default)."
         ) from error
 
 
@@ -115,21 +121,26 @@ def conform_scalar(ts: TimeStep, field: str, where: str) -> jax.Array:
     return jnp.asarray(value).astype(jnp.float32 if field == "reward" else bool)
 
 
+def conform_info(info: Any, where: str) -> Info:
+    """An env's info dict as an `Info`."""
+    try:
+        return from_dict(info)
+    except UsageError as error:
+        raise EnvError(f"In {where}, {error}") from None
+
+
 def conform(ts: TimeStep, space: Space[Any], where: str) -> TimeStep:
     """`ts` with arrays of fixed dtypes throughout, and an `Info` for its dict."""
     scalars = {
         name: conform_scalar(ts, name, where) for name in ("reward", "terminated", "truncated")
     }
-    try:
-        info = from_dict(ts.info)
-    except UsageError as error:
-        raise EnvError(f"In {where}, {error}") from None
+    info = conform_info(ts.info, where)
     return TimeStep(obs=conform_obs(ts.obs, space, where), info=info, **scalars)
 
 
 def state_mismatches(before: PyTree, after: PyTree, name: str) -> list[str]:
     """How a step changed the structure or the shapes of the state."""
-    if jax.tree.structure(before) != jax.tree.structure(after):
+    if flatten(before)[1] != flatten(after)[1]:
         return [
             f"{name}.reset returns a state like {jax.tree.map(describe, before)}, but step "
             f"returns one like {jax.tree.map(describe, after)}. Give both the same structure."

@@ -47,7 +47,7 @@ class Acrobot(Env):
 
     @property
     def observation_space(self) -> Box:
-        high = np.float32([1, 1, 1, 1, self.max_vel_1, self.max_vel_2])
+        high = np.array([1, 1, 1, 1, self.max_vel_1, self.max_vel_2], np.float32)
         return Box(-high, high)
 
     @property

@@ -46,7 +46,9 @@ class CartPole(Env):
 
     @property
     def observation_space(self) -> Box:
-        high = np.float32([2 * self.x_threshold, np.inf, 2 * self.theta_threshold_radians, np.inf])
+        high = np.array(
+            [2 * self.x_threshold, np.inf, 2 * self.theta_threshold_radians, np.inf], np.float32
+        )
         return Box(-high, high)
 
     @property

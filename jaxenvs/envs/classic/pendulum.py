@@ -41,7 +41,7 @@ class Pendulum(Env):
 
     @property
     def observation_space(self) -> Box:
-        high = np.float32([1, 1, self.max_speed])
+        high = np.array([1, 1, self.max_speed], np.float32)
         return Box(-high, high)
 
     @property

@@ -34,7 +34,7 @@ class Valley(Env):
     @property
     def observation_space(self) -> Box:
         low, high = (self.min_position, -self.max_speed), (self.max_position, self.max_speed)
-        return Box(np.float32(low), np.float32(high))
+        return Box(np.array(low, np.float32), np.array(high, np.float32))
 
     def reset(self, key: jax.Array) -> tuple[CarState, TimeStep]:
         state = CarState(uniform(key, (), -0.6, -0.4), jnp.float32(0))

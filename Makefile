@@ -1,0 +1,62 @@
+# Each target sets up what it needs, with only Python 3.11+ and make.
+PYTHON ?= python3
+BIN := .venv/bin
+PIP_INSTALL := -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test test-suites test-newest lint bench docs clean
+
+demo: .venv/.demo
+	$(BIN)/python examples/ppo.py
+
+test: .venv/.dev
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+
+# Brax, Craftax, Jumanji and MuJoCo Playground compile slowly and have pins of their own.
+test-suites: .venv-suites/.installed
+	.venv-suites/bin/python -m pytest -q -m suites tests/adapters/test_from_brax.py \
+		tests/adapters/test_from_gymnax.py tests/adapters/test_from_jumanji.py
+
+# The core on the newest JAX, which needs a newer Python than 3.11.
+NEWER_PYTHON ?= python3.12
+test-newest:
+	$(NEWER_PYTHON) -m venv .venv-newest
+	.venv-newest/bin/python -m pip install --quiet --upgrade jax -e '.[atari,render,test]'
+	.venv-newest/bin/python -m pytest -q -n 2 --dist loadfile \
+		tests/contract tests/core tests/envs tests/loops tests/vector tests/wrappers
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+bench: .venv/.dev
+	-$(BIN)/python $(PIP_INSTALL) -r requirements/peers.txt
+	-$(MAKE) .venv-suites/.installed
+	$(BIN)/python benchmarks/run_all.py
+
+docs: .venv/.dev
+	$(BIN)/python docs/build_api.py
+
+clean:
+	rm -rf .venv .venv-suites .venv-newest build dist results
+
+.venv/pyvenv.cfg .venv-suites/pyvenv.cfg:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "jaxenvs needs Python 3.11 or newer: try make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(@D)
+
+.venv/.demo: pyproject.toml | .venv/pyvenv.cfg
+	@echo "Installing JAX and jaxenvs into .venv, which takes a minute or two."
+	$(BIN)/python $(PIP_INSTALL) -e '.[examples]'
+	touch $@
+
+.venv/.dev: pyproject.toml constraints.txt requirements/test.txt requirements/no-deps.txt | .venv/pyvenv.cfg
+	@echo "Installing jaxenvs and all its extras into .venv, which takes several minutes."
+	$(BIN)/python $(PIP_INSTALL) -e '.[dev]' -r requirements/test.txt
+	$(BIN)/python $(PIP_INSTALL) --no-deps -r requirements/no-deps.txt
+	touch $@ .venv/.demo
+
+.venv-suites/.installed: pyproject.toml requirements/suites.txt requirements/no-deps.txt | .venv-suites/pyvenv.cfg
+	.venv-suites/bin/python $(PIP_INSTALL) -e '.[test]' -r requirements/suites.txt
+	.venv-suites/bin/python $(PIP_INSTALL) --no-deps -r requirements/no-deps.txt
+	touch $@

@@ -1,0 +1,237 @@
+"""PPO (Schulman et al. 2017), with the whole training compiled as one function.
+
+python examples/ppo.py                                   # CartPole
+python examples/ppo.py --seeds 4                         # four runs at once, through vmap
+python examples/ppo.py --env Hopper-v5 --num-envs 16     # on the host, continuous actions
+"""
+
+import argparse
+import functools
+import sys
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import matplotlib.pyplot as plt
+import numpy as np
+import optax
+from gymnasium.spaces import Box, Discrete
+from tqdm import tqdm
+
+import jaxenvs
+from jaxenvs import wrappers
+
+EPOCHS, MINIBATCHES = 4, 8
+GAE_LAMBDA, CLIP = 0.95, 0.2
+
+
+class Categorical(NamedTuple):
+    logits: jax.Array
+
+    def sample(self, key: jax.Array) -> jax.Array:
+        return jax.random.categorical(key, self.logits)
+
+    def mode(self) -> jax.Array:
+        return self.logits.argmax(-1)
+
+    def log_prob(self, action: jax.Array) -> jax.Array:
+        return -optax.softmax_cross_entropy_with_integer_labels(self.logits, action)
+
+
+class Gaussian(NamedTuple):
+    mean: jax.Array
+    std: jax.Array
+
+    def sample(self, key: jax.Array) -> jax.Array:
+        return self.mean + self.std * jax.random.normal(key, self.mean.shape)
+
+    def mode(self) -> jax.Array:
+        return self.mean
+
+    def log_prob(self, action: jax.Array) -> jax.Array:
+        return jax.scipy.stats.norm.logpdf(action, self.mean, self.std).sum(-1)
+
+
+class Agent(nn.Module):
+    """Two small networks: a distribution over actions, and the value of the observation."""
+
+    action_space: Any
+
+    @nn.compact
+    def __call__(self, obs: jax.Array) -> tuple[Categorical | Gaussian, jax.Array]:
+        def network(outputs: int, gain: float) -> jax.Array:
+            x = obs
+            for _ in range(2):
+                x = nn.tanh(nn.Dense(64, kernel_init=nn.initializers.he_uniform())(x))
+            init = nn.initializers.variance_scaling(gain**2, "fan_in", "uniform")
+            return nn.Dense(outputs, kernel_init=init)(x)
+
+        value = network(1, gain=1.0)[..., 0]
+        if isinstance(self.action_space, Discrete):
+            return Categorical(network(int(self.action_space.n), gain=0.01)), value
+        log_std = self.param("log_std", nn.initializers.zeros, self.action_space.shape)
+        return Gaussian(network(len(log_std), gain=0.01), jnp.exp(log_std)), value
+
+
+def estimate_advantages(
+    traj: jaxenvs.Transition, value: jax.Array, next_value: jax.Array, gamma: float
+) -> jax.Array:
+    """GAE. `next_obs` is never a reset's, so a time limit bootstraps correctly."""
+    surprise = traj.reward + gamma * jnp.where(traj.terminated, 0, next_value) - value
+
+    def back(later: jax.Array, row: Any) -> tuple[jax.Array, jax.Array]:
+        surprise, done = row
+        advantage = surprise + gamma * GAE_LAMBDA * jnp.where(done, 0, later)
+        return advantage, advantage
+
+    return jax.lax.scan(back, jnp.zeros_like(value[0]), (surprise, traj.done), reverse=True)[1]
+
+
+def loss(params: Any, agent: Agent, batch: Any) -> jax.Array:
+    obs, action, old_log_prob, advantage, target = batch
+    actions, value = agent.apply(params, obs)
+    ratio = jnp.exp(actions.log_prob(action) - old_log_prob)
+    advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
+    gain = jnp.minimum(ratio * advantage, jnp.clip(ratio, 1 - CLIP, 1 + CLIP) * advantage)
+    return (0.5 * (value - target) ** 2 - gain).mean()
+
+
+def normalize(envs: jaxenvs.VecEnv, args: argparse.Namespace) -> jaxenvs.VecEnv:
+    return wrappers.NormalizeReward(wrappers.NormalizeObservation(envs), args.gamma)
+
+
+def train(key: jax.Array, envs: jaxenvs.VecEnv, args: argparse.Namespace, report: Any) -> Any:
+    """One whole run. Gives the score on fresh episodes, the learning curve, and the state."""
+    agent = Agent(envs.single_action_space)
+    schedule = optax.linear_schedule(args.learning_rate, 0, args.updates * EPOCHS * MINIBATCHES)
+    optimizer = optax.chain(optax.clip_by_global_norm(0.5), optax.adam(schedule, eps=1e-5))
+    normalized = normalize(envs, args)
+
+    def learn(learner: Any, batch: Any) -> Any:
+        params, optimizer_state = learner
+        changes, optimizer_state = optimizer.update(
+            jax.grad(loss)(params, agent, batch), optimizer_state
+        )
+        return (optax.apply_updates(params, changes), optimizer_state), None
+
+    def update(loop: Any, inputs: Any) -> Any:
+        (params, optimizer_state), start = loop
+        index, (rollout_key, shuffle_key) = inputs
+
+        def policy(key: jax.Array, ts: jaxenvs.VecTimeStep) -> Any:
+            actions, value = agent.apply(params, ts.obs)
+            action = actions.sample(key)
+            return action, (actions.log_prob(action), value)
+
+        start, traj = jaxenvs.rollout(
+            normalized, policy, start, rollout_key, args.horizon, has_aux=True
+        )
+        log_prob, value = traj.aux
+        next_value = agent.apply(params, traj.next_obs)[1]
+        advantage = estimate_advantages(traj, value, next_value, args.gamma)
+
+        data = traj.obs, traj.action, log_prob, advantage, advantage + value
+        rows = jnp.broadcast_to(jnp.arange(value.size), (EPOCHS, value.size))
+        order = jax.random.permutation(shuffle_key, rows, axis=1, independent=True)
+        order = order.reshape(EPOCHS * MINIBATCHES, -1)
+        batches = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2)[order], data)
+        learner, _ = jax.lax.scan(learn, (params, optimizer_state), batches)
+
+        jax.debug.callback(report, index)
+        return (learner, start), traj.episode_return.mean(where=traj.episode_done)
+
+    init_key, reset_key, train_key, test_key = jax.random.split(key, 4)
+    start = normalized.reset(reset_key)
+    params = agent.init(init_key, start[1].obs)
+    inputs = jnp.arange(args.updates), jax.random.split(train_key, (args.updates, 2))
+    ((params, _), (state, _)), curve = jax.lax.scan(
+        update, ((params, optimizer.init(params)), start), inputs
+    )
+
+    frozen = wrappers.NormalizeObservation(envs, stats=wrappers.statistics(state))
+    greedy = lambda key, ts: agent.apply(params, ts.obs)[0].mode()  # noqa: E731
+    max_steps = None if envs.has_time_limit else 10_000
+    result = jaxenvs.evaluate(frozen, greedy, test_key, args.episodes, max_steps=max_steps)
+    return result.returns.mean(), curve, state
+
+
+def make_envs(args: argparse.Namespace) -> jaxenvs.VecEnv:
+    envs = wrappers.FlattenObservation(
+        jaxenvs.make_vec(args.env, args.num_envs, backend=args.backend)
+    )
+    space = envs.single_action_space
+    if isinstance(space, Box) and len(space.shape) == 1:
+        return wrappers.ClipAction(envs)
+    if not isinstance(space, Discrete) or space.start != 0:
+        sys.exit(f"This example takes Discrete actions from 0 or a vector of floats, not {space}.")
+    return envs
+
+
+def save_curves(curves: np.ndarray, args: argparse.Namespace) -> None:
+    steps = np.arange(1, args.updates + 1) * args.num_envs * args.horizon
+    figure, axes = plt.subplots(figsize=(6, 3.5), layout="constrained")
+    for seed, curve in enumerate(curves, args.seed):
+        ended = ~np.isnan(curve)  # No episode ends in some updates.
+        axes.plot(steps[ended], curve[ended], label=f"seed {seed}")
+    axes.set(title=f"PPO on {args.env}", xlabel="env steps", ylabel="mean return in training")
+    axes.legend()
+    args.plot.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(args.plot, dpi=100)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--env", default="CartPole-v1")
+    parser.add_argument("--backend", choices=["jax", "gymnasium", "ale"])
+    parser.add_argument("--steps", type=int, default=400_000, help="env steps for each seed")
+    parser.add_argument("--num-envs", type=int, default=64)
+    parser.add_argument("--horizon", type=int, default=128, help="steps between updates")
+    parser.add_argument("--learning-rate", type=float, default=1e-3)
+    parser.add_argument("--gamma", type=float, default=0.99)
+    parser.add_argument("--seed", type=int, default=0, help="the first seed")
+    parser.add_argument("--seeds", type=int, default=1, help="how many runs")
+    parser.add_argument("--episodes", type=int, default=100, help="fresh episodes to score on")
+    parser.add_argument("--plot", type=Path, default=Path("results/ppo.png"))
+    args = parser.parse_args()
+    if min(args.steps, args.num_envs, args.horizon, args.seeds) < 1:
+        parser.error("--steps, --num-envs, --horizon and --seeds must be at least 1")
+    if args.num_envs * args.horizon % MINIBATCHES:
+        parser.error(f"--num-envs times --horizon must be a multiple of {MINIBATCHES}")
+    args.updates = -(-args.steps // (args.num_envs * args.horizon))
+    return args
+
+
+def main() -> None:
+    args, started = parse_arguments(), time.perf_counter()
+    keys = jax.vmap(jax.random.key)(args.seed + jnp.arange(args.seeds))
+    with make_envs(args) as envs, tqdm(total=args.updates, unit="update", desc=args.env) as bar:
+
+        def report(index: jax.Array) -> None:
+            bar.update(int(index) + 1 - bar.n)
+
+        run = functools.partial(train, envs=envs, args=args, report=report)
+        if envs.backend == "jax" and args.seeds > 1:
+            together = jax.jit(jax.vmap(run))(keys)
+            results = [jax.tree.map(lambda x, i=i: x[i], together) for i in range(args.seeds)]
+        else:  # Host envs cannot be copied by vmap, so their seeds run in turn.
+            results = [jax.block_until_ready(one) for one in map(jax.jit(run), keys)]
+        scores, curves, states = zip(*jax.block_until_ready(results), strict=True)
+        for state in states:
+            normalize(envs, args).raise_faults(state)
+
+    save_curves(np.stack(curves), args)
+    for seed, score in enumerate(scores, args.seed):
+        print(f"seed {seed}: mean return {score:.1f} over {args.episodes} fresh episodes")
+    print(f"{time.perf_counter() - started:.0f} s with compiling. Learning curve: {args.plot}")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except jaxenvs.Error as error:
+        sys.exit(str(error))

@@ -1,0 +1,136 @@
+"""Checks on one reset and one step. Each runs whatever the others find, as far as it can."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxenvs.core import info_padding, spaces
+from jaxenvs.core.env import Env
+from jaxenvs.core.errors import Error
+from jaxenvs.core.info_stacking import from_dict
+from jaxenvs.core.keys import is_key
+from jaxenvs.core.timestep import TimeStep
+from jaxenvs.core.trees import PyTree
+from jaxenvs.vector import signature
+
+
+class _Problems(list[str]):
+    @contextlib.contextmanager
+    def catching(self, where: str) -> Iterator[None]:
+        """Note an error as a problem, and go on after the block."""
+        try:
+            with signature.explaining(where):
+                yield
+        except Error as error:
+            self.append(str(error))
+        except Exception as error:
+            self.append(f"{where} raised {type(error).__name__}{signature.locate(error)}: {error}")
+
+
+def contract_problems(env: Env) -> list[str]:
+    """Problems with the spaces, with types, with tracing and with purity."""
+    name, problems = type(env).__name__, _Problems()
+    found = {}
+    for attribute in ("observation_space", "action_space"):
+        with problems.catching(f"{name}.{attribute}"):
+            found[attribute] = signature.read_space(env, attribute)
+            jax.eval_shape(lambda env, a=attribute: signature.read_space(env, a) and None, env)
+
+    key, observation_space = jax.random.key(0), found.get("observation_space")
+    reset = _check_call(env, "reset", (key,), observation_space, problems)
+    if reset is None or "action_space" not in found:
+        return problems
+    action = spaces.sample(found["action_space"], key)
+    step = _check_call(env, "step", (reset[0], action), observation_space, problems)
+    if step is None:
+        return problems
+
+    mismatches = signature.state_mismatches(reset[0], step[0], name)
+    problems += mismatches or _dtype_changes(reset[0], step[0], name)
+    with contextlib.suppress(Error):  # An info that cannot be read was noted above.
+        infos = [from_dict(ts.info) for _, ts in (reset, step)]
+        with problems.catching(name):
+            info_padding.unite(infos)
+    return problems
+
+
+def _check_call(
+    env: Env, method: str, args: tuple[Any, ...], observation_space: Any, problems: _Problems
+) -> tuple[PyTree, TimeStep] | None:
+    """Check `reset` or `step`. Gives its result on concrete values, if it has one."""
+    where = f"{type(env).__name__}.{method}"
+
+    def call(env: Env, *args: Any) -> tuple[PyTree, TimeStep]:
+        return signature.unpack(getattr(env, method)(*_fresh_containers(args)), where)
+
+    result = None
+    with problems.catching(where):
+        result = call(env, *args)
+    if result is None:
+        return None
+
+    ts = result[1]
+    if observation_space is not None:
+        with problems.catching(where):
+            signature.conform_obs(ts.obs, observation_space, where)
+    for field in ("reward", "terminated", "truncated"):
+        with problems.catching(where):
+            signature.conform_scalar(ts, field, where)
+            dtype = jnp.result_type(getattr(ts, field))
+            if field != "reward" and dtype != bool:
+                problems.append(f"In {where}, {field} is {dtype}. Make it a bool, by a comparison.")
+    with problems.catching(where):
+        signature.conform_info(ts.info, where)
+
+    with problems.catching(where):
+        problems += _impurity(lambda: call(env, *args), result, where)
+    with problems.catching(where):
+        # With the fields traced too, as they are under `randomize`, `per_env` and `grad`.
+        jax.eval_shape(lambda *traced: call(*traced) and None, env, *args)
+    return result
+
+
+def _fresh_containers(tree: PyTree) -> PyTree:
+    """So that an env which assigns into a dict in its state cannot change our copy."""
+    return jax.tree.map(lambda leaf: leaf, tree)
+
+
+def _impurity(call: Callable[[], PyTree], first: PyTree, where: str) -> list[str]:
+    def values(result: PyTree) -> dict[str, np.ndarray]:
+        named = {"state": result[0], **vars(result[1])}
+        return {
+            f"{path[0].key}{jax.tree_util.keystr(path[1:])}": np.asarray(
+                jax.random.key_data(leaf) if is_key(leaf) else leaf
+            )
+            for path, leaf in jax.tree.leaves_with_path(named)
+        }
+
+    before = values(first)
+    for _ in range(8):  # A coin flip can repeat itself a few times.
+        for name, value in values(call()).items():
+            if name not in before or value.tobytes() != before[name].tobytes():
+                return [
+                    f"{where} is not pure: the same arguments gave another {name}. Under jit the "
+                    "first value would be used for good. Draw from a JAX key, not np.random or "
+                    "random, and keep all that changes in the state."
+                ]
+    return []
+
+
+def _dtype_changes(before: PyTree, after: PyTree, name: str) -> list[str]:
+    pairs = zip(jax.tree.leaves_with_path(before), jax.tree.leaves(after), strict=True)
+
+    def differ(old: Any, new: Any) -> bool:
+        is_weak = getattr(old, "weak_type", False) or getattr(new, "weak_type", False)
+        return old.dtype != new.dtype and not (is_weak and old.dtype.kind == new.dtype.kind)
+
+    return [
+        f"In {name}, state{jax.tree_util.keystr(path)} is {old.dtype} after reset and {new.dtype} "
+        "after step. Give it one dtype, or a scan over the env will refuse it."
+        for (path, old), new in pairs
+        if differ(old, new)
+    ]

@@ -1,0 +1,210 @@
+"""`evaluate`: a fixed number of whole episodes, with no bias towards short ones."""
+
+import dataclasses
+import os
+import time
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from tqdm import tqdm
+
+from jaxenvs.core import faults, placement, trees
+from jaxenvs.core.errors import UsageError, whole_number
+from jaxenvs.core.keys import as_key
+from jaxenvs.core.timestep import VecTimeStep
+from jaxenvs.core.trees import PyTree
+from jaxenvs.core.vec_env import VecEnv, jit_for
+from jaxenvs.core.video import check_video_path, save_video
+from jaxenvs.loops import policies
+from jaxenvs.loops.evaluation import Evaluation, quotas
+
+_MOST_ENVS_FILMED = 9
+_MOST_FRAMES = 1_000
+_SECONDS_BETWEEN_UPDATES = 0.2
+
+
+@dataclasses.dataclass(frozen=True)
+class _Plan:
+    episodes: int
+    max_steps: int | None
+    has_aux: bool
+
+
+class _Run(struct.PyTreeNode):
+    state: PyTree
+    ts: VecTimeStep
+    carry: tuple[PyTree, ...]
+    key: jax.Array
+    finished: jax.Array  # For each env, a count of episodes.
+    records: tuple[jax.Array, ...]  # Returns, lengths and cuts, each [envs, largest quota].
+    faults: jax.Array
+
+
+def evaluate(
+    envs: VecEnv,
+    policy: policies.Policy,
+    key: jax.Array,
+    episodes: int = 100,
+    *,
+    carry: PyTree = None,
+    has_aux: bool = False,
+    max_steps: int | None = None,
+    video: str | os.PathLike[str] | None = None,
+    progress: bool = True,
+) -> Evaluation:
+    """Reset the batch and run exactly `episodes` episodes.
+
+    They are split evenly over the tasks and then over each task's envs, and an env that is
+    through is paused. Taking the first episodes to finish would favour the short ones.
+
+    Args:
+        envs: the batch. For a host batch this ends any earlier state.
+        policy: as for `rollout`.
+        key: seeds the envs and the policy.
+        episodes: the total over all tasks.
+        carry: the first carry of a recurrent policy.
+        has_aux: the policy returns one more value, last, which is dropped.
+        max_steps: cut an episode that reaches this length. Needed where there is no time limit.
+        video: a .gif or .mp4 path, for the first episode of up to 9 envs (1,000 frames at most).
+        progress: show a progress bar, when called directly.
+
+    Raises:
+        FaultError: when called directly, if this run had faults other than restarts. What it
+            would have returned is in `error.result`.
+    """
+    max_steps = None if max_steps is None else whole_number("max_steps", max_steps)
+    plan = _Plan(whole_number("episodes", episodes), max_steps, has_aux)
+    _check_batch(envs, plan)
+    if video is not None:
+        check_video_path(video)
+    run = jit_for(envs, _start, "plan")(as_key(key), () if carry is None else (carry,), plan=plan)
+    policy = policies.as_pytree(policy, run.key, run.ts, *run.carry)
+    compiled = jit_for(envs, _advance, "plan")
+    finish = jit_for(envs, _finish, "plan")
+
+    if trees.is_traced((run, policy)):
+        if video is not None:
+            raise UsageError("evaluate cannot film under a transformation. Call it directly.")
+        return finish(compiled(policy, run, None, plan=plan)[0], plan=plan)[0]
+
+    film = _Film(envs, plan, run, enabled=video is not None)
+    with tqdm(total=plan.episodes, unit="episode", desc="evaluate", disable=not progress) as bar:
+        done, steps = 0, 1
+        while done < plan.episodes:
+            started = time.perf_counter()
+            run, total = compiled(policy, run, np.int32(1 if film.rolling else steps), plan=plan)
+            bar.update(int(total) - done)
+            done = int(total)
+            if film.rolling:
+                film.shoot(run)
+            # Processes that share a mesh must agree on the steps, so they cannot go by the clock.
+            elif envs.mesh is not None or time.perf_counter() - started < _SECONDS_BETWEEN_UPDATES:
+                steps = min(2 * steps, 2**12)
+    result, flags = finish(run, plan=plan)
+    if video is not None:
+        result = result.replace(video=save_video(film.frames, video))
+    faults.raise_any(flags, repr(envs), ignore=faults.Fault.RESTARTED, result=result)
+    return result
+
+
+def _check_batch(envs: VecEnv, plan: _Plan) -> None:
+    if not envs.num_envs:
+        raise UsageError("evaluate needs at least one env, and this batch has none left.")
+    if envs.is_learning:
+        raise UsageError(
+            "This batch has a normaliser that is still learning, so evaluating would change what "
+            "the policy sees. Freeze it: NormalizeObservation(envs, stats=statistics(state))."
+        )
+    if not envs.has_time_limit and plan.max_steps is None:
+        raise UsageError(
+            f"{envs!r} has no time limit, so an episode might never end. Pass max_steps= to "
+            "evaluate, or max_episode_steps= to make_vec."
+        )
+    if not envs.autoreset and any(kwargs.get("episodic_life") for kwargs in envs.spec.env_kwargs):
+        raise UsageError(
+            "With episodic_life and autoreset=False no game is played to its end. "
+            "Evaluate a batch made with autoreset=True."
+        )
+
+
+def _start(envs: VecEnv, key: jax.Array, carry: tuple[PyTree, ...], plan: _Plan) -> _Run:
+    reset_key, policy_key = jax.random.split(key)
+    state, ts = envs.reset(reset_key)
+    width = int(quotas(envs.task_ids, plan.episodes).max())
+    records = tuple(
+        jax.vmap(lambda value: jnp.full(width, value))(jnp.zeros_like(like))
+        for like in (ts.episode_return, ts.episode_length, ts.first)
+    )
+    return _Run(state, ts, carry, policy_key, jnp.zeros_like(ts.episode_length), records, ts.fault)
+
+
+def _advance(
+    envs: VecEnv, policy: policies.Policy, run: _Run, steps: jax.Array | None, plan: _Plan
+) -> tuple[_Run, jax.Array]:
+    """Step until all envs are through, or for at most `steps`. Also counts finished episodes."""
+    quota = quotas(envs.task_ids, plan.episodes)
+
+    def step(loop: tuple[jax.Array, _Run]) -> tuple[jax.Array, _Run]:
+        count, run = loop
+        key, policy_key = jax.random.split(run.key)
+        actions, carry, _ = policies.act(policy, policy_key, run.ts, run.carry, plan.has_aux)
+        state, ts = envs.step(run.state, actions, active=run.finished < quota)
+        cut = jnp.zeros_like(ts.valid)
+        if plan.max_steps is not None:
+            cut = ts.valid & ~ts.episode_done & (ts.episode_length >= plan.max_steps)
+        ended = ts.episode_done | cut
+        totals = ts.episode_return, ts.episode_length, cut
+        slot = jnp.where(ended, run.finished, quota.max())
+        write = jax.vmap(lambda row, index, value: row.at[index].set(value, mode="drop"))
+        records = tuple(
+            write(rows, slot, new) for rows, new in zip(run.records, totals, strict=True)
+        )
+        finished, flags = run.finished + ended.astype(jnp.int32), run.faults | ts.fault
+        if plan.max_steps is not None or not envs.autoreset:
+            stuck = (cut if envs.autoreset else ended) & (finished < quota)
+            state, ts = jax.lax.cond(
+                stuck.any(), lambda: envs.reset_where(state, stuck), lambda: (state, ts)
+            )
+        return count + 1, _Run(state, ts, carry, key, finished, records, flags | ts.fault)
+
+    def goes_on(loop: tuple[jax.Array, _Run]) -> jax.Array:
+        count, run = loop
+        return (run.finished < quota).any() & (True if steps is None else count < steps)
+
+    _, run = jax.lax.while_loop(goes_on, step, (jnp.int32(0), run))
+    return run, run.finished.sum()
+
+
+def _finish(envs: VecEnv, run: _Run, plan: _Plan) -> tuple[Evaluation, jax.Array]:
+    quota = quotas(envs.task_ids, plan.episodes)
+    env_ids, slots = np.nonzero(np.arange(quota.max()) < quota[:, None])
+    records, flags = placement.replicate((run.records, run.faults), envs.mesh)
+    returns, lengths, cut = (rows[env_ids, slots] for rows in records)
+    task_ids = jnp.asarray(envs.task_ids[env_ids])
+    return Evaluation(returns, lengths, task_ids, cut, envs.task_names), flags
+
+
+class _Film:
+    """The frames of a few envs' first episodes. One that has ended holds its last picture."""
+
+    def __init__(self, envs: VecEnv, plan: _Plan, run: _Run, enabled: bool) -> None:
+        self._envs = envs
+        self._cast = np.flatnonzero(quotas(envs.task_ids, plan.episodes))[:_MOST_ENVS_FILMED]
+        self.frames: list[list[Any]] = []
+        self.rolling = enabled
+        if enabled:
+            self.shoot(run)
+
+    def shoot(self, run: _Run) -> None:
+        playing = np.asarray(placement.gather(run.finished, self._envs.mesh))[self._cast] == 0
+        self.rolling = bool(playing.any()) and len(self.frames) < _MOST_FRAMES
+        if self.rolling:
+            self.frames.append(
+                [
+                    self._envs.render(run.state, index) if playing[tile] else self.frames[-1][tile]
+                    for tile, index in enumerate(self._cast)
+                ]
+            )

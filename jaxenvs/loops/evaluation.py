@@ -1,0 +1,62 @@
+"""What `evaluate` gives, and how it shares out the episodes."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from flax import struct
+
+from jaxenvs.core.trees import describe, is_traced
+
+
+class Evaluation(struct.PyTreeNode):
+    """The result of `evaluate`: one entry for each episode, ordered by env and then by time.
+
+    Attributes:
+        returns: each episode's sum of rewards, never clipped or normalised.
+        lengths: its inner steps.
+        task_ids: its task's position in `task_names`.
+        cut: whether `max_steps` ended it.
+        task_names: the name of each of the batch's entries.
+        video: the saved video, which shows inline in a notebook, or None.
+    """
+
+    returns: jax.Array
+    lengths: jax.Array
+    task_ids: jax.Array
+    cut: jax.Array
+    task_names: tuple[str, ...] = struct.field(pytree_node=False)
+    video: Any = struct.field(pytree_node=False, default=None)
+
+    def by_task(self) -> dict[str, np.ndarray]:
+        """Each task's returns, by name. Entries that share a name get their position: "Name#1"."""
+        task_ids = np.asarray(self.task_ids).reshape(-1, self.task_ids.shape[-1])[0]
+        groups = {}
+        for task in np.unique(task_ids):
+            name = self.task_names[task]
+            name += f"#{task}" if self.task_names.count(name) > 1 else ""
+            groups[name] = np.asarray(self.returns)[..., task_ids == task]
+        return groups
+
+    def __repr__(self) -> str:
+        if not isinstance(self.returns, jax.Array | np.ndarray) or is_traced(self):
+            return f"Evaluation(returns={describe(self.returns)})"
+        scores = ", ".join(
+            f"{name}: {returns.mean():.4g} ± {returns.std():.2g} over {returns.size} episodes"
+            for name, returns in self.by_task().items()
+        )
+        return f"Evaluation({scores})"
+
+
+def quotas(task_ids: np.ndarray, episodes: int) -> np.ndarray:
+    """Each env's episodes: even over tasks, then over their envs. The first get any remainder."""
+
+    def share(total: int, among: int) -> np.ndarray:
+        return total // among + (np.arange(among) < total % among)
+
+    tasks = np.unique(task_ids)
+    counts = np.zeros(len(task_ids), np.int32)
+    for task, total in zip(tasks, share(episodes, len(tasks)), strict=True):
+        members = task_ids == task
+        counts[members] = share(total, members.sum())
+    return counts

@@ -1,0 +1,91 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from PIL import Image
+
+import jaxenvs
+from jaxenvs import evaluate, make_vec, random_policy
+from tests.fakes import Counter
+
+KEY = jax.random.key(0)
+
+
+def test_short_episodes_are_not_favoured(capsys):
+    envs = make_vec([Counter(1), Counter(9)], 1, max_episode_steps=20)
+    result = evaluate(envs, random_policy(envs), KEY, episodes=4)
+    assert result.returns.tolist() == result.lengths.tolist() == [1, 1, 9, 9]
+    assert result.task_ids.tolist() == [0, 0, 1, 1]
+    assert {k: v.mean() for k, v in result.by_task().items()} == {"Counter#0": 1, "Counter#1": 9}
+    assert "Counter#1: 9 ± 0 over 2 episodes" in repr(result)
+    assert "4/4" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("episodes", "lengths"), [(1, [1]), (3, [1, 1, 2]), (9, [1, 1, 1, 1, 1, 2, 2, 3, 4])]
+)
+@pytest.mark.parametrize("autoreset", [True, False])
+def test_quotas_are_even_over_tasks_and_then_envs(episodes, lengths, autoreset):
+    options = {
+        "per_env": {"limit": np.arange(1, 5)},
+        "max_episode_steps": 9,
+        "autoreset": autoreset,
+    }
+    envs = make_vec([Counter(), Counter()], [1, 3], **options)
+    assert evaluate(envs, random_policy(envs), KEY, episodes).lengths.tolist() == lengths
+
+
+def test_an_env_with_no_limit_needs_max_steps():
+    envs = make_vec(Counter(), 2, per_env={"limit": [3, 10**6]})
+    with pytest.raises(jaxenvs.Error, match="max_steps="):
+        evaluate(envs, random_policy(envs), KEY, 4)
+    result = evaluate(envs, random_policy(envs), KEY, 4, max_steps=3)
+    assert result.returns.tolist() == [3] * 4
+    assert result.cut.tolist() == [False, False, True, True]
+
+
+def test_a_recurrent_policy_sees_every_start():
+    class PaysTheAction(Counter):
+        def step(self, state, action):
+            state, ts = super().step(state, action)
+            return state, ts.replace(reward=action)
+
+    def policy(key, ts, age):  # Acts only on an episode's second step.
+        age = jnp.where(ts.first, 0, age + 1)
+        return (age == 1).astype(int), age, "unused" and age
+
+    envs = make_vec(PaysTheAction(9), 2)
+    carry = jnp.zeros(2, int)
+    result = evaluate(envs, policy, KEY, 6, carry=carry, has_aux=True, max_steps=4)
+    assert result.returns.tolist() == [1] * 6
+
+
+def test_under_jit_and_vmap_it_gives_the_direct_result(capsys):
+    envs = make_vec("CartPole-v1", 3)
+    keys = jax.random.split(KEY)
+    run = lambda key: evaluate(envs, random_policy(envs), key, 7)  # noqa: E731
+    mapped = jax.jit(jax.vmap(run))(keys)
+    assert not capsys.readouterr().err
+    np.testing.assert_array_equal(mapped.returns[1], run(keys[1]).returns)
+    assert mapped.by_task()["CartPole-v1"].shape == (2, 7)
+
+
+def test_a_broken_policy_does_not_score():
+    envs = make_vec("CartPole-v1", 2)
+    with pytest.raises(jaxenvs.FaultError) as caught:
+        evaluate(envs, lambda key, ts: jnp.full(2, 7), KEY, 2)
+    assert caught.value.result.returns.max() < 20
+    with pytest.raises(jaxenvs.Error, match="float32"):
+        evaluate(envs, lambda key, ts: jnp.full(2, jnp.nan), KEY, 2)
+
+
+def test_a_video_of_the_first_episodes(tmp_path):
+    envs = make_vec("Pendulum-v1", 2, max_episode_steps=5)
+    result = evaluate(envs, random_policy(envs), KEY, 4, video=tmp_path / "run.gif")
+    np.testing.assert_array_equal(
+        result.returns, evaluate(envs, random_policy(envs), KEY, 4).returns
+    )
+    assert result.video is not None
+    with Image.open(tmp_path / "run.gif") as gif:
+        assert gif.n_frames == 5
+        assert gif.width > gif.height

@@ -1,0 +1,99 @@
+import gc
+import weakref
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.tree_util import Partial
+
+import jaxenvs
+from jaxenvs import Transition, make_vec, rollout
+from tests.fakes import Counter, Wanderer
+
+KEY = jax.random.key(0)
+
+
+def test_it_equals_stepping_by_hand():
+    envs = make_vec(Counter(2), 3)
+    state, ts = start = envs.reset(KEY)
+    (_, last), traj = rollout(envs, jaxenvs.random_policy(envs), start, KEY, steps=5)
+    assert traj.first[:, 0].tolist() == [True, False, True, False, True]
+    assert len(np.unique(traj.action)) == 2
+    for t in range(5):
+        state, next_ts = envs.step(state, traj.action[t])
+        by_hand = Transition.between(ts, traj.action[t], next_ts)
+        jax.tree.map(lambda a, b, t=t: np.testing.assert_array_equal(a[t], b), traj, by_hand)
+        ts = next_ts
+    jax.tree.map(np.testing.assert_array_equal, last, ts)
+    np.testing.assert_array_equal(traj.reset_info.mask["start"], traj.first)
+
+
+def test_a_carry_and_aux():
+    def policy(key, ts, age):
+        age = jnp.where(ts.first, 0, age) + 1
+        return jnp.zeros(2, int), age, {"age": age}
+
+    envs = make_vec(Counter(3), 2)
+    start = (*envs.reset(KEY), jnp.full(2, 9, jnp.int32))
+    (_, _, age), traj = rollout(envs, policy, start, KEY, 5, has_aux=True)
+    assert traj.aux["age"][:, 0].tolist() == [1, 2, 3, 1, 2]
+    assert age.tolist() == [2, 2]
+    with pytest.raises(jaxenvs.Error, match=r"\(actions, carry\), but returned 3"):
+        rollout(envs, policy, start, KEY, 5)
+    with pytest.raises(jaxenvs.Error, match=r"must be \(state, ts\)"):
+        rollout(envs, policy, start[0], KEY, 5)
+
+
+def test_new_weights_in_a_partial_do_not_trace_again():
+    traces = []
+
+    def policy(weight, key, ts):
+        traces.append(None)
+        return weight * jnp.ones_like(ts.obs)
+
+    envs = make_vec(Wanderer(), 2)
+    for weight in (1.0, 2.0):
+        _, traj = rollout(envs, Partial(policy, jnp.float32(weight)), envs.reset(KEY), KEY, 2)
+        assert (traj.action == weight).all()
+    assert len(traces) == 1
+
+
+@pytest.mark.parametrize("kind", ["array", "numpy", "float", "jitted"])
+def test_a_plain_function_sees_weights_assigned_since_the_last_call(kind):
+    envs, agent, traces = make_vec(Wanderer(), 2), {}, []
+    step = envs.step
+    envs.step = lambda *args: traces.append(None) or step(*args)
+
+    def policy(key, ts):
+        return jnp.ones_like(ts.obs) * (agent["w"]() if kind == "jitted" else agent["w"])
+
+    for weight in (1.0, 2.0):
+        array = jnp.full((2, 2), weight)
+        forms = {"array": array, "numpy": np.array(array), "float": weight}
+        agent["w"] = forms.get(kind, jax.jit(lambda array=array: array + 0))
+        assert (rollout(envs, policy, envs.reset(KEY), KEY, 2)[1].action == weight).all()
+    assert len(traces) == 1 or kind != "array"
+
+
+def test_it_raises_the_faults_of_its_own_run_and_keeps_the_result():
+    envs = make_vec("Pendulum-v1", 2)
+    broken = lambda key, ts: jnp.array([[0.0], [jnp.nan]])  # noqa: E731
+    with pytest.raises(jaxenvs.FaultError, match="env 1 got") as caught:
+        rollout(envs, broken, envs.reset(KEY), KEY, 3)
+    end, traj = caught.value.result
+    assert traj.fault.tolist() == [[0, 1]] * 3
+    assert np.isfinite(traj.obs).all()
+    (state, _), _ = rollout(envs, jaxenvs.random_policy(envs), end, KEY, 3)
+    with pytest.raises(jaxenvs.FaultError):
+        envs.raise_faults(state)
+    assert jax.jit(lambda start: rollout(envs, broken, start, KEY, 3))(end)[1].fault.any()
+
+
+def test_the_compiled_loop_does_not_keep_the_batch_alive():
+    envs = make_vec(Counter(), 2)
+    rollout(envs, jaxenvs.random_policy(envs), envs.reset(KEY), KEY, 2)
+    alive = weakref.ref(envs)
+    del envs
+    gc.collect()
+    assert alive() is None

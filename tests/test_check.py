@@ -1,0 +1,86 @@
+import itertools
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import jaxenvs
+from jaxenvs import TimeStep, check_env
+from tests.fakes import Counter, Wanderer
+
+
+def stepping_like(change):
+    class Changed(Counter):
+        def step(self, state, action):
+            return change(self, *super().step(state, action))
+
+    return Changed()
+
+
+def test_sound_envs_pass():
+    assert check_env(Counter()) is check_env(Wanderer()) is None
+
+
+RNG, CALLS = np.random.default_rng(0), itertools.count()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (
+            lambda env, n, ts: (n, ts.replace(obs=n - 2)),
+            r"obs is -1.0 on step 1.*outside its space",
+        ),
+        (
+            lambda env, n, ts: (n, ts.replace(obs=1 / abs(n - 2))),
+            "obs is not finite: inf on step 2",
+        ),
+        (lambda env, n, ts: (n, ts.replace(reward=jnp.log(2 - n))), "reward is not finite"),
+        (lambda env, n, ts: (n, ts.replace(terminated=n)), "terminated is float32"),
+        (lambda env, n, ts: (n.astype(int), ts), "float32 after reset and int32 after step"),
+        (lambda env, n, ts: (n, ts.replace(reward=RNG.random())), "not pure.*reward"),
+        (lambda env, n, ts: (n + next(CALLS), ts), "not pure.*state"),
+        (lambda env, n, ts: (n if n > 1 else n, ts), r"test_check\.py, line \d+.*jnp\.where"),  # noqa: RUF034
+        (lambda env, n, ts: (n + np.sin(n), ts), "NumPy call"),
+        (lambda env, n, ts: (n + jnp.zeros(env.limit).sum(), ts), "static"),
+        (lambda env, n, ts: (n, ts.replace(info={"k": object()})), r"info\['k'\]"),
+        (lambda env, n, ts: (n, ts.replace(info={"start": {"a": 1}})), r"info\['start'\]"),
+        (lambda env, n, ts: (n, ts.obs, 1.0, False, {}), r"must return \(state, jaxenvs"),
+        (lambda env, n, ts: {}["oops"], r"raised KeyError \(.*test_check\.py"),
+    ],
+)
+def test_each_fault_is_named(change, message):
+    with pytest.raises(jaxenvs.EnvError, match=message) as caught:
+        check_env(stepping_like(change))
+    assert "has 1 problem:" in str(caught.value)
+
+
+def test_all_problems_are_listed_at_once():
+    class Wrong(Counter):
+        def step(self, state, action):
+            reward = np.ones(1) * RNG.random() if action else np.ones(1) * RNG.random()  # noqa: RUF034
+            return state[None], TimeStep(obs=jnp.zeros(3), reward=reward)
+
+    with pytest.raises(jaxenvs.EnvError, match="has 5 problems") as caught:
+        check_env(Wrong())
+    for part in (
+        "obs has shape",
+        "reward has shape",
+        "not pure",
+        "traced value",
+        "state has shape",
+    ):
+        assert part in str(caught.value)
+
+
+def test_missing_and_unsupported_parts():
+    class Wordy(jaxenvs.Env):
+        @property
+        def observation_space(self):
+            return spaces.Text(5)
+
+    with pytest.raises(jaxenvs.EnvError, match=r"(?s)Text.*action_space property.*reset\(self"):
+        check_env(Wordy())
+    with pytest.raises(jaxenvs.Error, match="not the class Counter"):
+        check_env(Counter)
