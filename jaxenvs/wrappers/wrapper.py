@@ -142,7 +142,7 @@ class Wrapper(VecEnv):
         inner = self._inner(state)
         if self._acts:
             state, actions = self._before(state, actions, active, None)
-        return self._after(state, *self.envs.step(inner, actions, active))
+        return self._after(state, *self.envs.step(inner, actions, active=active))
 
     def send(self, state: PyTree, actions: PyTree, env_ids: Any) -> PyTree:
         self._refuse_bypass("step", "send", "recv")

@@ -69,7 +69,7 @@ def test_a_bad_action_is_not_made_good(mirrors, wrap):
 def test_sticking_does_not_hide_an_out_of_range_action(native_counters, bad):
     envs = wrappers.StickyAction(native_counters, 1.0)
     state, _ = envs.step(envs.reset(KEY)[0], np.array([1, 1]))
-    with pytest.raises(jaxenvs.UsageError, match="for env 0 .* out of range"):
+    with pytest.raises(jaxenvs.UsageError, match=r"for env 0 .* out of range"):
         envs.step(state, np.array([bad, 0]))
 
 
