@@ -1,0 +1,148 @@
+"""Finding the rows that a host batch's spilled infos belong to.
+
+A spill names its episode by number, counted from `reset`, and a transition does not. So episodes
+are counted here too, which is exact if every one since `reset` is recorded. Where that is seen to
+fail, values are left out with a warning, rather than put in the wrong row.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxenvs.core.backend import SpilledInfo
+from jaxenvs.core.faults import Fault
+from jaxenvs.core.info import Info
+from jaxenvs.core.timestep import Transition
+from jaxenvs.core.vec_env import VecEnv
+
+from . import minari_values
+
+_Place = tuple[int, int]  # Episode and step.
+
+
+class _Track(NamedTuple):
+    """One env's progress."""
+
+    episode: int | None = -1  # None once steps have gone by unseen.
+    step: int = 0
+    waiting: tuple[SpilledInfo, ...] = ()
+
+
+class Match(NamedTuple):
+    """A chunk's spills as text `[T, N]`, and the matcher's state after it."""
+
+    resets: np.ndarray
+    steps: np.ndarray
+    warning: str
+    tracks: list[_Track]
+    seen: list[Any]
+
+
+class SpillMatcher:
+    """`match` changes nothing, so that a chunk can still be refused; `accept` moves on."""
+
+    def __init__(self, envs: VecEnv) -> None:
+        self._envs = envs
+        self._tracks = [_Track()] * envs.num_envs
+        self._seen: list[Any] = []
+
+    def accept(self, match: Match) -> None:
+        """Move past the chunk."""
+        self._tracks, self._seen = match.tracks, match.seen
+
+    def match(self, traj: Transition) -> Match:
+        """Find the spills of a chunk of NumPy arrays `[T, N]`."""
+        log: list[list[SpilledInfo]] = [[] for _ in self._tracks]
+        for spill in self._envs.spilled_infos():
+            log[spill.env].append(spill)
+        seen = [[spill[1:4] for spill in spills] for spills in log]
+        resets, steps = (np.full(traj.valid.shape, "", object) for _ in range(2))
+        counted = traj.valid | (traj.fault & int(Fault.RESTARTED) != 0)
+        tracks, lost = [], []
+        for env, track in enumerate(self._tracks):
+            known = _overlap(self._seen[env], seen[env]) if self._seen else 0
+            track = track._replace(waiting=(*track.waiting, *log[env][known:]))
+            if len(times := np.flatnonzero(counted[:, env])):
+                first, length = traj.first[times, env], traj.episode_length[times, env]
+                track, found, missed = self._advance(track, first, length, traj.valid[times, env])
+                lost += missed
+                for (row, is_reset), spills in found.items():
+                    values = [(_path(spill.key, traj.info), spill.value) for spill in spills]
+                    (resets if is_reset else steps)[times[row], env] = minari_values.dumps(values)
+            tracks.append(track)
+        warning = ""
+        if lost:
+            warning = (
+                f"{len(lost)} spilled info values, such as {lost[0].key!r} of env {lost[0].env}, "
+                "match no recorded step and were left out. Record every step from envs.reset on, "
+                "or give these keys columns with make_vec(..., info_spec=...)."
+            )
+        return Match(resets, steps, warning, tracks, seen)
+
+    def _advance(
+        self, track: _Track, first: np.ndarray, length: np.ndarray, valid: np.ndarray
+    ) -> tuple[_Track, dict[tuple[int, bool], list[SpilledInfo]], list[SpilledInfo]]:
+        """One env's next track, its spills by row and kind, and those that belong to no row."""
+        episode, runs = track.episode, _runs(track.waiting)
+        if episode == -1:
+            runs = runs[-1:]  # The others are from before the latest `reset`.
+        if first[0]:
+            if len(runs) > 1 and not any(spill.step for spill in runs[0]):
+                runs = runs[1:]  # An episode began, and `reset` came before its first step.
+            if runs and episode is not None and runs[0][0].episode <= episode:
+                episode = -1  # The numbers have gone back, so there was a `reset`.
+        elif valid[0]:
+            follows = episode != -1 and 0 < length[0] - track.step <= self._envs.action_repeat
+            episode = episode if follows else None
+        if episode is None:
+            return _Track(None), {}, [spill for run in runs for spill in run]
+
+        episodes = (episode + np.cumsum(first)).tolist()
+        rows = {(episodes[row], 0): (row, True) for row in np.flatnonzero(first).tolist()}
+        for row in np.flatnonzero(valid).tolist():
+            rows[episodes[row], int(length[row])] = row, False
+        end = episodes[-1], int(length[-1])
+        found: dict[tuple[int, bool], list[SpilledInfo]] = {}
+        lost, waiting = [], []
+        for spill in runs[0] if runs else ():
+            if _place(spill) in rows:
+                found.setdefault(rows[_place(spill)], []).append(spill)
+            elif _place(spill) > end:
+                waiting.append(spill)
+            elif self._envs.action_repeat == 1:  # Otherwise only the last inner step has an info.
+                lost.append(spill)
+        waiting += [spill for run in runs[1:] for spill in run]
+        return _Track(*end, tuple(waiting)), found, lost
+
+
+def _place(spill: SpilledInfo) -> _Place:
+    return spill.episode, spill.step
+
+
+def _overlap(old: list[Any], new: list[Any]) -> int:
+    """How many of a log's entries were in it before, given that the oldest may have gone."""
+    for dropped in range(len(old)):
+        if new and old[dropped] == new[0] and old[dropped:] == new[: len(old) - dropped]:
+            return len(old) - dropped
+    return 0
+
+
+def _runs(spills: tuple[SpilledInfo, ...]) -> list[list[SpilledInfo]]:
+    """One env's spills, divided where a `reset` made the numbers go back or come again."""
+    runs: list[list[SpilledInfo]] = []
+    labels: set[Any] = set()
+    for spill in spills:
+        if not runs or _place(spill) < _place(runs[-1][-1]) or spill[1:4] in labels:
+            runs.append([])
+            labels.clear()
+        runs[-1].append(spill)
+        labels.add(spill[1:4])
+    return runs
+
+
+def _path(key: str, info: Info) -> list[str]:
+    """A "/" joins nested keys, unless a column shows that it is part of one."""
+    head, _, rest = key.partition("/")
+    if key in info or not rest or (head in info and not isinstance(info[head], Info)):
+        return [key]
+    return [head, *_path(rest, info[head])] if head in info else key.split("/")

@@ -1,0 +1,66 @@
+"""What the adapters of other JAX suites share."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box
+
+from jaxenvs.core.env import Env
+from jaxenvs.core.errors import whole_number
+from jaxenvs.core.time_limit import TimeLimit
+
+NEVER = 2**31 - 1  # A time limit that no episode reaches.
+
+
+def limited(env: Env, limit: int | None) -> Env:
+    """`env` under the kind of limit that `max_episode_steps` can replace."""
+    return env if limit is None else TimeLimit(env, whole_number("The env's time limit", limit))
+
+
+def box(low: Any, high: Any, shape: Any, dtype: Any) -> Box:
+    """A `Box`, from bounds of any dtype that broadcast to `shape`. They may be infinite."""
+    dtype, shape = np.dtype(dtype), (shape,) if isinstance(shape, int) else tuple(shape)
+
+    def bound(value: Any) -> np.ndarray:
+        value = np.broadcast_to(np.asarray(value, np.float64), shape)
+        if dtype.kind == "b":
+            return np.clip(value, 0, 1).astype(dtype)
+        if dtype.kind in "iu":
+            limits = np.iinfo(dtype)
+            inside = np.where((value > limits.min) & (value < limits.max), value, 0).astype(dtype)
+            return np.select(
+                [value <= limits.min, value >= limits.max], [limits.min, limits.max], inside
+            )
+        with np.errstate(over="ignore"):
+            return value.astype(dtype)
+
+    return Box(bound(low), bound(high), shape, dtype.type)
+
+
+def layers(env: Any, link: str) -> list[Any]:
+    """A wrapped env's layers, outermost first. Each holds the next in the attribute `link`."""
+    found = [env]
+    while link in vars(found[-1]):
+        found.append(vars(found[-1])[link])
+    return found
+
+
+def relink(chain: list[Any], link: str, edit: Callable[[Any], None] | None = None) -> Any:
+    """Shallow copies of these layers, joined up, with `edit` applied to the innermost."""
+    env = copy.copy(chain[-1])
+    if edit is not None:
+        edit(env)
+    for layer in reversed(chain[:-1]):
+        inner, env = env, copy.copy(layer)
+        setattr(env, link, inner)
+    return env
+
+
+def is_instance(value: Any, package: str, *names: str) -> bool:
+    """Whether `value` is of one of a package's classes, without importing the package."""
+    return any(
+        kind.__name__ in names and kind.__module__.partition(".")[0] == package
+        for kind in type(value).__mro__
+    )

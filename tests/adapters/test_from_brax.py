@@ -1,0 +1,127 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from gymnasium.spaces import Box
+
+import jaxenvs
+from jaxenvs.adapters.from_brax import from_brax
+
+pytestmark = [
+    pytest.mark.suites,
+    pytest.mark.lax_promotion,
+    pytest.mark.filterwarnings("ignore:Brax System, piplines:UserWarning"),
+]
+KEY = jax.random.key(0)
+
+
+def create(name="inverted_pendulum", **options):
+    from brax import envs
+
+    return envs.create(name, backend="spring", **options)
+
+
+def load(name="CartpoleBalance", **overrides):
+    from mujoco_playground import registry
+
+    return registry.load(name, config_overrides={"impl": "jax", **overrides})
+
+
+def push(envs, steps):
+    def policy(key, ts):
+        return jnp.ones(envs.action_space.shape)
+
+    return jaxenvs.rollout(envs, policy, envs.reset(KEY), KEY, steps)[1]
+
+
+def assert_same_episode(env, original, steps):
+    """Gives the last time step. `original` has no wrappers."""
+    (state, ts), theirs = jax.jit(env.reset)(KEY), jax.jit(original.reset)(KEY)
+    step, their_step = jax.jit(env.step), jax.jit(original.step)
+    space = env.action_space
+    space.seed(0)
+    for _ in range(steps):
+        np.testing.assert_allclose(ts.obs, theirs.obs, atol=1e-4)
+        action = space.sample()
+        (state, ts), theirs = step(state, action), their_step(theirs, action)
+        assert float(ts.reward) == pytest.approx(float(theirs.reward), abs=1e-4)
+        assert ts.terminated == bool(theirs.done)
+        assert theirs.metrics
+        for name, value in theirs.metrics.items():
+            assert float(ts.info[name]) == pytest.approx(float(value), abs=1e-4)
+    return state, ts
+
+
+def test_a_brax_episode_equals_the_original():
+    original = create("reacher", episode_length=8)
+    env = from_brax(original)
+    assert env.observation_space == Box(-np.inf, np.inf, (11,), np.float32)
+    assert env.action_space == Box(-1, 1, (2,), np.float32)
+    _, ts = assert_same_episode(env, original.unwrapped, 8)
+    assert ts.truncated
+    assert not ts.terminated
+
+
+def test_a_fall_terminates_starts_are_fresh_and_the_limit_can_be_raised():
+    env = from_brax(create(episode_length=1, batch_size=5))
+    traj = push(jaxenvs.make_vec(env, 2, max_episode_steps=100), 20)
+    assert not traj.truncated.any()
+    assert (traj.terminated.sum(0) >= 2).all()
+    assert (abs(traj.next_obs[traj.terminated][:, 1]) > 0.2).all()
+    starts = traj.obs[traj.first]
+    assert len(np.unique(starts, axis=0)) == len(starts) > 4
+
+
+def test_the_model_can_be_traced():
+    env = from_brax(create())
+
+    @jax.jit
+    def speed(gain):
+        actuator = env.params.actuator.replace(gear=env.params.actuator.gear * gain)
+        changed = env.replace(params=env.params.replace(actuator=actuator))
+        return changed.step(changed.reset(KEY)[0], jnp.full(1, 0.3))[1].obs[2]
+
+    assert speed(2.0) > 1.5 * speed(1.0) > 0
+
+
+def test_other_wrappers_are_kept_and_the_original_is_unchanged():
+    from brax.envs import Wrapper
+
+    class Paid(Wrapper):
+        def step(self, state, action):
+            return self.env.step(state, action).replace(reward=jnp.float32(7))
+
+    from brax import envs
+
+    original = Paid(envs.create("fast", episode_length=2))
+    inner = original.env
+    traj = push(jaxenvs.make_vec(from_brax(original), 1), 4)
+    assert traj.reward.ravel().tolist() == [7] * 4
+    assert traj.truncated.ravel().tolist() == [False, True] * 2
+    assert original.env is inner
+
+
+def test_what_cannot_be_kept_is_refused():
+    with pytest.raises(jaxenvs.UsageError, match=r"make_vec\(\.\.\., action_repeat=2\)"):
+        from_brax(create(action_repeat=2))
+    with pytest.raises(jaxenvs.UsageError, match=r"brax\.envs\.create"):
+        from_brax("ant")
+
+
+def test_a_playground_episode_equals_the_original():
+    from mujoco_playground import wrapper
+
+    original = load(episode_length=5)
+    assert from_brax(original).max_episode_steps == 5
+    env = from_brax(wrapper.wrap_for_brax_training(original, episode_length=6))
+    state, ts = assert_same_episode(env, original, 6)
+    assert ts.truncated
+    assert "rng" not in ts.info
+    assert jaxenvs.rekey(state, KEY).inner.info["rng"] != state.inner.info["rng"]
+
+
+def test_a_playground_batch_resets_to_fresh_starts():
+    traj = push(jaxenvs.make_vec(from_brax(load(episode_length=2)), 2), 4)
+    assert traj.truncated[:, 0].tolist() == [False, True] * 2
+    assert len(np.unique(traj.obs[traj.first], axis=0)) == 4
+    assert traj.info.mask["reward/upright"].all()

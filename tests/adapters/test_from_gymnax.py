@@ -1,0 +1,166 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Discrete
+
+import jaxenvs
+from jaxenvs.adapters.from_gymnax import from_gymnax
+
+pytestmark = pytest.mark.lax_promotion
+KEY = jax.random.key(0)
+
+
+def make(name, **fields):
+    import gymnax
+
+    env, params = gymnax.make(name)
+    return env, params.replace(**fields)
+
+
+def run(envs, steps, action=None):
+    policy = jaxenvs.random_policy(envs)
+    if action is not None:
+        policy = lambda key, ts: jnp.full(envs.num_envs, action)  # noqa: E731
+    return jaxenvs.rollout(envs, policy, envs.reset(KEY), KEY, steps)[1]
+
+
+def assert_close(ours, theirs):
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-6), ours, theirs)
+
+
+@pytest.mark.parametrize("name", ["CartPole-v1", "Pendulum-v1", "Breakout-MinAtar"])
+def test_an_episode_equals_the_original(name):
+    original, params = make(name, max_steps_in_episode=25)
+    env = from_gymnax(original, params)
+    state, ts = env.reset(KEY)
+    obs, theirs = original.reset(KEY, params)
+    assert_close(ts.obs, obs)
+    step = jax.jit(env.step)
+    space = env.action_space
+    space.seed(0)
+    while not ts.done:
+        action = space.sample()
+        # These envs' steps draw nothing, so any key serves.
+        _, theirs, reward, terminated, truncated, info = original.step(KEY, theirs, action, params)
+        obs = info["final_observation"]
+        state, ts = step(state, action)
+        assert_close((ts.obs, ts.reward, ts.info["discount"]), (obs, reward, info["discount"]))
+        assert (ts.terminated, ts.truncated) == (terminated, truncated)
+    assert state.steps > 3
+
+
+def test_the_whole_catalogue_makes_a_batch():
+    import gymnax
+
+    for name in gymnax.registered_envs:
+        if "MNIST" not in name:  # It downloads its data.
+            env, params = make(name)
+            envs = jaxenvs.make_vec(from_gymnax(env, params), 2)
+            assert envs.single_observation_space.shape == env.observation_space(params).shape
+            assert envs.has_time_limit
+
+
+def test_spaces_are_gymnasiums_and_follow_the_params():
+    env = from_gymnax(*make("Pendulum-v1"))
+    assert env.action_space == Box(-2, 2, (1,), np.float32)
+    stronger = env.replace(params=env.params.replace(max_torque=3.0))
+    assert stronger.action_space == Box(-3, 3, (1,), np.float32)
+    assert from_gymnax(make("CartPole-v1")[0]).action_space == Discrete(2)
+
+
+def test_the_last_observation_is_kept_and_both_flags_can_hold():
+    env = from_gymnax(*make("CartPole-v1"))
+    traj = run(jaxenvs.make_vec(env, 1), 15, action=1)
+    end = int(traj.done.argmax())
+    assert traj.terminated[end, 0]
+    assert not traj.truncated.any()
+    assert abs(traj.next_obs[end, 0, 2]) > env.params.theta_threshold_radians
+    assert abs(traj.obs[end + 1, 0]).max() <= 0.05
+    both = run(jaxenvs.make_vec(env, 1, max_episode_steps=end + 1), 15, action=1)
+    assert both.terminated[end, 0]
+    assert both.truncated[end, 0]
+
+
+@pytest.mark.parametrize(
+    ("options", "length"),
+    [({}, 4), ({"max_episode_steps": 6}, 6), ({"params": {"max_steps_in_episode": 3}}, 3)],
+)
+def test_the_time_limit_truncates_and_can_be_replaced(options, length):
+    env = from_gymnax(*make("MountainCar-v0", max_steps_in_episode=4))
+    if "params" in options:
+        options = {"params": env.params.replace(**options["params"])}
+    traj = run(jaxenvs.make_vec(env, 1, **options), 12)
+    assert np.flatnonzero(traj.truncated).tolist() == list(range(length - 1, 12, length))
+    assert not traj.terminated.any()
+
+
+def test_params_can_be_traced():
+    original, params = make("CartPole-v1")
+
+    @jax.jit
+    def push(params):
+        traj = run(jaxenvs.make_vec(from_gymnax(original, params), 1), 3, action=1)
+        return traj.next_obs[0, 0, 1] - traj.obs[0, 0, 1], traj.truncated[:, 0]
+
+    weak, truncated = push(params.replace(force_mag=5.0, max_steps_in_episode=2))
+    strong, _ = push(params.replace(force_mag=10.0))
+    assert float(strong) == pytest.approx(2 * float(weak), rel=0.02)
+    assert truncated.tolist() == [False, True, False]
+
+
+def test_params_can_differ_for_each_env():
+    env = from_gymnax(*make("CartPole-v1"))
+    each = jax.vmap(lambda force: env.params.replace(force_mag=force))(jnp.array([5.0, 10.0]))
+    traj = run(jaxenvs.make_vec(env, 2, per_env={"params": each}), 1, action=1)
+    weak, strong = traj.next_obs[0, :, 1] - traj.obs[0, :, 1]
+    assert float(strong) == pytest.approx(2 * float(weak), rel=0.02)
+
+
+def test_rekey_changes_the_future():
+    env = from_gymnax(*make("GaussianBandit-misc"))
+    state, _ = env.reset(jax.random.PRNGKey(0))
+    step = jax.jit(env.step)
+    after, ts = step(state, 1)
+    assert step(state, 1)[1].reward == ts.reward
+    assert step(after, 1)[1].reward != ts.reward
+    assert step(jaxenvs.rekey(state, KEY), 1)[1].reward != ts.reward
+
+
+def test_a_wrapper_or_an_id_is_refused():
+    from gymnax.wrappers import FlattenObservationWrapper
+
+    with pytest.raises(jaxenvs.UsageError, match=r"FlattenObservationWrapper.*jaxenvs\.wrappers"):
+        from_gymnax(FlattenObservationWrapper(make("Breakout-MinAtar")[0]))
+    with pytest.raises(jaxenvs.UsageError, match=r"gymnax\.make"):
+        from_gymnax("CartPole-v1")
+
+
+@pytest.mark.suites
+def test_craftax_equals_the_original_and_tells_a_timeout_from_a_death():
+    from craftax.craftax_env import make_craftax_env_from_name
+
+    original = make_craftax_env_from_name("Craftax-Classic-Symbolic-v1", auto_reset=True)
+    params = original.default_params.replace(max_timesteps=12)
+    env = from_gymnax(original, params)
+    assert env.action_space == Discrete(17)
+    assert jaxenvs.make_vec(env, 256)._backend.reset_strategy == "gather"
+
+    state, ts = jax.jit(env.reset)(KEY)
+    obs, theirs = original.reset(KEY, params)
+    assert_close(ts.obs, obs)
+    step, their_step = jax.jit(env.step), jax.jit(original.step_env)
+    for index in range(12):
+        before, action = state, jnp.int32([5, 1, 5, 3, 2, 4][index % 6])
+        key = jax.random.split(state.inner.key)[1]
+        obs, theirs, reward, done, info = their_step(key, theirs, action, params)
+        state, ts = step(state, action)
+        assert_close((ts.obs, ts.reward, ts.info), (obs, reward, info))
+        assert ts.truncated == done == (index == 11)
+        assert not ts.terminated
+
+    world = before.inner.suite
+    dying = world.replace(player_health=world.player_health - 100)
+    _, ts = step(before.replace(inner=before.inner.replace(suite=dying)), action)
+    assert ts.terminated
+    assert ts.truncated

@@ -1,0 +1,112 @@
+import json
+import shutil
+from pathlib import Path
+
+import jax
+import minari
+import numpy as np
+import pytest
+from gymnasium.spaces import Discrete
+from minari.data_collector import EpisodeBuffer
+
+import jaxenvs
+from jaxenvs.adapters import MinariWriter, from_minari
+from jaxenvs.adapters.from_minari import read_info_columns, read_info_dicts
+from jaxenvs.her import Buffer
+from tests.adapters.minari_fakes import infos
+
+ID = "tests/set-v0"
+KEY = jax.random.key(0)
+FIXTURES = Path(__file__).parents[1] / "fixtures" / "dataset"
+
+
+@pytest.fixture(autouse=True)
+def root(tmp_path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    return tmp_path
+
+
+def test_a_recording_loads_as_it_ran_and_fills_a_her_buffer():
+    envs = jaxenvs.make_vec("BitFlip-v0", 1, max_episode_steps=3)
+    _, traj = jaxenvs.rollout(envs, jaxenvs.random_policy(envs), envs.reset(KEY), KEY, 9)
+    with MinariWriter(ID, envs) as writer:
+        writer.add(traj)
+    loaded = from_minari(ID)
+    jax.tree.map(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), loaded, traj)
+
+    buffer = Buffer(envs, capacity=16, strategy="final", relabel_ratio=1.0)
+    batch = buffer.sample(buffer.add(buffer.init(), loaded), KEY, 16)
+    assert batch.valid.all()
+    finals = np.asarray(traj.next_obs["achieved_goal"])[np.asarray(traj.done)].tolist()
+    assert all(goal in finals for goal in batch.obs["desired_goal"].tolist())
+
+
+@pytest.mark.parametrize("data_format", ["hdf5", "arrow"])
+def test_the_first_format_version_still_opens(root, data_format):
+    shutil.copytree(FIXTURES, root, dirs_exist_ok=True)
+    dataset = minari.load_dataset(f"chatty-{data_format}-v0")
+    assert dataset.storage.metadata["jaxenvs"]["format_version"] == 1
+    found = [read_info_dicts(episode, allow_pickle=True) for episode in dataset]
+    np.testing.assert_equal(found, [infos(0), infos(1)[:2]])
+    assert read_info_columns(dataset[0]).mask["b"].tolist() == [False, True, False, False]
+    loaded = from_minari(dataset)
+    assert loaded.next_obs.ravel().tolist() == [1, 2, 3, 1]
+    assert loaded.reset_info["a"].ravel().tolist() == [1, 0, 0, 1]
+    assert loaded.truncated.ravel().tolist() == [False, False, False, True]
+
+
+def test_a_later_format_version_is_refused(root):
+    shutil.copytree(FIXTURES, root, dirs_exist_ok=True)
+    path = root / "chatty-hdf5-v0" / "data" / "metadata.json"
+    metadata = json.loads(path.read_text())
+    metadata["jaxenvs"]["format_version"] += 1
+    path.write_text(json.dumps(metadata))
+    with pytest.raises(jaxenvs.UsageError, match="Upgrade jaxenvs"):
+        from_minari("chatty-hdf5-v0")
+    with pytest.raises(jaxenvs.UsageError, match="Did you mean 'chatty-hdf5-v0'"):
+        from_minari("chaty-hdf5-v0")
+
+
+def foreign(data_format, infos, observations=(0, 1, 2)):
+    episode = EpisodeBuffer(
+        observations=list(observations),
+        actions=[1, 0],
+        rewards=[0.5, 1.0],
+        terminations=[False, True],
+        truncations=[False, False],
+        infos=infos,
+    )
+    with pytest.warns(UserWarning, match="None"):
+        return minari.create_dataset_from_buffers(
+            ID,
+            [episode, episode],
+            observation_space=Discrete(3),
+            action_space=Discrete(2),
+            data_format=data_format,
+        )
+
+
+@pytest.mark.parametrize("data_format", ["hdf5", "arrow"])
+def test_a_dataset_from_another_collector_loads(data_format):
+    dataset = foreign(data_format, {"x": [0.5, 1.5, 2.5], "d": {"s": ["a", "b", "c"]}})
+    loaded = from_minari(dataset)
+    assert loaded.first.ravel().tolist() == [True, False] * 2
+    assert loaded.episode_return.ravel().tolist() == [0.5, 1.5] * 2
+    assert loaded.info.to_list()[1] == [{"x": 2.5, "d": {"s": "c"}}]
+    assert loaded.reset_info.to_list()[2:] == [[{"x": 0.5, "d": {"s": "a"}}], [{}]]
+
+
+def test_infos_with_no_reset_row_line_up_with_their_steps():
+    assert read_info_dicts(foreign("hdf5", {"x": [1, 2]})[0]) == [{}, {"x": 1}, {"x": 2}]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"infos": {"big": [0, 1, 2**40]}}, "'big' does not fit int32"),
+        ({"infos": None, "observations": [0, 1]}, "not 3 observations"),
+    ],
+)
+def test_what_would_load_wrongly_is_refused(options, message):
+    with pytest.raises(jaxenvs.UsageError, match=message):
+        from_minari(foreign("hdf5", **options))

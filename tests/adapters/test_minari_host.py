@@ -1,0 +1,103 @@
+import gymnasium
+import jax
+import minari
+import numpy as np
+import pytest
+
+import jaxenvs
+from jaxenvs.adapters import MinariWriter
+from jaxenvs.adapters.from_minari import read_info_columns, read_info_dicts
+from tests.adapters.minari_fakes import PROBED, Chatty, infos
+
+pytestmark = pytest.mark.filterwarnings("ignore:The info .* does not fit:jaxenvs.EnvWarning")
+ID = "tests/set-v0"
+KEY = jax.random.key(0)
+both_formats = pytest.mark.parametrize("data_format", ["hdf5", "arrow"])
+
+
+@pytest.fixture(autouse=True)
+def _root(tmp_path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+
+
+def chunks(envs, steps, count):
+    start = envs.reset(KEY)
+    for _ in range(count):
+        start, traj = jaxenvs.rollout(envs, jaxenvs.random_policy(envs), start, KEY, steps)
+        yield traj
+
+
+def record(envs, trajs, **options):
+    with MinariWriter(ID, envs, **options) as writer:
+        for traj in trajs:
+            writer.add(traj)
+    return minari.load_dataset(ID)
+
+
+@pytest.fixture(scope="module")
+def chatty():
+    with jaxenvs.make_vec(Chatty, 1, workers=0, probe_steps=0, info_spec=PROBED) as envs:
+        yield envs
+
+
+def assert_infos_follow_on(dataset):
+    """`Chatty` counts its episodes on through every reset, so each one's infos are its own."""
+    found = [read_info_dicts(episode, allow_pickle=True) for episode in dataset]
+    start = found[0][0]["seed"] - 2**40
+    np.testing.assert_equal(found, [infos(start + index) for index in range(len(found))])
+
+
+@both_formats
+@pytest.mark.parametrize("collect", [iter, list])
+def test_differing_and_spilled_infos_reload(chatty, data_format, collect):
+    dataset = record(chatty, collect(chunks(chatty, 2, 3)), data_format=data_format)
+    assert len(dataset) == 2
+    assert_infos_follow_on(dataset)
+    columns = read_info_columns(dataset[0])
+    masks = ["".join("FT"[int(x)] for x in columns.mask[key]) for key in ("a", "b", "c", "new")]
+    assert masks == ["TTFF", "FTFF", "FFTF", "FFFT"]
+    assert columns["path"].shape == (4, 4)
+    with pytest.warns(jaxenvs.EnvWarning, match="allow_pickle=True"):
+        assert read_info_dicts(dataset[0])[3]["third"] == "Fraction(1, 3)"
+
+
+def test_spills_are_placed_after_a_second_reset(chatty):
+    dataset = record(chatty, (traj for _ in range(2) for traj in chunks(chatty, 2, 3)))
+    found = [read_info_dicts(episode, allow_pickle=True) for episode in dataset]
+    start = found[0][3]["new"]
+    np.testing.assert_equal(found, [infos(start + index) for index in (0, 1, 3, 4)])
+
+
+def test_spills_that_cannot_be_placed_are_left_out_with_a_warning(chatty):
+    with pytest.warns(jaxenvs.EnvWarning, match="match no recorded step"):
+        dataset = record(chatty, list(chunks(chatty, 2, 3))[2:])
+    assert ":spilled" not in dataset[0].infos
+
+
+def test_hopper_with_episode_statistics():
+    def make():
+        env = gymnasium.make("Hopper-v5", max_episode_steps=5)
+        return gymnasium.wrappers.RecordEpisodeStatistics(env)
+
+    with jaxenvs.make_vec(make, 1, workers=0) as envs:
+        (traj,) = chunks(envs, 7, 1)
+        for data_format in ("hdf5", "arrow"):
+            whole, tail = record(envs, [traj], data_format=data_format, overwrite=True)
+            assert (len(whole), len(tail)) == (5, 2)
+            assert envs.single_observation_space.contains(whole.observations[-1])
+            assert whole.infos["_x_position"].tolist() == [True] * 6
+            assert whole.infos["_x_velocity"].tolist() == [False] + [True] * 5
+            dicts = read_info_dicts(whole)
+            assert dicts[0] == traj.reset_info.to_list()[0][0]
+            assert dicts[1:] == [row[0] for row in traj.info.to_list()[:5]]
+            assert dicts[-1]["episode"]["l"] == 5
+
+
+def test_atari_frames_reload_and_the_env_is_recovered():
+    with jaxenvs.make_vec("ALE/Breakout-v5", 1, stack_num=2) as envs:
+        (traj,) = chunks(envs, 3, 1)
+        dataset = record(envs, [traj])
+    np.testing.assert_array_equal(dataset[0].observations[1:], traj.next_obs[:, 0], strict=True)
+    assert dataset[0].infos["lives"].tolist() == [5] * 4
+    with dataset.recover_environment() as env:
+        assert env.reset(seed=0)[0].shape == env.step(0)[0].shape == (2, 84, 84)
