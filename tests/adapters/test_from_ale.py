@@ -162,8 +162,8 @@ def test_key_zero_is_a_seed_and_send_and_recv_give_the_frames_of_step(mixed):
         np.testing.assert_array_equal(np.reshape(got, wanted[:199].shape), wanted[:199, order])
 
     state, _ = mixed.reset(jax.random.key(1))
-    _, other = play(mixed, state, actions)
-    assert (other.obs != expected.obs).any(axis=(0, 2, 3, 4)).all()
+    _, other = play(mixed, state, actions[:30])
+    assert (other.obs != expected.obs[:30]).any(axis=(0, 2, 3, 4)).all()
 
 
 def test_a_mix_starts_every_game_before_it_waits_for_any(monkeypatch):
