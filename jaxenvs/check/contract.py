@@ -81,7 +81,7 @@ def _check_call(
         with problems.catching(where):
             signature.conform_scalar(ts, field, where)
             dtype = jnp.result_type(getattr(ts, field))
-            if field != "reward" and dtype != bool:
+            if field != "reward" and dtype != jnp.bool_:
                 problems.append(f"In {where}, {field} is {dtype}. Make it a bool, by a comparison.")
     with problems.catching(where):
         signature.conform_info(ts.info, where)

@@ -88,7 +88,7 @@ def evaluate(
     if trees.is_traced((run, policy)):
         if video is not None:
             raise UsageError("evaluate cannot film under a transformation. Call it directly.")
-        return finish(compiled(policy, run, None, plan=plan)[0], plan=plan)[0]
+        return finish(compiled(policy, run, None, plan=plan)[0], plan=plan)
 
     film = _Film(envs, plan, run, enabled=video is not None)
     with tqdm(total=plan.episodes, unit="episode", desc="evaluate", disable=not progress) as bar:
@@ -103,10 +103,10 @@ def evaluate(
             # Processes that share a mesh must agree on the steps, so they cannot go by the clock.
             elif envs.mesh is not None or time.perf_counter() - started < _SECONDS_BETWEEN_UPDATES:
                 steps = min(2 * steps, 2**12)
-    result, flags = finish(run, plan=plan)
+    result = finish(run, plan=plan)
     if video is not None:
         result = result.replace(video=save_video(film.frames, video))
-    faults.raise_any(flags, repr(envs), ignore=faults.Fault.RESTARTED, result=result)
+    faults.raise_any(result.fault, repr(envs), ignore=faults.Fault.RESTARTED, result=result)
     return result
 
 
@@ -178,13 +178,13 @@ def _advance(
     return run, run.finished.sum()
 
 
-def _finish(envs: VecEnv, run: _Run, plan: _Plan) -> tuple[Evaluation, jax.Array]:
+def _finish(envs: VecEnv, run: _Run, plan: _Plan) -> Evaluation:
     quota = quotas(envs.task_ids, plan.episodes)
     env_ids, slots = np.nonzero(np.arange(quota.max()) < quota[:, None])
     records, flags = placement.replicate((run.records, run.faults), envs.mesh)
     returns, lengths, cut = (rows[env_ids, slots] for rows in records)
     task_ids = jnp.asarray(envs.task_ids[env_ids])
-    return Evaluation(returns, lengths, task_ids, cut, envs.task_names), flags
+    return Evaluation(returns, lengths, task_ids, cut, flags, envs.task_names)
 
 
 class _Film:

@@ -17,6 +17,7 @@ class Evaluation(struct.PyTreeNode):
         lengths: its inner steps.
         task_ids: its task's position in `task_names`.
         cut: whether `max_steps` ended it.
+        fault: the `Fault` flags of the whole run, for each env and not each episode.
         task_names: the name of each of the batch's entries.
         video: the saved video, which shows inline in a notebook, or None.
     """
@@ -25,6 +26,7 @@ class Evaluation(struct.PyTreeNode):
     lengths: jax.Array
     task_ids: jax.Array
     cut: jax.Array
+    fault: jax.Array
     task_names: tuple[str, ...] = struct.field(pytree_node=False)
     video: Any = struct.field(pytree_node=False, default=None)
 

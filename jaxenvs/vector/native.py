@@ -43,7 +43,7 @@ class NativeState(struct.PyTreeNode):
     origin: Origin
     slots: Slot
     next_episode: jax.Array
-    kept: PyTree  # The reset strategy's.
+    spare: resets.Spare | None
 
 
 class NativeBackend(Backend):
@@ -113,14 +113,16 @@ class NativeBackend(Backend):
         if reset_strategy not in choices:
             hint = suggest(str(reset_strategy), choices)
             raise UsageError(f"reset_strategy is {reset_strategy!r}, not one of {choices}.{hint}")
+        size = sum(leaf.size for leaf in jax.tree.leaves(first))
         if reset_strategy == "auto":
-            size = sum(leaf.size for leaf in jax.tree.leaves(first))
             cost = resets.traced_cost(traced.jaxpr)
             reset_strategy = resets.choose(cost, size, jax.default_backend())
+        self._keeps_spare = resets.keeps_spare(reset_strategy, size)
+        if reset_strategy == "prefetch" and trees.is_traced(traced.consts):
+            # A start kept from an earlier call could be out of date, and cut off from gradients.
+            reset_strategy = "select"
         self.reset_strategy = reset_strategy
-        bypass = reset_strategy == "prefetch" and trees.is_traced(traced.consts)
-        strategy = resets.BypassedPrefetch if bypass else resets.STRATEGIES[reset_strategy]
-        self._resets = strategy(self._start)
+        self._resets = resets.STRATEGIES[reset_strategy](self._start)
 
     def _with(self, fields: dict[str, PyTree]) -> Env:
         return self.env.replace(**fields) if fields else self.env
@@ -166,16 +168,17 @@ class NativeBackend(Backend):
         origin = Origin((seeds[:, 0], seeds[:, 1]), constants)
         episode = jnp.zeros(len(seeds), jnp.uint32)
         slots = self._start(origin, episode)
-        state = NativeState(origin, slots, episode + 1, self._resets.init(slots, episode))
+        spare = resets.Spare(slots, episode) if self._keeps_spare else None
+        state = NativeState(origin, slots, episode + 1, spare)
         return state, self._view(state)
 
     def reset_where(self, state: NativeState, mask: jax.Array) -> tuple[NativeState, View]:
         if len(mask):
-            kept, slots = self._resets.restart(
-                state.kept, state.slots, mask, state.origin, state.next_episode
+            spare, slots = self._resets.restart(
+                state.spare, state.slots, mask, state.origin, state.next_episode
             )
             next_episode = state.next_episode + mask.astype(jnp.uint32)
-            state = NativeState(state.origin, slots, next_episode, kept)
+            state = NativeState(state.origin, slots, next_episode, spare)
         return state, self._view(state)
 
     def step(self, state: NativeState, command: Command) -> tuple[NativeState, Outcome]:

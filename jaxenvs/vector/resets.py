@@ -40,10 +40,6 @@ class Select:
     def __init__(self, start: Start) -> None:
         self._start = start
 
-    def init(self, slots: PyTree, episode: jax.Array) -> PyTree:
-        """What the strategy keeps in the batch's state."""
-        return None
-
     def restart(
         self, kept: PyTree, slots: PyTree, mask: jax.Array, origin: PyTree, episode: jax.Array
     ) -> tuple[PyTree, PyTree]:
@@ -61,9 +57,6 @@ class Spare(struct.PyTreeNode):
 class Prefetch(Select):
     """Best for cheap random resets on CPU: most steps touch no key."""
 
-    def init(self, slots: PyTree, episode: jax.Array) -> Spare:
-        return Spare(slots, episode)
-
     def restart(
         self, kept: Spare, slots: PyTree, mask: jax.Array, origin: PyTree, episode: jax.Array
     ) -> tuple[Spare, PyTree]:
@@ -72,16 +65,6 @@ class Prefetch(Select):
 
         kept = lax.cond(_any(mask & (kept.episode != episode)), refill, lambda: kept)
         return kept, trees.where(mask, kept.slots, slots)
-
-
-class BypassedPrefetch(Prefetch):
-    """`Prefetch`'s state with `Select`'s method, for a reset that reads traced values.
-
-    Those may differ from one call to the next, and a start kept from an earlier call would be
-    out of date, and cut off from gradients.
-    """
-
-    restart = Select.restart
 
 
 class Gather(Select):
@@ -139,7 +122,7 @@ STRATEGIES: dict[str, type[Select]] = {"select": Select, "prefetch": Prefetch, "
 _RANDOM_WORD = 100
 _TRIVIAL = 50
 _COSTLY = 5_000
-_LARGE_STATE = 256
+_LARGE_STATE = 256  # Part of the checkpoint format: see `keeps_spare`.
 
 
 def choose(reset_cost: float, state_size: int, platform: str) -> str:
@@ -150,6 +133,14 @@ def choose(reset_cost: float, state_size: int, platform: str) -> str:
     if reset_cost > _COSTLY or state_size > _LARGE_STATE:
         return "gather"
     return "select" if reset_cost <= _TRIVIAL else "prefetch"
+
+
+def keeps_spare(strategy: str, state_size: int) -> bool:
+    """Whether a batch's state has a `Spare`.
+
+    A small one always does, so that its checkpoints open whatever is chosen on another device.
+    """
+    return strategy == "prefetch" or state_size <= _LARGE_STATE
 
 
 def traced_cost(jaxpr: Any) -> float:

@@ -37,11 +37,9 @@ def counters(request):
 
 def history(env, mode):
     """Every result of a run with endings, resets of some envs, and a reset of all."""
-    env = vector.RecordEpisodeStatistics(env)
     results = [env.reset(seed=0)]
     for call in range(16):
         *values, info = env.step(np.array([call % 2, 1]))
-        info.get("episode", {}).pop("t", None)
         results.append((*values, info))
         done = values[2] | values[3]
         if call == 9:
@@ -70,14 +68,21 @@ def threes():
     return jaxenvs.make_vec(Counter(3), 2)
 
 
-def test_filler_steps_are_not_counted(threes):
-    env = vector.RecordEpisodeStatistics(to_gymnasium_vector(threes))
+@pytest.mark.parametrize(
+    ("mode", "calls"),
+    [(NEXT_STEP, [3, 7, 11]), (SAME_STEP, [3, 6, 9, 12]), (DISABLED, [3, 6, 9, 12])],
+)
+def test_filler_steps_are_not_counted(threes, mode, calls):
+    env = vector.RecordEpisodeStatistics(to_gymnasium_vector(threes, mode))
     env.reset(seed=0)
-    infos = [env.step(PUSH)[4] for _ in range(12)]
-    ends = {
-        call: info["episode"]["l"][0] for call, info in enumerate(infos, 1) if "episode" in info
-    }
-    assert ends == {3: 3, 7: 3, 11: 3}
+    ends = {}
+    for call in range(1, 13):
+        _, _, done, _, info = env.step(PUSH)
+        if "episode" in info:
+            ends[call] = info["episode"]["l"].tolist(), info["episode"]["r"].tolist()
+            if mode == DISABLED:
+                env.reset(options={"reset_mask": done})
+    assert ends == dict.fromkeys(calls, ([3, 3], [3, 3]))
 
 
 def test_a_manual_reset_cancels_the_pending_one(counters):

@@ -52,7 +52,7 @@ def test_a_recurrent_policy_sees_every_start():
 
     def policy(key, ts, age):  # Acts only on an episode's second step.
         age = jnp.where(ts.first, 0, age + 1)
-        return (age == 1).astype(int), age, "unused" and age
+        return (age == 1).astype(int), age, {"unused": age}
 
     envs = make_vec(PaysTheAction(9), 2)
     carry = jnp.zeros(2, int)
@@ -75,6 +75,8 @@ def test_a_broken_policy_does_not_score():
     with pytest.raises(jaxenvs.FaultError) as caught:
         evaluate(envs, lambda key, ts: jnp.full(2, 7), KEY, 2)
     assert caught.value.result.returns.max() < 20
+    jitted = jax.jit(lambda key: evaluate(envs, lambda key, ts: jnp.array([0, 7]), key, 2))
+    assert jitted(KEY).fault.tolist() == [0, jaxenvs.Fault.INVALID_ACTION]
     with pytest.raises(jaxenvs.Error, match="float32"):
         evaluate(envs, lambda key, ts: jnp.full(2, jnp.nan), KEY, 2)
 

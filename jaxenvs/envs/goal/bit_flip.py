@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium.spaces import Dict, Discrete, MultiBinary
 
-from jaxenvs.core import threefry
 from jaxenvs.core.canvas import BLUE, GREEN, MIST, RED, Canvas
 from jaxenvs.core.env import Env, check_field_names, static
 from jaxenvs.core.errors import whole_number
@@ -54,7 +53,7 @@ class BitFlip(GoalEnv):
         return jnp.all(achieved_goal == desired_goal)
 
     def reset(self, key: jax.Array) -> tuple[BitFlipState, TimeStep]:
-        words = threefry.bits(key, (self.n_bits,))
+        words = jax.random.bits(key, (self.n_bits,), jnp.uint32)
         bits, differs = (words & np.uint32(1)) > 0, (words & np.uint32(2)) > 0
         # If no bit differs, a random one must.
         differs |= ~differs.any() & (jnp.arange(self.n_bits) == jnp.argmax(words))

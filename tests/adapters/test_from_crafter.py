@@ -1,0 +1,103 @@
+"""Crafter, on the real package. Worlds are small where size does not matter: they are slow."""
+
+import functools
+import sys
+
+import crafter
+import gymnasium
+import jax
+import numpy as np
+import pytest
+
+import jaxenvs
+from jaxenvs.adapters.from_crafter import make_crafter
+from tests.host_fakes import Dreamer
+
+KEY = functools.partial(jax.random.key, 0)
+SMALL = {"area": (16, 16)}
+
+
+def idle(envs, steps, start=None):
+    noop = np.zeros(envs.num_envs, np.int32)
+    _, traj = jaxenvs.rollout(envs, lambda key, ts: noop, start or envs.reset(KEY()), KEY(), steps)
+    return jax.tree.map(np.asarray, traj)
+
+
+def test_death_terminates_and_the_limit_truncates():
+    options = {"workers": 0, "probe_steps": 1, "size": (18, 27), **SMALL}
+    with jaxenvs.make_vec(["Crafter-v1"] * 2, env_kwargs=[{}, {"length": 30}], **options) as envs:
+        traj = idle(envs, 400)
+    assert envs.single_action_space == gymnasium.spaces.Discrete(17)
+    assert traj.obs.shape == (400, 2, 27, 18, 3)
+    np.testing.assert_array_equal(traj.terminated, traj.info["inventory"]["health"] == 0)
+    assert traj.terminated[:, 0].any()
+    assert not traj.truncated[:, 0].any()
+    np.testing.assert_array_equal(traj.truncated[:, 1], traj.episode_length[:, 1] == 30)
+    assert traj.truncated[:, 1].any()
+    assert not envs.spilled_infos()
+
+
+def test_the_key_seeds_it_by_id_or_from_a_bare_factory():
+    entries = ["Crafter-v1", crafter.Env]
+    runs = []
+    for entry, workers in zip(entries, (1, 0), strict=True):
+        with jaxenvs.make_vec(entry, 2, workers=workers, probe_steps=1, length=3, **SMALL) as envs:
+            runs.append(idle(envs, 4))
+    np.testing.assert_equal(jax.tree.leaves(runs[0]), jax.tree.leaves(runs[1]))
+    assert runs[0].truncated[2].all()
+    worlds = runs[0].info["semantic"][runs[0].first]
+    assert len(np.unique(worlds, axis=0)) == 4
+
+
+def test_a_seed_repeats_through_despawns_and_renders_at_night():
+    def run(renders):
+        env = make_crafter(area=(36, 36), size=(18, 18))
+        env.reset(seed=3)
+        frames = []
+        for _ in range(250):
+            obs, *_, info = env.step(0)
+            frames.append((obs, info["semantic"]))
+            if renders:
+                env.render()
+        return frames
+
+    np.testing.assert_equal(run(renders=False), run(renders=True))
+
+
+@pytest.mark.parametrize("declares_reward", [True, False])
+def test_dreamer_keys_that_only_some_calls_return(declares_reward):
+    def factory():
+        return Dreamer(make_crafter(length=4, **SMALL), declares_reward)
+
+    with jaxenvs.make_vec(factory, 4, workers=2 * declares_reward, probe_steps=4) as envs:
+        state, _ = envs.reset(KEY())
+        start = envs.step(state, np.zeros(4, int), active=np.arange(4) == 1)  # Env 1 ends early.
+        traj = idle(envs, 5, start)
+    assert traj.first[3].tolist() == [False, True, False, False]
+    with pytest.raises(KeyError, match="log_reward"):
+        one, other = factory(), factory()
+        one.reset(seed=0)
+        by_hand = [one.step(0)[0], other.reset(seed=0)[0]]
+        _ = {key: np.stack([obs[key] for obs in by_hand]) for key in by_hand[0]}
+
+    assert traj.obs["image"].shape == (5, 4, 64, 64, 3)
+    assert traj.obs_mask["image"].all()
+    np.testing.assert_array_equal(traj.info.mask["log_achievement_wake_up"], traj.truncated)
+    if declares_reward:
+        np.testing.assert_array_equal(traj.obs_mask["log_reward"], ~traj.first)
+        np.testing.assert_array_equal(traj.next_obs["log_reward"], traj.reward)
+    else:
+        assert traj.info.mask["log_reward"].all()
+        assert not traj.reset_info.mask["log_reward"].any()
+    assert not envs.spilled_infos()
+
+
+def test_bad_input(monkeypatch):
+    with pytest.raises(jaxenvs.UsageError, match="seeded from the key"):
+        jaxenvs.make_vec("Crafter-v1", seed=1)
+    with pytest.raises(jaxenvs.UsageError, match=r"(?s)keywords.*aera"):
+        jaxenvs.make_vec("Crafter-v1", aera=1)
+    monkeypatch.setitem(sys.modules, "crafter", None)
+    for make in (lambda: jaxenvs.make_vec("Crafter-v1"), make_crafter):
+        with pytest.raises(jaxenvs.MissingExtraError, match=r"jaxenvs\[crafter\]"):
+            make()

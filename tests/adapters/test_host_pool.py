@@ -1,0 +1,268 @@
+"""The worker pool: the same results however envs are spread, failures, `take` and shutdown."""
+
+import functools
+import gc
+import os
+import threading
+import time
+
+import chex
+import jax
+import numpy as np
+import psutil
+import pytest
+
+import jaxenvs
+from jaxenvs.adapters.host import survey
+from tests.host_fakes import FRAGILE, Fragile, GymCounter, Walk
+
+KEY = functools.partial(jax.random.key, 0)
+FINE = np.zeros(4, np.int32)
+CallbackError = jax.errors.JaxRuntimeError
+
+
+def doing(action, env):
+    return np.where(np.arange(4) == env, action, FINE).astype(np.int32)
+
+
+def pids(ts):
+    return ts.reset_info["pid"].tolist()
+
+
+def shared_files():
+    maps = psutil.Process().memory_maps(grouped=False)
+    links = [os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")]
+    return sum("memfd:jaxenvs" in path for path in [*links, *(one.path for one in maps)])
+
+
+@pytest.fixture(scope="module")
+def fragile():
+    with jaxenvs.make_vec(Fragile, 4, workers=2, timeout=4, **FRAGILE) as envs:
+        yield envs
+
+
+@pytest.fixture(scope="module")
+def restarting():
+    with jaxenvs.make_vec(Fragile, 4, workers=2, timeout=4, on_error="restart", **FRAGILE) as envs:
+        yield envs
+
+
+def test_an_envs_stream_depends_on_the_key_and_its_index_alone():
+    def run(num_envs, workers, key):
+        with jaxenvs.make_vec(Walk, num_envs, workers=workers) as envs:
+            policy = lambda key, ts: np.ones(num_envs, np.int32)  # noqa: E731
+            traj = jaxenvs.rollout(envs, policy, envs.reset(key), key, 20)[1]
+            chex.assert_trees_all_equal(envs.reset(key)[1].obs, traj.obs[0])
+        return jax.tree.map(lambda leaf: np.asarray(leaf)[:, :3], traj)
+
+    alone = run(3, 0, KEY())
+    chex.assert_trees_all_equal(alone, run(5, 2, KEY()))
+    starts = alone.obs[alone.first]
+    assert len(np.unique(starts[:, 0])) == len(starts) > 10
+
+
+def test_workers_hold_several_envs_and_no_jax(fragile):
+    _, ts = fragile.reset(KEY())
+    first, _, second, _ = pids(ts)
+    assert pids(ts) == [first, first, second, second]
+    assert len({first, second, os.getpid()}) == 3
+    assert ts.reset_info.mask["jax"].all()
+    assert not ts.reset_info["jax"].any()
+
+
+@pytest.mark.parametrize(
+    ("action", "message"),
+    [
+        (Fragile.RAISE, r"(?s)env 3 of Fragile failed.*host_fakes.py.*ValueError: the fragile"),
+        (Fragile.EXIT, r"env 3 of Fragile died with exit code 7. It also ran env 2"),
+        (Fragile.HANG, r"env 3 of Fragile hung past timeout=4 seconds"),
+    ],
+)
+def test_a_failure_names_the_env_and_reset_recovers(fragile, action, message):
+    state, before = fragile.reset(KEY())
+    with pytest.raises(CallbackError, match=message):
+        jax.block_until_ready(fragile.step(state, doing(action, 3)))
+    state, after = fragile.reset(KEY())
+    chex.assert_trees_all_equal(before.reset_info["draw"], after.reset_info["draw"])
+    assert pids(after)[0] == pids(before)[0]
+    assert fragile.step(state, FINE)[1].obs.tolist() == [1, 1, 1, 1]
+
+
+def test_reset_discards_steps_in_flight_even_a_hung_one(fragile):
+    state, _ = fragile.reset(KEY())
+    jax.block_until_ready(fragile.send(state, doing(Fragile.HANG, 0), np.arange(4)))
+    state, _ = fragile.reset(KEY())
+    assert fragile.step(state, FINE)[1].obs.tolist() == [1, 1, 1, 1]
+
+
+def test_recv_does_not_wait_for_other_workers(fragile):
+    state, _ = fragile.reset(KEY())
+    state = fragile.send(state, doing(Fragile.EXIT, 3), np.arange(4))
+    state, ts, ids = fragile.recv(state, 2)
+    assert (ids.tolist(), ts.obs.tolist()) == ([0, 1], [1, 1])
+    with pytest.raises(CallbackError, match="exit code 7"):
+        jax.block_until_ready(fragile.recv(state, 2))
+
+
+@pytest.mark.parametrize(
+    ("action", "lost", "cause"),
+    [
+        (Fragile.RAISE, [0, 1, 0, 0], "(?s)Restarted env 1, .*the fragile env broke"),
+        (Fragile.EXIT, [1, 1, 0, 0], "Restarted envs 0, 1, .*exit code 7"),
+        (Fragile.HANG, [1, 1, 0, 0], "Restarted envs 0, 1, .*hung"),
+    ],
+)
+def test_a_restart_replaces_only_what_was_lost(restarting, action, lost, cause):
+    envs, lost = restarting, np.array(lost, bool)
+    state, start = envs.reset(KEY())
+    state, _ = envs.step(state, FINE)
+    with pytest.warns(jaxenvs.EnvWarning, match=cause):
+        state, ts = jax.block_until_ready(envs.step(state, doing(action, 1)))
+    np.testing.assert_array_equal(ts.fault, lost * jaxenvs.Fault.RESTARTED)
+    np.testing.assert_array_equal([ts.first, ~ts.valid], [lost, lost])
+    np.testing.assert_array_equal([ts.obs, ts.episode_length], [2 * ~lost] * 2)
+    assert ts.reset_info["draw"][1] not in (0, start.reset_info["draw"][1])
+    _, ts = envs.step(state, FINE)
+    np.testing.assert_array_equal(ts.obs, 1 + 2 * ~lost)
+    assert not ts.fault.any()
+
+
+def test_an_idle_env_learns_of_its_restart_at_its_next_recv(restarting):
+    state, _ = restarting.reset(KEY())
+    with pytest.warns(jaxenvs.EnvWarning, match="Restarted envs 0, 1"):
+        state, ts, _ = jax.block_until_ready(
+            restarting.recv(restarting.send(state, [Fragile.EXIT], [0]), 1)
+        )
+    for expected in ([0, True, False], [1, False, True]):
+        state, ts, _ = restarting.recv(restarting.send(state, [0], [1]), 1)
+        assert [ts.obs[0], ts.first[0], ts.valid[0]] == expected
+
+
+def test_restarts_that_keep_failing_stop_the_run():
+    class Doomed(Fragile):
+        is_broken = False
+
+        def reset(self, **arguments):
+            assert not Doomed.is_broken, "no way back"
+            return super().reset(**arguments)
+
+    with jaxenvs.make_vec(Doomed, 4, workers=0, on_error="restart", **FRAGILE) as envs:
+        state, _ = jax.block_until_ready(envs.reset(KEY()))
+        Doomed.is_broken = True
+        with pytest.raises(CallbackError, match=r"(?s)3 restarts in a row.*env 2.*no way back"):
+            jax.block_until_ready(envs.step(state, doing(Fragile.RAISE, 2)))
+
+
+def test_a_spare_that_crashes_only_ends_the_probe():
+    class Crashing(Fragile):
+        def step(self, action):
+            return super().step(Fragile.EXIT if self.n == 2 else Fragile.FINE)
+
+    with jaxenvs.make_vec(Crashing, 1, workers=1) as envs:
+        assert envs.reset(KEY())[1].reset_info.mask["pid"].all()
+
+
+def test_many_separate_sends_do_not_fill_the_socket():
+    count = 800
+    with jaxenvs.make_vec(GymCounter, count, workers=1, probe_steps=3) as envs:
+
+        def send(state, env):
+            return envs.send(state, np.zeros(1, np.int32), env[None]), None
+
+        state, _ = jax.lax.scan(send, envs.reset(KEY())[0], np.arange(count, dtype=np.int32))
+        assert envs.recv(state, count)[1].obs.tolist() == [1] * count
+
+
+@pytest.mark.parametrize("workers", [0, 3])
+def test_take_hands_over_the_live_envs(workers):
+    envs = jaxenvs.make_vec(Fragile, 4, workers=workers, **FRAGILE)
+    state, start = envs.reset(KEY())
+    state, _ = envs.step(state, FINE, active=np.arange(4) == 1)
+    old_state = state
+    kept, state = envs.take(state, [3, 1])
+    for call in (lambda e: e.reset(KEY()), lambda e: e.step(old_state, FINE)):
+        with pytest.raises(CallbackError, match="Use the batch and the state that take returned"):
+            jax.block_until_ready(call(envs))
+    envs.close()
+    del envs
+    gc.collect()
+    assert psutil.pid_exists(pids(start)[2]) == (workers == 0)
+
+    state, ts = kept.step(state, FINE[:2], active=np.array([False, True]))
+    assert ts.obs.tolist() == [0, 2]
+    assert ts.reset_info["draw"][0] == start.reset_info["draw"][3]
+    state, ts = kept.reset(KEY())
+    np.testing.assert_array_equal(ts.reset_info["draw"], np.take(start.reset_info["draw"], [3, 1]))
+    assert isinstance(kept._backend.make_spare(), Fragile)
+
+    nothing, state = kept.take(state, [])
+    assert nothing.step(state, FINE[:0])[1].obs.shape == (0,)
+    assert any(map(psutil.pid_exists, pids(start))) == (workers == 0)
+    nothing.close()
+
+
+def test_messages_use_the_index_in_the_whole_batch():
+    with jaxenvs.make_vec([Fragile, Fragile], 2, workers=0, **FRAGILE) as envs:
+        state, _ = envs.reset(KEY())
+        with pytest.raises(CallbackError, match="env 3 of Fragile failed"):
+            jax.block_until_ready(envs.step(state, doing(Fragile.RAISE, 3)))
+
+
+@pytest.mark.parametrize("ending", ["close", "collection"])
+def test_shutdown_closes_the_envs_and_leaves_nothing(ending, tmp_path):
+    class Tidy(Fragile):
+        def close(self):
+            (tmp_path / f"{os.getpid()}-{id(self)}").touch()
+
+    before = shared_files()
+    envs = jaxenvs.make_vec(Tidy, 4, workers=1, **FRAGILE)
+    _, traj = jaxenvs.rollout(envs, lambda key, ts: FINE, envs.reset(KEY()), KEY(), 2)
+    assert shared_files() > before
+    if ending == "close":
+        envs.close()
+    else:
+        del envs
+        gc.collect()
+    assert not psutil.pid_exists(int(traj.reset_info["pid"][0, 0]))
+    assert shared_files() == before
+    assert len(list(tmp_path.iterdir())) == 4
+
+
+def test_close_ends_a_step_that_hangs_in_another_thread():
+    envs = jaxenvs.make_vec(Fragile, 4, workers=1, **FRAGILE)
+    state, ts = envs.step(envs.reset(KEY())[0], FINE)
+    errors = []
+
+    def hang():
+        try:
+            jax.block_until_ready(envs.step(state, doing(Fragile.HANG, 0)))
+        except CallbackError as error:
+            errors.append(str(error))
+
+    thread = threading.Thread(target=hang)
+    thread.start()
+    time.sleep(0.5)
+    envs.close()
+    thread.join(60)
+    assert "closed" in errors[0]
+
+
+def test_the_default_follows_the_cost_of_a_step_and_the_cores(monkeypatch):
+    assert survey.default_workers(16, 8, 1e-5) == 0
+    assert survey.default_workers(16, 2, 3e-4) == 2
+    assert survey.default_workers(3, 64, 1.0) == survey.default_workers(3, 64, None) == 3
+    assert survey.default_workers(16, 1, 1.0) == 0
+
+    class Slow(Fragile):
+        def step(self, action):
+            time.sleep(0.002)
+            return super().step(Fragile.FINE)
+
+    lock = threading.Lock()
+    monkeypatch.setattr(survey, "usable_cores", lambda: 2)
+    with jaxenvs.make_vec(Slow, 2, probe_steps=3) as envs:
+        assert len({*pids(envs.reset(KEY())[1]), os.getpid()}) == 3
+    with jaxenvs.make_vec(lambda: lock and Slow(), 2, probe_steps=3) as envs:
+        assert set(pids(envs.reset(KEY())[1])) == {os.getpid()}
+    with pytest.raises(jaxenvs.UsageError, match="cannot be sent to a worker.*workers=0"):
+        jaxenvs.make_vec(lambda: lock and Slow(), 2, workers=1)

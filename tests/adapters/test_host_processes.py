@@ -1,0 +1,124 @@
+"""Whole programs: scripts and notebooks that start workers, and how they end."""
+
+import signal
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import nbclient
+import nbformat
+import psutil
+import pytest
+
+ROOT = Path(__file__).parents[2]
+PATIENCE = 240
+PRELUDE = f"""
+import os, sys
+sys.path.insert(0, {str(ROOT)!r})
+import jax, numpy as np, jaxenvs
+from tests.host_fakes import FRAGILE, Fragile, GymCounter, Images
+key = jax.jit(jax.random.key)(0)
+"""
+OWN_ENV = """
+class Own(GymCounter):
+    def step(self, action):
+        return *super().step(action)[:4], {"pid": os.getpid()}
+
+envs = jaxenvs.make_vec(lambda: Own(1), 2, workers=1)
+state, ts = envs.step(envs.reset(key)[0], [0, 0])
+assert ts.terminated.all() and os.getpid() not in ts.info["pid"].tolist()
+print(ts.info["pid"][0])
+"""
+
+
+@pytest.fixture
+def launch(tmp_path):
+    processes = []
+
+    def launch(body, before=""):
+        (script := tmp_path / "script.py").write_text(before + PRELUDE + textwrap.dedent(body))
+        command = [sys.executable, "-W", "error", "-u", script]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        processes.append(subprocess.Popen(command, text=True, cwd=tmp_path, **pipes))
+        return processes[-1]
+
+    yield launch
+    for process in processes:
+        process.kill()
+        process.communicate()
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_a_script_with_no_main_guard_and_no_close(launch):
+    process = launch(OWN_ENV)
+    output, errors = process.communicate(timeout=PATIENCE)
+    assert (process.returncode, errors) == (0, "")
+    assert is_gone(int(output))
+
+
+def test_an_env_defined_in_a_notebook():
+    cells = [nbformat.v4.new_code_cell(source) for source in (PRELUDE, OWN_ENV, "envs.close()")]
+    notebook = nbclient.execute(nbformat.v4.new_notebook(cells=cells), timeout=PATIENCE)
+    outputs = [output for cell in notebook.cells for output in cell.outputs]
+    assert {output.name for output in outputs} == {"stdout"}
+    assert is_gone(int("".join(output.text for output in outputs)))
+
+
+def test_on_one_core_images_flow_and_an_error_leaves_the_process_well(launch):
+    process = launch(
+        """
+        for kind in ("fast", "portable"):
+            os.environ["JAXENVS_CALLBACK"] = kind
+            broken = jaxenvs.make_vec(Fragile, 3, workers=0, **FRAGILE)
+            plan = np.int32([[0, 0, 0], [0, 0, 0], [0, 0, Fragile.RAISE]])
+            try:
+                jax.block_until_ready(jax.lax.scan(broken.step, broken.reset(key)[0], plan))
+            except jax.errors.JaxRuntimeError as error:
+                print("env 2 of Fragile" in str(error))
+
+            envs = jaxenvs.make_vec(Images, 8, workers=int(kind == "fast"))
+            def step(state, actions):
+                state, ts = envs.step(state, actions)
+                return state, ts.next_obs[7, -1, -1, -1]
+            _, seen = jax.lax.scan(step, envs.reset(key)[0], np.zeros((2000, 8), np.int32))
+            print(seen.tolist() == list(range(1, 201)) * 10)
+        """,
+        before="import os\nos.sched_setaffinity(0, [min(os.sched_getaffinity(0))])\n",
+    )
+    output, _ = process.communicate(timeout=PATIENCE)
+    assert (process.returncode, output.split()) == (0, ["True"] * 4)
+
+
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
+def test_no_worker_outlives_a_parent_that_is_killed_or_interrupted(launch, ending):
+    process = launch(
+        """
+        import signal
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+        class Loud(Fragile):
+            def step(self, action):
+                if action:
+                    print("hanging", flush=True)
+                return super().step(action)
+
+        envs = jaxenvs.make_vec(Loud, 2, workers=2, **FRAGILE)
+        state, ts = envs.reset(key)
+        print(*ts.reset_info["pid"].tolist())
+        jax.block_until_ready(envs.step(state, [Fragile.FINE, Fragile.HANG]))
+        """
+    )
+    workers = list(map(int, process.stdout.readline().split()))
+    assert process.stdout.readline() == "hanging\n"
+    process.send_signal(ending)
+    process.communicate(timeout=PATIENCE)  # The workers hold its pipes, so this waits for them.
+    psutil.wait_procs([psutil.Process(pid) for pid in workers if not is_gone(pid)], timeout=5)
+    assert process.returncode != 0
+    assert list(map(is_gone, workers)) == [True, True]

@@ -1,0 +1,177 @@
+"""The buffer and `relabel`, held against a plain-Python buffer and against Stable-Baselines3."""
+
+import collections
+import functools
+import types
+
+import jax
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Dict, Discrete
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import stats
+
+import jaxenvs
+from jaxenvs import her
+from tests.her.goal_fakes import KEYS, NO_GOAL, Line, assert_same, goals_by_row, transitions
+
+STRATEGIES = ["future", "final", "episode"]
+NUM_ENVS, SLOTS, CHUNKS = 3, 6, (1, 4, 15)
+
+
+class Reference:
+    """Keeps each env's latest `(episode, id)` pairs."""
+
+    def __init__(self, slots):
+        self.rows = [collections.deque(maxlen=slots) for _ in range(NUM_ENVS)]
+        self.episode = [0] * NUM_ENVS
+
+    def add(self, traj):
+        for row in np.ndindex(traj.valid.shape):
+            env = row[-1]
+            if traj.valid[row]:
+                self.episode[env] += int(traj.first[row])
+                if not traj.fault[row]:
+                    self.rows[env].append((self.episode[env], traj.next_obs["achieved_goal"][row]))
+                self.episode[env] += int(traj.terminated[row] or traj.truncated[row])
+
+    def allowed(self, strategy):
+        allowed = {}
+        for rows in self.rows:
+            for episode, own in rows:
+                ids = [other for its_episode, other in rows if its_episode == episode]
+                start = {"future": ids.index(own), "final": -1, "episode": 0}[strategy]
+                allowed[own] = set(ids[start:])
+        return allowed
+
+
+def random_stream(seed, steps):
+    """Episodes of random lengths, with pauses, faults, and resets that no `done` announces."""
+    rng, shape = np.random.default_rng(seed), (steps, NUM_ENVS)
+
+    def chance(*choices):
+        return rng.random(shape) < rng.choice(choices, NUM_ENVS)
+
+    return transitions(
+        ids=1 + np.arange(steps * NUM_ENVS).reshape(shape),
+        first=chance(0, 0.1, 0.3),
+        terminated=chance(0, 0, 0.2, 1),
+        truncated=chance(0, 0, 0.1),
+        valid=~chance(0, 0.3, 0.9),
+        fault=chance(0, 0.2),
+    )
+
+
+def assert_rows_are_right(batch, stream):
+    """Each row is the stored one, but for its goal and what follows from that."""
+    batch = jax.device_get(batch)
+    achieved, goal = (batch.next_obs[key] for key in KEYS[1:])
+    index = np.unravel_index(achieved.astype(int) - 1, stream.valid.shape)
+    stored = jax.tree.map(lambda leaf: leaf[index], stream)
+    assert ((goal != NO_GOAL) == batch.relabeled).all()
+    expected = stored.replace(
+        obs={**stored.obs, "desired_goal": goal},
+        next_obs={**stored.next_obs, "desired_goal": goal},
+        reward=stored.reward + (achieved == goal),
+        terminated=np.where(batch.relabeled, achieved == goal, stored.terminated),
+        relabeled=batch.relabeled,
+    )
+    assert_same(batch, expected)
+
+
+@functools.cache
+def envs():
+    return jaxenvs.make_vec(Line(), NUM_ENVS)
+
+
+@functools.cache
+def buffer_for(strategy):
+    return her.Buffer(envs(), NUM_ENVS * SLOTS, strategy)
+
+
+@settings(max_examples=80)
+@given(st.integers(0, 2**31), st.lists(st.sampled_from(CHUNKS), min_size=1, max_size=7))
+def test_the_buffer_gives_exactly_the_allowed_goals(seed, chunks):
+    stream, reference = random_stream(seed, sum(chunks)), Reference(SLOTS)
+    stored = buffer_for("future").init()
+    # Start just short of the wrap of the 32-bit row count.
+    late = np.full(NUM_ENVS, 2**32 - 1 - seed % 20, np.uint32)
+    cursor = stored.episodes.cursor.replace(clock=jax.numpy.asarray(late))
+    stored = stored.replace(episodes=stored.episodes.replace(cursor=cursor))
+    for end, length in zip(np.cumsum(chunks), chunks, strict=True):
+        rows = end - 1 if length == 1 else slice(end - length, end)
+        chunk = jax.tree.map(lambda leaf, rows=rows: leaf[rows], stream)
+        stored = buffer_for("future").add(stored, chunk)
+        reference.add(chunk)
+    for strategy in STRATEGIES:
+        buffer, allowed = buffer_for(strategy), reference.allowed(strategy)
+        batch = buffer.sample(stored, jax.random.key(seed), 4_000)
+        assert goals_by_row(batch) == allowed
+        assert buffer.size(stored) == len(allowed)
+        assert (np.asarray(batch.valid) == bool(allowed)).all()
+        if allowed:
+            assert_rows_are_right(batch, stream)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_relabel_gives_exactly_the_allowed_goals(strategy):
+    run = jax.jit(jax.vmap(lambda s, key: her.relabel(envs(), s, key, strategy), (None, 0)))
+    keys = jax.random.split(jax.random.key(0), 300)
+    for seed in range(25):
+        stream, reference = random_stream(seed, 12), Reference(12)
+        reference.add(stream)
+        relabeled = run(stream, keys)
+        assert goals_by_row(relabeled) == reference.allowed(strategy)
+        assert (np.asarray(relabeled.relabeled) == stream.valid & (stream.fault == 0)).all()
+        assert_rows_are_right(relabeled, stream)
+
+
+def pair_counts(achieved, desired):
+    pairs = (np.asarray(goals).ravel().tolist() for goals in (achieved, desired))
+    return collections.Counter(zip(*pairs, strict=True))
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_rows_and_goals_are_uniform_after_pauses_and_a_wrap(strategy):
+    ids = 1 + np.arange(45).reshape(15, NUM_ENVS)
+    stream = transitions(ids, first=ids % 7 == 0, valid=(ids % 3 > 0) | (ids < 8))
+    buffer, reference = buffer_for(strategy), Reference(SLOTS)
+    reference.add(stream)
+    stored = buffer.add(buffer.init(), stream)
+    batches = [buffer.sample(stored, jax.random.key(seed), 4_000) for seed in range(10)]
+    batch = jax.tree.map(lambda *leaves: np.concatenate(leaves), *batches)
+    assert stats.binomtest(int(batch.relabeled.sum()), 40_000, 0.8).pvalue > 1e-3
+    counts = pair_counts(*(batch.next_obs[key][batch.relabeled] for key in KEYS[1:]))
+    allowed = reference.allowed(strategy)
+    chances = np.array([1 / len(allowed) / len(allowed[row]) for row, _ in counts])
+    observed = np.array(list(counts.values()))
+    assert stats.chisquare(observed, chances * observed.sum()).pvalue > 1e-3
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_goals_are_distributed_as_in_stable_baselines3(strategy):
+    from stable_baselines3 import HerReplayBuffer
+
+    ids = 1 + np.arange(12).reshape(4, NUM_ENVS)
+    ends = np.isin(ids, [1, 5, 10, 11, 12])  # Episodes of 1 and 3, of 2 and 2, and of 4.
+    stream = transitions(ids, first=False, truncated=ends)
+    buffer = buffer_for(strategy)
+    stored = buffer.add(buffer.init(), stream)
+    batches = [buffer.sample(stored, jax.random.key(seed), 4_000) for seed in range(5)]
+    ours = sum((pair_counts(*map(b.next_obs.get, KEYS[1:])) for b in batches), collections.Counter())
+
+    space = Dict({key: Box(-np.inf, np.inf, (1,)) for key in KEYS})
+    env = types.SimpleNamespace(env_method=lambda _, goals, *args, indices: [np.zeros(len(goals))])
+    peer = HerReplayBuffer(
+        30, space, Discrete(2), env, "cpu", NUM_ENVS, goal_selection_strategy=strategy
+    )
+    for t in range(len(ids)):
+        obs, next_obs = jax.tree.map(lambda x, t=t: x[t, :, None], (stream.obs, stream.next_obs))
+        peer.add(obs, next_obs, stream.action[t], stream.reward[t], ends[t], [{}] * NUM_ENVS)
+    np.random.seed(0)
+    sampled = peer.sample(20_000).next_observations
+    theirs = pair_counts(*(sampled[key].numpy() for key in KEYS[1:]))
+
+    assert ours.keys() == theirs.keys()
+    assert stats.chi2_contingency([[ours[pair], theirs[pair]] for pair in ours]).pvalue > 1e-3
