@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .from_brax import from_brax
+    from .from_crafter import make_crafter
     from .from_gymnax import from_gymnax
     from .from_jumanji import from_jumanji
-    from .from_minari import from_minari
+    from .from_minari import from_minari, read_info_columns, read_info_dicts
     from .to_gymnasium import to_gymnasium
     from .to_gymnasium_vector import to_gymnasium_vector
     from .to_minari import MinariWriter
@@ -21,12 +22,20 @@ __all__ = [
     "from_gymnax",
     "from_jumanji",
     "from_minari",
+    "make_crafter",
+    "read_info_columns",
+    "read_info_dicts",
     "to_gymnasium",
     "to_gymnasium_vector",
     "to_sb3",
 ]
 # Every other name lives in the module of that name.
-_MODULES = {"MinariWriter": "to_minari"}
+_MODULES = {
+    "MinariWriter": "to_minari",
+    "make_crafter": "from_crafter",
+    "read_info_columns": "from_minari",
+    "read_info_dicts": "from_minari",
+}
 
 
 class _Adapters(ModuleType):

@@ -143,7 +143,9 @@ class Trainer:
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--env", choices=["PointReach-v0", "FetchReach-v4"], default="PointReach-v0")
+    parser.add_argument(
+        "--env", choices=["PointReach-v0", "FetchReach-v4"], default="PointReach-v0"
+    )
     parser.add_argument("--seeds", type=int, default=1, help="how many runs")
     parser.add_argument("--cycles", type=int, default=15, help="of acting and learning")
     args = parser.parse_args(argv)

@@ -54,7 +54,11 @@ class Fragile(GymCounter):
 
     def reset(self, *, seed=None, options=None):
         obs, _ = super().reset(seed=seed)
-        return obs, {"pid": os.getpid(), "draw": self.np_random.random(), "jax": "jax" in sys.modules}
+        return obs, {
+            "pid": os.getpid(),
+            "draw": self.np_random.random(),
+            "jax": "jax" in sys.modules,
+        }
 
     def step(self, action):
         if action == self.RAISE:

@@ -24,7 +24,9 @@ class Run:
         self.goals = jaxenvs.make_vec("BitFlip-v0", 4, n_bits=4, **options)
         self.buffer = her.Buffer(self.goals, capacity=16)
         envs = wrappers.StickyAction(jaxenvs.make_vec("CartPole-v1", 4, **options))
-        self.wrapped = wrappers.NormalizeReward(wrappers.NormalizeObservation(wrappers.FrameStack(envs, 2)))
+        self.wrapped = wrappers.NormalizeReward(
+            wrappers.NormalizeObservation(wrappers.FrameStack(envs, 2))
+        )
         self.advance = jax.jit(self._advance)
 
     def start(self):
@@ -42,7 +44,13 @@ class Run:
         )
         stored = self.buffer.add(saved["stored"], jax.tree.map(lambda x: x[:2], traj))
         batch = self.buffer.sample(stored, KEY, 8)
-        shown = [seen.obs, seen.reward, traj.obs["desired_goal"], batch.obs["desired_goal"], batch.reward]
+        shown = [
+            seen.obs,
+            seen.reward,
+            traj.obs["desired_goal"],
+            batch.obs["desired_goal"],
+            batch.reward,
+        ]
         return {"goals": goals, "stored": stored, "wrapped": wrapped}, shown
 
     def restore(self, folder):

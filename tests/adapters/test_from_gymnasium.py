@@ -37,7 +37,9 @@ def assert_replays(traj, factory):
             if isinstance(tree, dict):
                 tree.get("episode", {}).pop("t", None)  # A wall time.
         theirs = jax.tree.map(lambda x, like: np.asarray(x, np.asarray(like).dtype), theirs, ours)
-        chex.assert_trees_all_equal(jax.tree.map(np.float32, ours), jax.tree.map(np.float32, theirs))
+        chex.assert_trees_all_equal(
+            jax.tree.map(np.float32, ours), jax.tree.map(np.float32, theirs)
+        )
 
     infos, reset_infos = traj.info.to_list(), traj.reset_info.to_list()
     for i in range(traj.reward.shape[1]):
@@ -212,7 +214,10 @@ def test_an_old_observation_that_looks_like_an_observation_and_an_info():
             return 1, {"a": 2}
 
     with jaxenvs.make_vec(Alike, probe_steps=0) as envs:
-        assert jax.tree.map(np.ndarray.item, jax.device_get(envs.reset(KEY())[1].obs)) == (1, {"a": 2})
+        assert jax.tree.map(np.ndarray.item, jax.device_get(envs.reset(KEY())[1].obs)) == (
+            1,
+            {"a": 2},
+        )
 
 
 @pytest.mark.parametrize(

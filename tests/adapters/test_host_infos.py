@@ -49,9 +49,17 @@ def test_every_kind_of_value_comes_back(workers):
     steps = [
         {"n": 1, "word": "one", "hits": [1, 2, 3], "deep": {"er": {"on": True}, "tag": "é"}},
         {"n": 0.5, "word": np.str_("two"), "hits": [], "grid": np.ones((2, 1), np.uint8)},
-        {"n": np.float32(np.inf), "word": "", "hits": (4,), "deep": {}, "grid": np.eye(2, dtype="u1")},
+        {
+            "n": np.float32(np.inf),
+            "word": "",
+            "hits": (4,),
+            "deep": {},
+            "grid": np.eye(2, dtype="u1"),
+        },
     ]
-    traj, spilled, warned = play(lambda: Scripted([{"word": "go", "n": None}, *steps]), 6, 2, workers)
+    traj, spilled, warned = play(
+        lambda: Scripted([{"word": "go", "n": None}, *steps]), 6, 2, workers
+    )
     np.testing.assert_equal(first_env(traj.info), steps * 2)
     assert first_env(traj.reset_info)[3] == {"word": "go"}
     assert traj.info["hits"][:3, 1].tolist() == [[1, 2, 3], [0, 0, 0], [4, 0, 0]]

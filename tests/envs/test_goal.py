@@ -30,7 +30,10 @@ def test_an_id_is_a_goal_env_under_its_limit_and_draws_itself(name, limit):
     assert isinstance(env.replace(max_episode_steps=3), jaxenvs.GoalEnv)
     state, ts = jax.jit(env.reset)(jax.random.key(0))
     achieved, desired = ts.obs["achieved_goal"], ts.obs["desired_goal"]
-    assert (env.compute_reward(achieved, desired, {}), env.compute_reward(desired, desired, {})) == (
+    assert (
+        env.compute_reward(achieved, desired, {}),
+        env.compute_reward(desired, desired, {}),
+    ) == (
         -1,
         0,
     )
@@ -127,7 +130,9 @@ def test_following_the_path_solves_every_maze_within_the_limit(mazes):
     for _ in range(200):
         blocks = np.int32(state.position) + moves[:, None]
         best = distance[rows, blocks[..., 0], blocks[..., 1]].argmin(axis=0)
-        state, ts = step(state, np.float32(2 * (blocks[best, rows] + 0.5 - np.array(state.position))))
+        state, ts = step(
+            state, np.float32(2 * (blocks[best, rows] + 0.5 - np.array(state.position)))
+        )
         np.testing.assert_array_equal(ts.terminated, ts.info["is_success"])
         solved |= np.asarray(ts.terminated)
     assert solved.all()

@@ -159,7 +159,9 @@ def test_goals_are_distributed_as_in_stable_baselines3(strategy):
     buffer = buffer_for(strategy)
     stored = buffer.add(buffer.init(), stream)
     batches = [buffer.sample(stored, jax.random.key(seed), 4_000) for seed in range(5)]
-    ours = sum((pair_counts(*map(b.next_obs.get, KEYS[1:])) for b in batches), collections.Counter())
+    ours = sum(
+        (pair_counts(*map(b.next_obs.get, KEYS[1:])) for b in batches), collections.Counter()
+    )
 
     space = Dict({key: Box(-np.inf, np.inf, (1,)) for key in KEYS})
     env = types.SimpleNamespace(env_method=lambda _, goals, *args, indices: [np.zeros(len(goals))])

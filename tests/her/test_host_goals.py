@@ -75,7 +75,9 @@ def distances(batch):
     return np.linalg.norm(np.subtract(*map(batch.next_obs.get, KEYS[1:])), axis=-1)
 
 
-@pytest.mark.parametrize("reward", [one_number, batched, mixes_rows, writes_to_its_input, reads_info])
+@pytest.mark.parametrize(
+    "reward", [one_number, batched, mixes_rows, writes_to_its_input, reads_info]
+)
 def test_each_pair_gets_its_own_reward(reward):
     shapes = []
     with make(reward, shapes) as envs:
