@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import gymnasium
 import jax
+import jax.numpy as jnp
 import numpy as np
 from gymnasium.spaces import Discrete, MultiBinary, Space
 from gymnasium.vector import AutoresetMode
 
-from jaxenvs.core import faults, placement, spaces
-from jaxenvs.core.backend import Task
+from jaxenvs.core import faults, guards, placement, spaces, trees
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.faults import Fault
 from jaxenvs.core.info import Info
@@ -18,7 +18,6 @@ from jaxenvs.core.info_stacking import stack_infos
 from jaxenvs.core.timestep import VecTimeStep
 from jaxenvs.core.trees import PyTree
 from jaxenvs.core.vec_env import VecEnv, jit_for
-from jaxenvs.vector.guards import ActionGuard, as_mask
 
 
 class ResetNeeded(UsageError, gymnasium.error.ResetNeeded):
@@ -58,8 +57,6 @@ class Driver:
                 "Make the batch with autoreset=True, or without episodic_life."
             )
         self.envs, self.mode, self.action_space = envs, mode, envs.single_action_space
-        task = Task(", ".join(envs.task_names), envs.single_observation_space, self.action_space)
-        self._guard = ActionGuard([task], np.zeros(envs.num_envs, np.int32))
         self.state: PyTree = None
         self._shown: PyTree = None  # The caller's latest observations.
         self._ended = np.zeros(envs.num_envs, bool)  # The caller saw an ending, and no start since.
@@ -80,7 +77,7 @@ class Driver:
 
     def continues(self, mask: Any, seed: int | None) -> bool:
         """Whether a reset of `mask` goes on from the current state, rather than starting afresh."""
-        is_whole = np.asarray(as_mask("reset_mask", mask, self.envs.num_envs)).all()
+        is_whole = np.asarray(guards.as_mask("reset_mask", mask, self.envs.num_envs)).all()
         if seed is not None and not is_whole:
             raise UsageError(
                 "One seed seeds the whole batch, so it cannot go with a reset of some envs. "
@@ -156,7 +153,7 @@ class Driver:
             if self.envs.goals.space["achieved_goal"].shape == ():  # SB3 holds these as [B, 1].
                 achieved, desired = (np.reshape(goal, info.shape) for goal in (achieved, desired))
         elif isinstance(info, dict):
-            info = stack_infos(_own_entries(info))
+            info = trees.rows(stack_infos([_own_entries(info)]), 0)
         goals = (np.asarray(g) if isinstance(g, list) else g for g in (achieved, desired))
         result = np.array(jit_for(self.envs, _compute, "name")(*goals, info, name=name))
         return result if result.ndim else result.item()
@@ -181,11 +178,12 @@ class Driver:
                 return value.astype(spaces.dtype_of(leaf))
 
         actions = spaces.map_space(loosen, self.action_space, actions, path="actions")
-        actions = self._guard.conform(actions, self.envs.num_envs)
-        self._guard.refuse_invalid(actions, running)
+        actions = guards.conform(self.envs, actions, self.envs.num_envs)
+        guards.refuse_invalid(self.envs, actions, running)
         return spaces.map_space(narrow, self.action_space, actions)
 
-    def _fetch(self, state: PyTree, ts: VecTimeStep) -> VecTimeStep:
+    def _fetch(self, state: PyTree, ts: VecTimeStep) -> Any:
+        """Keep the state, and give the time step in NumPy arrays."""
         if not placement.is_local(ts.first):
             ts = placement.gather(ts, self.envs.mesh)
         ts = jax.tree.map(np.asarray, ts)  # An error in a host env may only surface here.
@@ -223,7 +221,7 @@ def _own_entries(info: dict[str, Any]) -> dict[str, Any]:
 def _key(seed: int) -> jax.Array:
     """`jax.random.key(seed)`, but with x64 off that drops all but 32 bits."""
     words = divmod(seed, 2**32) if seed < 2**64 else np.random.SeedSequence(seed).generate_state(2)
-    return jax.random.wrap_key_data(np.array(words, np.uint32), impl="threefry2x32")
+    return jax.random.wrap_key_data(jnp.asarray(np.array(words, np.uint32)), impl="threefry2x32")
 
 
 def choose(condition: np.ndarray, if_true: PyTree, if_false: PyTree) -> PyTree:

@@ -8,7 +8,7 @@ import numpy as np
 DEFAULT_LENGTH = 10_000
 
 
-class Crafter(gymnasium.Env[np.ndarray, int]):
+class Crafter(gymnasium.Env[np.ndarray, Any]):
     """One `crafter.Env`, seeded by `reset`. Death is termination.
 
     Observations are uint8 images `(64, 64, 3)`, there are 17 actions, and infos are the game's.

@@ -28,7 +28,7 @@ def from_jumanji(env: Any) -> Env:
     """
     if not is_instance(env, "jumanji", "Environment"):
         raise UsageError(
-            f"from_jumanji takes an env, not a {type(env).__name__}. Make one with jumanji.make(id)."
+            f"from_jumanji takes an env, not a {type(env).__name__}. Use jumanji.make(id)."
         )
     chain = [
         layer for layer in layers(env, "_env") if not is_instance(layer, "jumanji", *_BYPASSED)

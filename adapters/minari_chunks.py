@@ -16,12 +16,12 @@ from jaxenvs.core.trees import PyTree
 from jaxenvs.core.vec_env import VecEnv
 
 from . import minari_layout
-from .minari_episodes import Chunk, Steps
+from .minari_episodes import Chunk, HostTransition, Steps
 from .minari_layout import Columns
 from .minari_store import Contents
 
 
-def to_host(traj: Transition, num_envs: int) -> Transition:
+def to_host(traj: Transition, num_envs: int) -> HostTransition:
     """`traj` as NumPy arrays `[T, N, ...]`, with one structure for both its infos."""
     if not isinstance(traj, Transition):
         raise UsageError(
@@ -60,7 +60,7 @@ def to_host(traj: Transition, num_envs: int) -> Transition:
     )
 
 
-def to_chunk(traj: Transition, envs: VecEnv, contents: Contents) -> Chunk:
+def to_chunk(traj: HostTransition, envs: VecEnv, contents: Contents) -> Chunk:
     """Lay out what `to_host` gave."""
     lead = traj.valid.shape
     obs = _conform(traj.obs, contents.observation_space, lead, "obs")

@@ -1,7 +1,7 @@
 """Joining `[T, N]` chunks into whole episodes. Only the open episodes are held."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
@@ -11,6 +11,8 @@ from jaxenvs.core.errors import UsageError
 from jaxenvs.core.trees import PyTree
 
 from .minari_layout import Columns
+
+HostTransition: TypeAlias = Any  # A `Transition` of NumPy arrays `[T, N, ...]`.
 
 
 class Steps(NamedTuple):

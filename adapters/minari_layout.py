@@ -154,7 +154,8 @@ def from_columns(columns: Columns, rows: int) -> Info:
     shapes = {
         name: own.pop(name + _SHAPE) for name in masks if name in own and name + _SHAPE in own
     }
-    values, mask = {}, {}
+    values: dict[str, Any] = {}
+    mask = {}
     for name in {**own, **nested, **masks}:
         key = _unescape(name) if name in masks else name
         mask[key] = masks.get(name, np.ones(rows, bool))

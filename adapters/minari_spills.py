@@ -12,10 +12,10 @@ import numpy as np
 from jaxenvs.core.backend import SpilledInfo
 from jaxenvs.core.faults import Fault
 from jaxenvs.core.info import Info
-from jaxenvs.core.timestep import Transition
 from jaxenvs.core.vec_env import VecEnv
 
 from . import minari_values
+from .minari_episodes import HostTransition
 
 _Place = tuple[int, int]  # Episode and step.
 
@@ -50,7 +50,7 @@ class SpillMatcher:
         """Move past the chunk."""
         self._tracks, self._seen = match.tracks, match.seen
 
-    def match(self, traj: Transition) -> Match:
+    def match(self, traj: HostTransition) -> Match:
         """Find the spills of a chunk of NumPy arrays `[T, N]`."""
         log: list[list[SpilledInfo]] = [[] for _ in self._tracks]
         for spill in self._envs.spilled_infos():

@@ -50,7 +50,8 @@ def find(dataset_id: str) -> Path:
             f"{dataset_id!r} is no Minari dataset id. Write one like 'cartpole/random-v0': an "
             "optional namespace of two or more characters, a name, and a version."
         ) from None
-    return import_minari("storage").get_dataset_path(dataset_id)
+    # Minari cannot write under a relative path.
+    return import_minari("storage").get_dataset_path(dataset_id).absolute()
 
 
 def is_dataset(path: Path) -> bool:
@@ -125,7 +126,7 @@ def check_round_trip(episode: Episode, contents: Contents, data_format: str, wha
 def _buffer(episode: Episode) -> Any:
     # Arrow cannot read a 1-D array back, but can a list of its scalars, which keep their dtype.
     infos = {name: list(c) if c.ndim == 1 else c for name, c in episode.infos.items()}
-    return import_minari("data_collector").EpisodeBuffer(**episode._replace(infos=infos)._asdict())
+    return import_minari("data_collector").EpisodeBuffer(**episode._asdict() | {"infos": infos})
 
 
 class Store:

@@ -24,7 +24,7 @@ class SB3VecEnv(VecEnv):
         self._actions: Any = None
         both = copy.deepcopy((driver.envs.single_observation_space, driver.action_space))
         super().__init__(driver.envs.num_envs, *both)
-        self.metadata["render_fps"] = 30
+        self.metadata: dict[str, Any] = {**self.metadata, "render_fps": 30}
 
     @property
     def batch_state(self) -> PyTree:

@@ -89,7 +89,7 @@ class GymnasiumVectorEnv(VectorEnv[Any, Any, Any]):
         infos = _with_masks(exporting.choose(started, ts.reset_info, ts.info))
         if self.autoreset_mode == AutoresetMode.SAME_STEP and started.any():
             final_obs = np.full(self.num_envs, None, object)
-            for index in np.flatnonzero(started):
+            for index in np.flatnonzero(started).tolist():
                 final_obs[index] = self._driver.observations(ts.next_obs, index)
             _add(infos, "final_obs", final_obs, started)
             _add(infos, "final_info", _with_masks(ts.info, started), started)

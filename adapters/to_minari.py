@@ -106,13 +106,13 @@ class MinariWriter:
         """
         if self._closed:
             raise UsageError("This writer is closed. Open another, with append=True.")
-        traj = minari_chunks.to_host(traj, self._envs.num_envs)
-        chunk = minari_chunks.to_chunk(traj, self._envs, self._contents)
+        rows = minari_chunks.to_host(traj, self._envs.num_envs)
+        chunk = minari_chunks.to_chunk(rows, self._envs, self._contents)
         if self._spills is not None:
-            match = self._spills.match(traj)
+            match = self._spills.match(rows)
             chunk.reset_info[SPILLED], chunk.steps.info[SPILLED] = match.resets, match.steps
         schema = self._check_columns(chunk.steps.info | chunk.steps.about_obs)
-        plan = self._joiner.plan(chunk, traj.valid)
+        plan = self._joiner.plan(chunk, rows.valid)
         if self._store.data_format == "arrow":
             _check_arrow_length(plan.longest, "An episode has reached")
         with uninterrupted():
@@ -122,7 +122,7 @@ class MinariWriter:
             if self._spills is not None:
                 self._spills.accept(match)
             self._write(self._joiner.take(plan))
-        if (faulty := chunk.faulty & traj.valid).any():
+        if (faulty := chunk.faulty & rows.valid).any():
             warnings.warn(
                 f"{faulty.sum()} faulted steps of {name_envs(np.flatnonzero(faulty.any(0)))} were "
                 f"left out of {self.dataset_id}, and their episodes cut there. "

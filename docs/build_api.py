@@ -16,15 +16,18 @@ MODULES = [
     "jaxenvs.envs.toy_text",
     "jaxenvs.envs.goal",
 ]
+MADE_FOR_YOU = ("BufferState", "Evaluation", "Info")  # Their constructors are private.
 
 
 def signature(obj: Any) -> str:
     """The parameters and their defaults, without annotations."""
-    if isinstance(obj, property) or (inspect.isclass(obj) and issubclass(obj, BaseException | int)):
+    if isinstance(obj, property) or obj.__name__ in MADE_FOR_YOU:
+        return ""
+    if inspect.isclass(obj) and issubclass(obj, BaseException | int):
         return ""
     parameters = inspect.signature(obj).parameters.values()
     bare = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
-    return str(inspect.Signature(bare))
+    return str(inspect.Signature(bare)).replace(repr(dataclasses.MISSING), "...")
 
 
 def members(cls: type) -> Iterator[tuple[str, Any]]:
@@ -36,7 +39,12 @@ def members(cls: type) -> Iterator[tuple[str, Any]]:
         is_ours = getattr(getattr(member, "fget", member), "__module__", "") or ""
         is_new = name not in fields and not any(hasattr(base, name) for base in public_bases)
         is_public = not name.startswith(("_", "tree_")) and is_ours.startswith("jaxenvs")
-        if is_public and is_new and member.__doc__:
+        if (
+            is_public
+            and is_new
+            and (isinstance(member, property) or inspect.isroutine(member))
+            and member.__doc__
+        ):
             yield name, member
 
 

@@ -22,7 +22,7 @@ from jaxenvs.core import spaces, trees
 from jaxenvs.core.errors import EnvError
 from jaxenvs.core.goal import GOAL_FIELDS, Goals, has_goals
 from jaxenvs.core.info import Info
-from jaxenvs.core.trees import PyTree
+from jaxenvs.core.trees import PyTree, flatten
 
 from .bridge import Bridge
 from .packing import Packing
@@ -213,7 +213,7 @@ def _try_batch(function: Any, achieved: PyTree, desired: PyTree, infos: list[Any
 def _unstack(goals: PyTree) -> Any:
     if isinstance(goals, np.ndarray):
         return goals
-    leaves, structure = jax.tree.flatten(goals)
+    leaves, structure = flatten(goals)
     return map(structure.unflatten, zip(*leaves, strict=True))
 
 
@@ -249,8 +249,8 @@ def _judge(function: Any, field: str, steps: list[tuple[_Pair, dict[str, Any]]])
     while len(pairs) in sizes:  # Or a reduction over the wrong axis would have the right shape.
         pairs.append(seen[0])
     expected = [_call_on_one(function, field, copy.deepcopy(pair)) for pair in pairs]
-    goals = jax.tree.map(lambda *leaves: np.stack(leaves), *(pair[:2] for pair in pairs))
-    values = _try_batch(function, *goals, [pair.info for pair in pairs])
+    achieved, desired = jax.tree.map(lambda *x: np.stack(x), *(pair[:2] for pair in pairs))
+    values = _try_batch(function, achieved, desired, [pair.info for pair in pairs])
     return _Verdict(values is not None and _agree(values, expected), obstacle)
 
 

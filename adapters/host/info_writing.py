@@ -82,7 +82,7 @@ class _Arrays:
             self._column[row] = cast
         elif all(size <= room for size, room in zip(cast.shape, self._room, strict=True)):
             self._column[row] = 0
-            self._column[(row, *map(slice, cast.shape))] = cast
+            self._column[row][tuple(map(slice, cast.shape))] = cast
         else:
             return False
         self._shapes[row] = cast.shape

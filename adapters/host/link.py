@@ -21,7 +21,9 @@ STAMP = jax.ShapeDtypeStruct((2,), np.uint32)
 _STALE = (
     "This state is stale: {name} runs on the host and has one live state, the one that its latest "
     "call returned. Pass that one, or call reset. A host state cannot be stepped twice, restored "
-    "from a checkpoint or given to another batch, and reset, evaluate and take end it."
+    "from a checkpoint or given to another batch, and reset, evaluate and take end it. Within one "
+    "jitted function XLA may run a reset before steps that it does not depend on: move it to "
+    "another call, or use reset_where."
 )
 _FAILED = "This state is stale: an earlier call of {name} failed. Call reset to start again."
 _CLOSED = "This batch of {name} is closed. Make a new one with make_vec."

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxenvs.core.trees import PyTree
+from jaxenvs.core.trees import PyTree, flatten
 
 _LARGE = 2**14  # An array of this many bytes gets its own block, so XLA need not copy it out.
 _ALIGNMENT = 64
@@ -37,7 +37,7 @@ class Packing:
     """
 
     def __init__(self, like: PyTree) -> None:
-        self._leaves, self._structure = jax.tree.flatten(like)
+        self._leaves, self._structure = flatten(like)
         self._places: dict[int, _Place] = {}  # By leaf. An empty leaf has none.
         self.blocks: list[jax.ShapeDtypeStruct] = []
         shared: dict[Any, int] = {}

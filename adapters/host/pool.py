@@ -176,7 +176,7 @@ class Pool(HostEnvs):
             _, events = runner.collect()
         except WorkerLostError as lost:
             return dict.fromkeys(runner.rows, self._describe_loss(runner, lost))
-        failed = {}
+        failed: dict[int, str] = {}
         for kind, row, *rest in events:
             if kind == "text":
                 episode, step, path, text, name = rest

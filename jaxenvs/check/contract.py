@@ -112,6 +112,8 @@ def _impurity(call: Callable[[], PyTree], first: PyTree, where: str) -> list[str
     before = values(first)
     for _ in range(8):  # A coin flip can repeat itself a few times.
         for name, value in values(call()).items():
+            if value.dtype == object:  # Its bytes are addresses. Another check refuses it.
+                continue
             if name not in before or value.tobytes() != before[name].tobytes():
                 return [
                     f"{where} is not pure: the same arguments gave another {name}. Under jit the "

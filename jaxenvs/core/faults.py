@@ -9,7 +9,14 @@ from jaxenvs.core.errors import FaultError
 
 
 class Fault(enum.IntFlag):
-    """The bits of `VecTimeStep.fault`."""
+    """The bits of `VecTimeStep.fault`.
+
+    Attributes:
+        INVALID_ACTION: 1. An out-of-range or non-finite action was replaced.
+        NONFINITE_OBS: 2. An observation holds a NaN or an infinity.
+        NONFINITE_REWARD: 4. The reward is a NaN or an infinity.
+        RESTARTED: 8. A host env failed, and `on_error="restart"` replaced it.
+    """
 
     INVALID_ACTION = 1
     NONFINITE_OBS = 2

@@ -98,7 +98,9 @@ class Info(Mapping[str, Any]):
     @classmethod
     def tree_unflatten(cls, _: None, children: Any) -> "Info":
         """The pytree protocol."""
-        return cls(*children)
+        info = object.__new__(cls)  # A library may put anything in place of a child.
+        info._columns, info._mask, info._blank = children
+        return info
 
 
 def columns_of(info: Info) -> Mapping[str, Any]:

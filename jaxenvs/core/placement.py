@@ -1,5 +1,6 @@
-"""Reading arrays that a mesh may have spread over devices and processes."""
+"""Working on, and reading, arrays that a mesh may have spread over devices and processes."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,14 +11,40 @@ from jaxenvs.core.keys import is_key
 from jaxenvs.core.trees import PyTree
 
 
+def _spec(mesh: Mesh, axis: int | None) -> PartitionSpec:
+    return PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, mesh.axis_names[0])
+
+
+def place(mesh: Mesh | None, tree: PyTree, axis: int | None) -> PyTree:
+    """Shard `tree` along the envs' axis, if the mesh's types make that the caller's job."""
+    if mesh is None or mesh.axis_types[0] != AxisType.Explicit:
+        return tree
+    return jax.reshard(tree, NamedSharding(mesh, _spec(mesh, axis)))
+
+
+def on_each_device(
+    mesh: Mesh | None, fn: Callable[..., Any], in_axes: tuple[int | None, ...], out_axes: Any
+) -> Callable[..., Any]:
+    """`fn` for a device's share of the envs. An axis runs over envs, or is None if none does."""
+    if mesh is None:
+        return fn
+    in_specs, out_specs = jax.tree.map(
+        lambda axis: _spec(mesh, axis), (in_axes, out_axes), is_leaf=lambda axis: axis is None
+    )
+    local = jax.shard_map(fn, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+    return lambda *args: local(*(place(mesh, *pair) for pair in zip(args, in_axes, strict=True)))
+
+
+def total(mesh: Mesh | None, tree: PyTree) -> PyTree:
+    """In `on_each_device`: the sum of `tree` over the devices."""
+    return tree if mesh is None else jax.lax.psum(tree, mesh.axis_names[0])
+
+
 def replicate(tree: PyTree, mesh: Mesh | None) -> PyTree:
     """Under `jit`: give every device the whole of each array."""
-    if mesh is None:
-        return tree
-    whole = NamedSharding(mesh, PartitionSpec())
-    if mesh.axis_types[0] == AxisType.Explicit:
-        return jax.reshard(tree, whole)
-    return jax.lax.with_sharding_constraint(tree, whole)
+    if mesh is None or mesh.axis_types[0] == AxisType.Explicit:
+        return place(mesh, tree, None)
+    return jax.lax.with_sharding_constraint(tree, NamedSharding(mesh, PartitionSpec()))
 
 
 _jit_replicate = jax.jit(replicate, static_argnums=1)

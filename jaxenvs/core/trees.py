@@ -14,6 +14,11 @@ def flatten(tree: PyTree, is_leaf: Any = None) -> tuple[list[Any], Any]:
     return jax.tree.flatten(tree, is_leaf)
 
 
+def same_structure(one: PyTree, other: PyTree) -> bool:
+    """Whether two trees have the same containers and keys."""
+    return flatten(one)[1] == flatten(other)[1]
+
+
 def where(condition: Any, if_true: PyTree, if_false: PyTree) -> PyTree:
     """Choose whole rows. `condition` has the leaves' leading axes."""
 

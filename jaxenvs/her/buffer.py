@@ -1,6 +1,5 @@
 """`Buffer`: a replay buffer that relabels goals as it samples."""
 
-import numbers
 from typing import Any
 
 import jax
@@ -9,16 +8,17 @@ import numpy as np
 from flax import struct
 from jax import lax
 
-from jaxenvs.core import threefry, trees
+from jaxenvs.core import placement, threefry, trees
 from jaxenvs.core.errors import UsageError, whole_number
 from jaxenvs.core.goal import PairFunction
 from jaxenvs.core.keys import as_key
 from jaxenvs.core.timestep import Transition
 from jaxenvs.core.vec_env import VecEnv
-from jaxenvs.her import conform, placement
+from jaxenvs.her import conform, devices
 from jaxenvs.her.episodes import Episodes, check_strategy
 from jaxenvs.her.fusion import once
 from jaxenvs.her.hindsight import Hindsight
+from jaxenvs.her.multiply import top_word
 from jaxenvs.her.packing import Packing, unpack
 
 _EPISODE = jax.ShapeDtypeStruct((), np.uint32)
@@ -70,7 +70,7 @@ class Buffer:
         terminated_fn: PairFunction | None = None,
     ) -> None:
         check_strategy(strategy)
-        if not isinstance(relabel_ratio, numbers.Real) or not 0 <= float(relabel_ratio) <= 1:
+        if not isinstance(relabel_ratio, int | float | np.number) or not 0 <= relabel_ratio <= 1:
             raise UsageError(
                 f"relabel_ratio must be a number from 0 to 1, not {relabel_ratio!r}. "
                 "For k new goals to each real one, use k / (k + 1)."
@@ -103,7 +103,7 @@ class Buffer:
 
     def init(self) -> BufferState:
         """Allocate an empty buffer, sharded as the batch is."""
-        memory = placement.memory_bytes(self._mesh)
+        memory = devices.memory_bytes(self._mesh)
         if self.nbytes > memory:
             raise UsageError(
                 f"capacity={self.capacity:_} needs {self.nbytes / 1e9:,.1f} GB, but there are "
@@ -139,7 +139,7 @@ class Buffer:
 
     def _add(self, stored: BufferState, traj: Transition) -> BufferState:
         rows = conform.conform(traj, self._like)
-        if jax.tree.structure(traj.info) != jax.tree.structure(rows.info):
+        if not trees.same_structure(traj.info, rows.info):
             # Padding would turn a key that the reward needs into zeros.
             self._check_functions(conform.without_axes(traj.info, rows.valid.ndim))
         in_axes = (0, rows.valid.ndim - 1)
@@ -182,11 +182,11 @@ class Buffer:
             row_bits, (goal_bits, coin) = once(bits)
 
             sizes = stored.episodes.cursor.size
-            all_sizes = placement.of_all_envs(self._mesh, sizes)
+            all_sizes = devices.of_all_envs(self._mesh, sizes)
             env, slot = once(_choose_rows(all_sizes, *row_bits))
-            env -= placement.first_env(self._mesh, len(sizes))
+            env -= devices.first_env(self._mesh, len(sizes))
             found = self._read(stored, env, slot, goal_bits)
-            rows, goals = placement.pool(self._mesh, env < len(sizes), found)
+            rows, goals = devices.pool(self._mesh, env < len(sizes), found)
 
             valid = jnp.broadcast_to(all_sizes.any(), (batch_size,))
             chosen = valid & (coin % _COIN_SIDES < round(self.relabel_ratio * _COIN_SIDES))
@@ -240,6 +240,6 @@ def _choose_rows(sizes: jax.Array, high: jax.Array, low: jax.Array) -> tuple[jax
     total = jnp.broadcast_to(ends[-1], high.shape)
     # The top word of (high, low) * total. One word alone would favour some rows of a large buffer.
     middle = high * total
-    index = lax.mulhi(high, total) + (middle + lax.mulhi(low, total) < middle).astype(jnp.uint32)
+    index = top_word(high, total) + (middle + top_word(low, total) < middle).astype(jnp.uint32)
     env = jnp.searchsorted(ends, index, side="right", method="scan_unrolled").astype(jnp.uint32)
     return env, index - (ends - sizes).at[env].get(mode="clip")

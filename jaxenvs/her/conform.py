@@ -10,7 +10,7 @@ from jaxenvs.core import info_padding, spaces
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.info import Info, Ragged, Text, columns_of, describe_column
 from jaxenvs.core.timestep import Transition
-from jaxenvs.core.trees import PyTree, describe
+from jaxenvs.core.trees import PyTree, describe, same_structure
 from jaxenvs.core.vec_env import VecEnv
 
 
@@ -74,7 +74,7 @@ def cast(tree: PyTree, like: PyTree, axes: tuple[int, ...], name: str) -> PyTree
             )
         return array.astype(wanted.dtype)
 
-    if jax.tree.structure(tree) != jax.tree.structure(like):
+    if not same_structure(tree, like):
         raise UsageError(
             f"{name} is {jax.tree.map(describe, tree)}, but one row of this batch has "
             f"{jax.tree.map(describe, like)}. Pass the batch that gave the transitions."

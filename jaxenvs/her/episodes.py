@@ -14,7 +14,9 @@ from flax import struct
 from jax import lax
 
 from jaxenvs.core.errors import UsageError, suggest
+from jaxenvs.core.guards import all_finite
 from jaxenvs.core.timestep import Transition
+from jaxenvs.her.multiply import top_word
 
 _STRATEGIES = ("future", "final", "episode")
 
@@ -28,12 +30,8 @@ def check_strategy(strategy: Any) -> None:
 
 def usable_rows(traj: Transition) -> jax.Array:
     """The real transitions with no fault."""
-    usable = traj.valid & (traj.fault == 0)
     # A non-finite observation is flagged on the step that gave it, not on the one that follows.
-    for leaf in jax.tree.leaves(traj.obs):
-        if jnp.issubdtype(leaf.dtype, jnp.inexact):
-            usable &= jnp.isfinite(leaf).all(range(usable.ndim, leaf.ndim))
-    return usable
+    return traj.valid & (traj.fault == 0) & all_finite(traj.obs, traj.valid.ndim)
 
 
 class Cursor(struct.PyTreeNode):
@@ -122,7 +120,7 @@ class Episodes(struct.PyTreeNode):
             reach = mirror(slot) + 1
         else:
             reach = jnp.minimum(rows_since(episode), cursor.size)
-        return mirror(later + lax.mulhi(bits, reach - later))
+        return mirror(later + top_word(bits, reach - later))
 
 
 def _following(position: jax.Array, length: Any) -> jax.Array:

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jaxenvs.core import spaces, threefry, trees
+from jaxenvs.core import placement, spaces, threefry, trees
 from jaxenvs.core.goal import PairFunction
 from jaxenvs.core.keys import as_key
 from jaxenvs.core.timestep import Transition
 from jaxenvs.core.trees import PyTree
 from jaxenvs.core.vec_env import VecEnv
-from jaxenvs.her import conform, placement
+from jaxenvs.her import conform, devices
 from jaxenvs.her.episodes import Episodes, check_strategy
 from jaxenvs.her.hindsight import Hindsight
 
@@ -67,7 +67,7 @@ def _draw_goals(traj: Transition, key: jax.Array, strategy: str, mesh: Mesh | No
         steps, count = shape = traj.valid.shape
         time, env = (jax.lax.broadcasted_iota(jnp.uint32, shape, axis) for axis in (0, 1))
         episodes, slot, episode = Episodes.empty(count, steps).record(traj)
-        bits, _ = threefry.block(*threefry.words(key), time, placement.first_env(mesh, count) + env)
+        bits, _ = threefry.block(*threefry.words(key), time, devices.first_env(mesh, count) + env)
         goal_slot = episodes.choose_goals(strategy, env, slot, episode, bits)
         time_of_slot = jnp.zeros_like(time).at[slot, env].set(time, mode="drop")
         goal_time = time_of_slot.at[goal_slot, env].get(mode="clip")

@@ -11,7 +11,7 @@ from flax import struct
 from gymnasium import Space
 from gymnasium.vector.utils import batch_space
 
-from jaxenvs.core import faults, placement, threefry, trees
+from jaxenvs.core import faults, guards, placement, threefry, trees
 from jaxenvs.core.backend import Backend, Command, HostBackend, SpilledInfo
 from jaxenvs.core.errors import UsageError, whole_number
 from jaxenvs.core.keys import as_key
@@ -21,7 +21,6 @@ from jaxenvs.core.timestep import VecTimeStep
 from jaxenvs.core.trees import PyTree
 from jaxenvs.core.vec_env import VecEnv
 from jaxenvs.vector import joined_spaces, overlap, sharding
-from jaxenvs.vector.guards import ActionGuard, as_mask
 from jaxenvs.vector.ledger import Ledger, merge_repeats, record_reset, record_step
 
 _NO_LIMIT = np.iinfo(np.int32).max
@@ -63,7 +62,6 @@ class Batch(VecEnv):
         self.task_ids, self.task_names = backend.task_ids, tuple(task.name for task in tasks)
         self.single_observation_space = backend.observation_space
         self.single_action_space = joined_spaces.shared_action_space(tasks)
-        self._guard = ActionGuard(tasks, self.task_ids)
 
         limits = [max_episode_steps or task.max_episode_steps or _NO_LIMIT for task in tasks]
         self._limits = np.int32(
@@ -118,7 +116,7 @@ class Batch(VecEnv):
 
     def reset_where(self, state: BatchState, mask: Any) -> tuple[BatchState, VecTimeStep]:
         self._check_state(state)
-        return self._jit_reset_where(state, as_mask("mask", mask, self.num_envs))
+        return self._jit_reset_where(state, guards.as_mask("mask", mask, self.num_envs))
 
     def _reset_where(self, state: BatchState, mask: jax.Array) -> tuple[BatchState, VecTimeStep]:
         inner, view = self._backend.reset_where(state.backend, mask)
@@ -129,19 +127,19 @@ class Batch(VecEnv):
         self, state: BatchState, actions: PyTree, active: Any = None
     ) -> tuple[BatchState, VecTimeStep]:
         self._check_state(state)
-        actions = self._guard.conform(actions, self.num_envs)
+        actions = guards.conform(self, actions, self.num_envs)
         if active is not None:
-            active = as_mask("active", active, self.num_envs)
+            active = guards.as_mask("active", active, self.num_envs)
         to_read = (state.ledger.stopped, actions, active)
         if not trees.is_traced((state, actions, active)) and placement.is_local(to_read):
             asked = True if active is None else np.asarray(active)
-            self._guard.refuse_invalid(actions, asked & ~self._stopped(state))
+            guards.refuse_invalid(self, actions, asked & ~self._stopped(state))
         return self._jit_step(state, actions, active)
 
     def _step(
         self, state: BatchState, actions: PyTree, active: jax.Array | None
     ) -> tuple[BatchState, VecTimeStep]:
-        actions, bad_action = self._guard.sanitize(actions)
+        actions, bad_action = guards.sanitize(self, actions)
 
         def inner_step(state: BatchState, active: jax.Array) -> tuple[BatchState, VecTimeStep]:
             command = self._command(state.ledger, actions, active)
@@ -166,16 +164,16 @@ class Batch(VecEnv):
     def send(self, state: BatchState, actions: PyTree, env_ids: Any) -> BatchState:
         self._check_overlap(state)
         env_ids = overlap.as_env_ids(env_ids, self.num_envs)
-        actions = self._guard.conform(actions, len(env_ids))
+        actions = guards.conform(self, actions, len(env_ids))
         if not trees.is_traced((state, actions, env_ids)):
             rows = np.asarray(env_ids)
-            self._guard.refuse_invalid(actions, ~self._stopped(state)[rows], rows)
+            guards.refuse_invalid(self, actions, ~self._stopped(state)[rows], rows)
         return self._jit_send(state, actions, env_ids)
 
     def _send(self, state: BatchState, actions: PyTree, env_ids: jax.Array) -> BatchState:
         assert isinstance(self._backend, HostBackend)
         actions, chosen = overlap.spread(actions, env_ids, self.num_envs)
-        actions, bad_action = self._guard.sanitize(actions)
+        actions, bad_action = guards.sanitize(self, actions)
         queue, misuse = state.queue.push(env_ids, chosen, bad_action)
         inner = self._backend.refuse(state.backend, misuse, overlap.BAD_SEND)
         inner = self._backend.send(inner, self._command(state.ledger, actions, chosen))

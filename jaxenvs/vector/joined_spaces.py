@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Space, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
 from gymnasium.vector.utils import batch_space
 
 from jaxenvs.core import spaces
@@ -26,9 +26,11 @@ def batched_action_space(tasks: Sequence[Task], task_ids: np.ndarray) -> Space[A
 
     def stack(*leaves: Any) -> Space[Any]:
         low, high = (bound[task_ids] for bound in _bounds_by_task(leaves, leaves[0].shape))
-        if isinstance(leaves[0], Discrete):
-            return MultiDiscrete(high - low + 1, start=low)
-        return Box(low, high, dtype=low.dtype)
+        if isinstance(leaves[0], Box):
+            return Box(low, high, dtype=low.dtype)
+        if isinstance(leaves[0], MultiBinary) and low.size:
+            return MultiBinary(low.shape)
+        return MultiDiscrete(high.astype(int) - low + 1, start=low)
 
     return _map_spaces(stack, [task.action_space for task in tasks])
 

@@ -9,8 +9,8 @@ from flax import struct
 from jaxenvs.core import trees
 from jaxenvs.core.backend import Outcome, View
 from jaxenvs.core.faults import Fault
+from jaxenvs.core.guards import all_finite, flag
 from jaxenvs.core.timestep import VecTimeStep
-from jaxenvs.vector.guards import all_finite, flag
 
 
 class Ledger(struct.PyTreeNode):

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jaxenvs.core import info_padding, spaces, threefry, trees
+from jaxenvs.core import columns, info_padding, spaces, threefry, trees
 from jaxenvs.core.backend import Backend, Command, Outcome, Task, View
 from jaxenvs.core.env import Env
 from jaxenvs.core.errors import UsageError, suggest
@@ -18,7 +18,7 @@ from jaxenvs.core.info import Info
 from jaxenvs.core.time_limit import split_limit
 from jaxenvs.core.timestep import TimeStep
 from jaxenvs.core.trees import PyTree
-from jaxenvs.vector import columns, resets, shared_obs, signature, variation
+from jaxenvs.vector import resets, shared_obs, signature, variation
 
 
 class Origin(struct.PyTreeNode):

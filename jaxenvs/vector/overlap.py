@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jaxenvs.core import trees
+from jaxenvs.core import guards, trees
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.trees import PyTree
 
@@ -50,11 +50,8 @@ class Queue(struct.PyTreeNode):
 
 def as_env_ids(env_ids: Any, num_envs: int) -> Any:
     """A vector of integers. Concrete ones are checked here, and traced ones on the host."""
-    is_traced = trees.is_traced(env_ids)
-    ids = jnp.asarray(env_ids) if is_traced else np.asarray(env_ids)
-    if ids.ndim != 1 or ids.dtype.kind not in "iu":
-        raise UsageError(f"env_ids must be a vector of ints, not {trees.describe(ids)}.")
-    if not is_traced and len({i for i in ids.tolist() if 0 <= i < num_envs}) < len(ids):
+    ids = guards.as_ids(env_ids)
+    if not trees.is_traced(ids) and len({i for i in ids.tolist() if 0 <= i < num_envs}) < len(ids):
         raise UsageError(f"env_ids is {ids.tolist()}, with {num_envs} envs. {BAD_SEND}")
     return ids
 

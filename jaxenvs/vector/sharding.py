@@ -4,8 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh
 
+from jaxenvs.core import placement
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.trees import PyTree
 
@@ -30,15 +31,10 @@ def compile_over(
     """Jit `fn`, whose results and later arguments have a row for each env."""
     if mesh is None:
         return jax.jit(fn)
-    by_env = PartitionSpec(mesh.axis_names[0])
 
     def sharded(*args: PyTree) -> Any:
-        specs = tuple(PartitionSpec() if i < shared_arguments else by_env for i in range(len(args)))
-        if mesh.axis_types[0] == AxisType.Explicit:
-            placements = (NamedSharding(mesh, spec) for spec in specs)
-            args = tuple(map(jax.reshard, args, placements))
         # Under shard_map a reset's `cond` is decided on each device. Plain jit would all-reduce.
-        local = jax.shard_map(fn, mesh=mesh, in_specs=specs, out_specs=by_env, check_vma=False)
-        return local(*args)
+        axes = tuple(None if index < shared_arguments else 0 for index in range(len(args)))
+        return placement.on_each_device(mesh, fn, axes, 0)(*args)
 
     return jax.jit(sharded)

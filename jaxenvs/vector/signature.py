@@ -16,7 +16,7 @@ from jaxenvs.core.errors import EnvError, Error, UsageError
 from jaxenvs.core.info import Info
 from jaxenvs.core.info_stacking import from_dict
 from jaxenvs.core.timestep import TimeStep
-from jaxenvs.core.trees import PyTree, describe, flatten, is_traced
+from jaxenvs.core.trees import PyTree, describe, is_traced, same_structure
 
 _CONCRETE_VALUE_ERRORS = (
     jax.errors.ConcretizationTypeError,
@@ -140,7 +140,7 @@ def conform(ts: TimeStep, space: Space[Any], where: str) -> TimeStep:
 
 def state_mismatches(before: PyTree, after: PyTree, name: str) -> list[str]:
     """How a step changed the structure or the shapes of the state."""
-    if flatten(before)[1] != flatten(after)[1]:
+    if not same_structure(before, after):
         return [
             f"{name}.reset returns a state like {jax.tree.map(describe, before)}, but step "
             f"returns one like {jax.tree.map(describe, after)}. Give both the same structure."

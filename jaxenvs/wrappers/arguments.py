@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from gymnasium.spaces import Dict, Space, Tuple
+from gymnasium.spaces import Box, Dict, Space, Tuple
 
 from jaxenvs.core import spaces, trees
 from jaxenvs.core.errors import UsageError
@@ -31,6 +31,11 @@ def map_leaves(fn: Callable[[Any], Space[Any]], space: Space[Any]) -> Space[Any]
     if isinstance(space, Tuple):
         return Tuple(map_leaves(fn, part) for part in space)
     return fn(space)
+
+
+def is_continuous(leaf: Space[Any]) -> bool:
+    """Whether a leaf space is a `Box` of floats."""
+    return isinstance(leaf, Box) and leaf.dtype.kind == "f"
 
 
 def leaves_of(space: Space[Any]) -> list[Any]:

@@ -75,7 +75,7 @@ def on_timestep(wrapper: "Wrapper", memory: PyTree, ts: VecTimeStep) -> tuple[Py
 
 def is_same(a: PyTree, b: PyTree) -> bool:
     """Whether two trees hold the very same arrays, so that nothing was computed between them."""
-    (ours, our_form), (theirs, their_form) = jax.tree.flatten(a), jax.tree.flatten(b)
+    (ours, our_form), (theirs, their_form) = trees.flatten(a), trees.flatten(b)
     return our_form == their_form and all(x is y for x, y in zip(ours, theirs, strict=True))
 
 

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from flax import struct
 from jax.sharding import Mesh
 
+from jaxenvs.core import placement
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.trees import PyTree, expand_like
-from jaxenvs.wrappers import devices
 
 
 class Moments(struct.PyTreeNode):
@@ -85,12 +85,12 @@ class Running(struct.PyTreeNode):
             )
 
         added = sum(real.sum(axis=0, dtype=jnp.int32) for _, real in pairs)
-        added, total = devices.total(mesh, (added, add_up(1, jnp.zeros_like(self.mean.high))))
+        added, total = placement.total(mesh, (added, add_up(1, jnp.zeros_like(self.mean.high))))
         added = added.astype(dtype)
         divisor = jnp.maximum(added, 1)
         # A second pass, about the first one's mean: squares of raw values would cancel badly.
         center = total / divisor
-        residue, squares = devices.total(mesh, (add_up(1, center), add_up(2, center)))
+        residue, squares = placement.total(mesh, (add_up(1, center), add_up(2, center)))
         residue = residue / divisor
         spread = jnp.maximum(squares / divisor - residue**2, 0)
 

@@ -6,18 +6,20 @@ is no transition has no reward, and a bad action or a non-finite result is a fau
 
 import functools
 import zlib
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from jax.sharding import Mesh
 
-from jaxenvs.core import threefry, trees
+from jaxenvs.core import guards, placement, threefry, trees
 from jaxenvs.core.faults import Fault
 from jaxenvs.core.timestep import VecTimeStep
 from jaxenvs.core.trees import PyTree
-from jaxenvs.wrappers import action_checks, devices
+from jaxenvs.wrappers import bad_actions
 from jaxenvs.wrappers.hooks import is_same
 
 if TYPE_CHECKING:
@@ -55,7 +57,7 @@ def after_reset(wrapper: "Wrapper", key: jax.Array, ts: VecTimeStep) -> Any:
         return _observe(wrapper, shared, (rows, ts, ~no))
 
     ids = jnp.arange(wrapper.num_envs) if wrapper._seed_ids is None else wrapper._seed_ids
-    return devices.run(wrapper.mesh, start, threefry.words(key), (ids.astype(np.uint32), ts))
+    return _run(wrapper.mesh, start, threefry.words(key), (ids.astype(np.uint32), ts))
 
 
 def _stream(wrapper: Any) -> np.uint32:
@@ -71,15 +73,15 @@ def before_step(wrapper: "Wrapper", rows: Rows, actions: PyTree, active: Any, en
 
     def act(_: None, by_env: Any) -> Any:
         memory, stopped, actions, active = by_env
-        actions, is_bad = action_checks.sanitize(wrapper, actions, env_ids)
+        actions, is_bad = guards.sanitize(wrapper, actions, env_ids)
         running = jnp.ones_like(is_bad) if active is None else active
         running = running if stopped is None else running & ~stopped
         updated, actions = wrapper._act(memory, actions, env_ids)
-        actions = action_checks.spoil(wrapper, actions, is_bad)
+        actions = bad_actions.spoil(wrapper, actions, is_bad)
         return None, (trees.where(running, updated, memory), actions, is_bad & running)
 
     chosen = _pick((rows.memory, rows.stopped), env_ids)
-    _, (memory, actions, is_bad) = devices.run(wrapper.mesh, act, None, (*chosen, actions, active))
+    _, (memory, actions, is_bad) = _run(wrapper.mesh, act, None, (*chosen, actions, active))
     return _put(rows.memory, memory, env_ids), actions, is_bad
 
 
@@ -89,9 +91,7 @@ def after_call(
     """The shared part, rows and time step after a step, a `recv`, or a reset of `mask`."""
     moved = ts.valid | ((ts.fault & int(Fault.RESTARTED)) != 0) if mask is None else mask
     observe = functools.partial(_observe, wrapper)
-    shared, (chosen, ts) = devices.run(
-        wrapper.mesh, observe, shared, (_pick(rows, env_ids), ts, moved)
-    )
+    shared, (chosen, ts) = _run(wrapper.mesh, observe, shared, (_pick(rows, env_ids), ts, moved))
     return shared, (_put(rows, chosen, env_ids), ts)
 
 
@@ -106,10 +106,10 @@ def _observe(wrapper: "Wrapper", shared: PyTree, by_env: Any) -> Any:
             shown = shown if rows.shown is None else trees.where(moved, shown, rows.shown)
             ts = ts.replace(obs=shown[0], obs_mask=shown[1])
         ts = ts.replace(next_obs=trees.where(ts.valid, ts.next_obs, ts.obs))
-        fault |= _flag_nonfinite(Fault.NONFINITE_OBS, (ts.obs, ts.next_obs), moved)
+        fault |= guards.flag(Fault.NONFINITE_OBS, moved & ~guards.all_finite((ts.obs, ts.next_obs)))
     if ts.reward is not raw.reward:
         ts = ts.replace(reward=trees.zero_unless(ts.valid, ts.reward))
-        fault |= _flag_nonfinite(Fault.NONFINITE_REWARD, ts.reward, moved)
+        fault |= guards.flag(Fault.NONFINITE_REWARD, moved & ~jnp.isfinite(ts.reward))
     if wrapper._can_overflow:
         ts, rows = ts.replace(fault=ts.fault | fault), rows.replace(faults=rows.faults | fault)
 
@@ -118,12 +118,9 @@ def _observe(wrapper: "Wrapper", shared: PyTree, by_env: Any) -> Any:
     return shared, (rows.replace(memory=trees.where(moved, memory, rows.memory), shown=shown), ts)
 
 
-def _flag_nonfinite(fault: Fault, tree: PyTree, moved: jax.Array) -> jax.Array:
-    found = jnp.zeros_like(moved)
-    for leaf in jax.tree.leaves(tree):
-        if jnp.issubdtype(leaf.dtype, jnp.inexact):
-            found |= ~jnp.isfinite(leaf).all(axis=tuple(range(1, leaf.ndim)))
-    return jnp.where(found & moved, np.int32(fault), np.int32(0))
+def _run(mesh: Mesh | None, fn: Callable[..., Any], shared: PyTree, by_env: PyTree) -> Any:
+    """Call `fn(shared, by_env)`, which returns such a pair too, on each device's rows."""
+    return placement.on_each_device(mesh, fn, (None, 0), (None, 0))(shared, by_env)
 
 
 def _pick(tree: PyTree, env_ids: Any) -> PyTree:

@@ -6,10 +6,10 @@ from typing import Any, Self
 
 import jax
 import numpy as np
-from gymnasium import Space
+from gymnasium.spaces import Discrete, Space
 from gymnasium.vector.utils import batch_space
 
-from jaxenvs.core import faults, placement, trees
+from jaxenvs.core import faults, guards, placement, trees
 from jaxenvs.core.backend import SpilledInfo
 from jaxenvs.core.errors import FaultError, UsageError
 from jaxenvs.core.keys import as_key
@@ -17,7 +17,7 @@ from jaxenvs.core.take import as_indices
 from jaxenvs.core.timestep import VecTimeStep
 from jaxenvs.core.trees import PyTree
 from jaxenvs.core.vec_env import VecEnv, jit_for
-from jaxenvs.wrappers import action_checks, hooks, passes
+from jaxenvs.wrappers import hooks, passes
 from jaxenvs.wrappers.passes import Rows, WrapperState
 
 _ACTION_HOOKS = ("on_action", "_act")
@@ -110,7 +110,8 @@ class Wrapper(VecEnv):
     def action_mask(self) -> np.ndarray | None:  # type: ignore[override]
         if self.single_action_space is self.envs.single_action_space:
             return self.envs.action_mask
-        return action_checks.full_mask(self.single_action_space, self.num_envs)
+        single = self.single_action_space
+        return np.ones((self.num_envs, single.n), bool) if isinstance(single, Discrete) else None
 
     @functools.cached_property
     def relabel_obstacle(self) -> str | None:  # type: ignore[override]
@@ -134,7 +135,7 @@ class Wrapper(VecEnv):
     def reset_where(self, state: PyTree, mask: Any) -> tuple[PyTree, VecTimeStep]:
         self._refuse_bypass("reset", "reset_where")
         inner, ts = self.envs.reset_where(self._inner(state), mask)
-        return self._after(state, inner, ts, action_checks.as_mask("mask", mask, self.num_envs))
+        return self._after(state, inner, ts, guards.as_mask("mask", mask, self.num_envs))
 
     def step(
         self, state: PyTree, actions: PyTree, active: Any = None
@@ -148,7 +149,7 @@ class Wrapper(VecEnv):
         self._refuse_bypass("step", "send", "recv")
         inner = self._inner(state)
         if self._acts:
-            state, actions = self._before(state, actions, None, action_checks.as_ids(env_ids))
+            state, actions = self._before(state, actions, None, guards.as_ids(env_ids))
         inner = self.envs.send(inner, actions, env_ids)
         return state.replace(inner=inner) if self._has_state else inner
 
@@ -191,12 +192,13 @@ class Wrapper(VecEnv):
 
     def _before(self, state: WrapperState, actions: PyTree, active: Any, env_ids: Any) -> Any:
         count = self.num_envs if env_ids is None else len(env_ids)
-        actions = action_checks.conform(self, actions, count)
+        actions = guards.conform(self, actions, count)
         if active is not None:
-            active = action_checks.as_mask("active", active, count)
+            active = guards.as_mask("active", active, count)
         run = jit_for(self, passes.before_step)
         memory, passed_on, is_bad = run(state.rows, actions, active, env_ids)
-        action_checks.refuse_invalid(self, actions, is_bad, env_ids)
+        if not trees.is_traced(is_bad) and placement.is_local(is_bad):
+            guards.refuse_invalid(self, actions, is_bad, env_ids)
         return state.replace(rows=state.rows.replace(memory=memory)), passed_on
 
     def _after(

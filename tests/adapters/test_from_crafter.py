@@ -74,10 +74,10 @@ def test_dreamer_keys_that_only_some_calls_return(declares_reward):
         start = envs.step(state, np.zeros(4, int), active=np.arange(4) == 1)  # Env 1 ends early.
         traj = idle(envs, 5, start)
     assert traj.first[3].tolist() == [False, True, False, False]
+    one, other = factory(), factory()
+    one.reset(seed=0)
+    by_hand = [one.step(0)[0], other.reset(seed=0)[0]]
     with pytest.raises(KeyError, match="log_reward"):
-        one, other = factory(), factory()
-        one.reset(seed=0)
-        by_hand = [one.step(0)[0], other.reset(seed=0)[0]]
         _ = {key: np.stack([obs[key] for obs in by_hand]) for key in by_hand[0]}
 
     assert traj.obs["image"].shape == (5, 4, 64, 64, 3)

@@ -142,7 +142,7 @@ def test_module_ids_and_modules_outside_the_path(tmp_path, monkeypatch):
     source += "class Env(GymCounter): pass\n"
     (tmp_path / "plugged.py").write_text(source + "gymnasium.register('Plug-v0', 'plugged:Env')")
     (hidden := tmp_path / "elsewhere.txt.py").write_text(source)
-    spec = importlib.util.spec_from_file_location("no.such.place", hidden)
+    spec = importlib.util.spec_from_file_location("no_such_place", hidden)
     module = importlib.util.module_from_spec(spec)
     monkeypatch.setitem(sys.modules, spec.name, module)
     spec.loader.exec_module(module)
@@ -248,7 +248,7 @@ def test_an_id_is_built_ready_to_draw(register):
     with jaxenvs.make_vec(entries, env_kwargs=keywords) as envs:
         state, _ = envs.reset(KEY())
         assert envs.render(state, 0).all()
-        with pytest.raises(jaxenvs.UsageError, match="env 1 .* render_mode='rgb_array'"):
+        with pytest.raises(jaxenvs.UsageError, match=r"env 1 .* render_mode='rgb_array'"):
             envs.render(state, 1)
         with pytest.raises(jaxenvs.EnvError, match=r"(?s)env 2 .*could not render.*NotImplemented"):
             envs.render(state, 2)

@@ -98,9 +98,9 @@ def test_a_stale_state_is_refused_and_the_live_one_goes_on(spied):
 def test_an_outer_vmap_is_refused(spied):
     envs, _ = spied
     state, _ = envs.reset(KEY())
-    with pytest.raises(jaxenvs.UsageError, match="outer jax.vmap"):
+    with pytest.raises(jaxenvs.UsageError, match=r"outer jax.vmap"):
         jax.vmap(envs.reset)(jax.random.split(KEY()))
-    with pytest.raises(jaxenvs.UsageError, match="outer jax.vmap"):
+    with pytest.raises(jaxenvs.UsageError, match=r"outer jax.vmap"):
         jax.jit(jax.vmap(lambda actions: envs.step(state, actions)))(np.stack([FINE, FINE]))
 
 
@@ -126,7 +126,7 @@ def test_an_exception_behind_a_pending_input_poisons_nothing(spied):
     state, _ = envs.reset(KEY())
     with pytest.raises(CallbackError, match=r"(?s)env 2 of Fragile failed.*Traceback.*env broke"):
         jax.block_until_ready(step(state, slowly(np.int32([0, 0, Fragile.RAISE]))))
-    with pytest.raises(CallbackError, match="earlier call of Fragile failed. Call reset"):
+    with pytest.raises(CallbackError, match=r"earlier call of Fragile failed. Call reset"):
         jax.block_until_ready(step(state, FINE))
     assert step(envs.reset(KEY())[0], FINE)[1].obs.tolist() == [1, 1, 1]
 

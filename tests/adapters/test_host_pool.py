@@ -230,7 +230,7 @@ def test_shutdown_closes_the_envs_and_leaves_nothing(ending, tmp_path):
 
 def test_close_ends_a_step_that_hangs_in_another_thread():
     envs = jaxenvs.make_vec(Fragile, 4, workers=1, **FRAGILE)
-    state, ts = envs.step(envs.reset(KEY())[0], FINE)
+    state, _ts = envs.step(envs.reset(KEY())[0], FINE)
     errors = []
 
     def hang():
@@ -264,5 +264,5 @@ def test_the_default_follows_the_cost_of_a_step_and_the_cores(monkeypatch):
         assert len({*pids(envs.reset(KEY())[1]), os.getpid()}) == 3
     with jaxenvs.make_vec(lambda: lock and Slow(), 2, probe_steps=3) as envs:
         assert set(pids(envs.reset(KEY())[1])) == {os.getpid()}
-    with pytest.raises(jaxenvs.UsageError, match="cannot be sent to a worker.*workers=0"):
+    with pytest.raises(jaxenvs.UsageError, match=r"cannot be sent to a worker.*workers=0"):
         jaxenvs.make_vec(lambda: lock and Slow(), 2, workers=1)

@@ -23,7 +23,7 @@ def mazes():
     return starts(PointMaze(), 200)
 
 
-@pytest.mark.parametrize(("name", "limit"), zip(IDS, (20, 50, 200), strict=True))
+@pytest.mark.parametrize(("name", "limit"), list(zip(IDS, (20, 50, 200), strict=True)))
 def test_an_id_is_a_goal_env_under_its_limit_and_draws_itself(name, limit):
     env = jaxenvs.make(name)
     assert env.max_episode_steps == limit

@@ -184,6 +184,7 @@ def test_nested_rows_keep_their_values_and_dtypes(x64):
     assert (batch.reward == (changed & (batch.episode_length == 2))).all()
 
 
+@pytest.mark.lax_promotion  # The env's reward meets the dataset's int.
 def test_a_dataset_s_other_info_keys_and_dtypes_are_fitted(buffer, traj):
     info = jaxenvs.stack_infos([[{"cost": 1, "unknown": "x"}]] * 3)
     rows = traj.replace(info=info, reset_info=jaxenvs.stack_infos([[{}]] * 3), aux=np.zeros(3))

@@ -53,8 +53,8 @@ class PointMaze(PointEnv):
     @property
     def observation_space(self) -> Dict:
         side = 2 * self.size + 1
-        low = np.float32([0, 0, -1, -1] + [0] * side**2)
-        high = np.float32([side, side, 1, 1] + [1] * side**2)
+        low = np.array([0, 0, -1, -1] + [0] * side**2, np.float32)
+        high = np.array([side, side, 1, 1] + [1] * side**2, np.float32)
         goals = {key: Box(0, side, (2,), np.float32) for key in ("achieved_goal", "desired_goal")}
         return Dict({"observation": Box(low, high), **goals})
 

@@ -2,39 +2,13 @@
 
 import math
 import os
-from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh
 
-from jaxenvs.core import trees
+from jaxenvs.core import placement, trees
 from jaxenvs.core.trees import PyTree
-
-
-def _spec(mesh: Mesh, axis: int | None) -> PartitionSpec:
-    return PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, mesh.axis_names[0])
-
-
-def place(mesh: Mesh | None, tree: PyTree, axis: int | None) -> PyTree:
-    """Shard `tree` along the envs' axis, if the mesh's types make that the caller's job."""
-    if mesh is None or mesh.axis_types[0] != AxisType.Explicit:
-        return tree
-    return jax.reshard(tree, NamedSharding(mesh, _spec(mesh, axis)))
-
-
-def on_each_device(
-    mesh: Mesh | None, fn: Callable[..., Any], in_axes: tuple[int | None, ...], out_axis: int | None
-) -> Callable[..., Any]:
-    """`fn` for a device's share of the envs. An axis runs over envs, or is None if none does."""
-    if mesh is None:
-        return fn
-    specs = tuple(_spec(mesh, axis) for axis in in_axes)
-    local = jax.shard_map(
-        fn, mesh=mesh, in_specs=specs, out_specs=_spec(mesh, out_axis), check_vma=False
-    )
-    return lambda *args: local(*(place(mesh, *pair) for pair in zip(args, in_axes, strict=True)))
 
 
 def first_env(mesh: Mesh | None, count: int) -> jax.Array:
@@ -52,7 +26,7 @@ def pool(mesh: Mesh | None, is_mine: jax.Array, rows: PyTree) -> PyTree:
     """In `on_each_device`: every row, each from the one device that has it."""
     if mesh is None:
         return rows
-    summed = jax.lax.psum(trees.zero_unless(is_mine, rows), mesh.axis_names[0])
+    summed = placement.total(mesh, trees.zero_unless(is_mine, rows))
     return jax.tree.map(lambda total, leaf: total.astype(leaf.dtype), summed, rows)
 
 
