@@ -26,6 +26,14 @@ def _strict_promotion(request):
 
 
 @pytest.fixture(autouse=True, scope="module")
+def _compile_quickly(request):
+    """Compiling is most of the suite's time, so tests of plumbing skip LLVM's optimisations."""
+    is_numeric = request.path.parent.name in ("core", "envs", "her", "examples")
+    is_numeric |= request.path.name == "test_native.py"
+    jax.config.update("jax_disable_most_optimizations", not is_numeric)
+
+
+@pytest.fixture(autouse=True, scope="module")
 def _free_compiled_code():
     """Thousands of live executables would use up the process's memory maps."""
     yield

@@ -5,6 +5,7 @@ import importlib
 import inspect
 from collections.abc import Iterator
 from pathlib import Path
+from types import FunctionType, MethodType
 from typing import Any
 
 MODULES = [
@@ -42,7 +43,7 @@ def members(cls: type) -> Iterator[tuple[str, Any]]:
         if (
             is_public
             and is_new
-            and (isinstance(member, property) or inspect.isroutine(member))
+            and isinstance(member, property | FunctionType | MethodType)
             and member.__doc__
         ):
             yield name, member

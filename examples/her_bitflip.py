@@ -9,6 +9,7 @@ reward to learn from. Hindsight turns each failure into a success at the goal th
 
 import argparse
 import functools
+from pathlib import Path
 
 import flax.linen as nn
 import jax
@@ -105,6 +106,7 @@ def plot(bits, success, path):
     axes.set(xlabel="Bits", ylabel="Success (%)", xticks=bits, ylim=(-4, 104), title="BitFlip-v0")
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, loc="center right")
+    path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=130)
 
 
@@ -113,7 +115,7 @@ def main(argv=None):
     parser.add_argument("--bits", type=int, nargs="+", default=[5, 10, 15, 20])
     parser.add_argument("--seeds", type=int, default=1, help="how many runs of each kind")
     parser.add_argument("--cycles", type=int, help="of acting and learning (default: 0.75 bits²)")
-    parser.add_argument("--plot", default="her_bitflip.png", help="where to save the plot")
+    parser.add_argument("--plot", type=Path, default=Path("results/her_bitflip.png"))
     args = parser.parse_args(argv)
 
     success = {"DQN + HER": [], "DQN": []}

@@ -104,7 +104,7 @@ def normalize(envs: jaxenvs.VecEnv, args: argparse.Namespace) -> jaxenvs.VecEnv:
 
 
 def train(key: jax.Array, envs: jaxenvs.VecEnv, args: argparse.Namespace, report: Any) -> Any:
-    """One whole run. Gives the score on fresh episodes, the learning curve, and the state."""
+    """One whole run. Gives the weights, the state of the envs, and the learning curve."""
     agent = Agent(envs.single_action_space)
     schedule = optax.linear_schedule(args.learning_rate, 0, args.updates * EPOCHS * MINIBATCHES)
     optimizer = optax.chain(optax.clip_by_global_norm(0.5), optax.adam(schedule, eps=1e-5))
@@ -143,19 +143,26 @@ def train(key: jax.Array, envs: jaxenvs.VecEnv, args: argparse.Namespace, report
         jax.debug.callback(report, index)
         return (learner, start), traj.episode_return.mean(where=traj.episode_done)
 
-    init_key, reset_key, train_key, test_key = jax.random.split(key, 4)
+    init_key, reset_key, train_key = jax.random.split(key, 3)
     start = normalized.reset(reset_key)
     params = agent.init(init_key, start[1].obs)
     inputs = jnp.arange(args.updates), jax.random.split(train_key, (args.updates, 2))
     ((params, _), (state, _)), curve = jax.lax.scan(
         update, ((params, optimizer.init(params)), start), inputs
     )
+    return params, state, curve
 
+
+def score(
+    key: jax.Array, params: Any, state: Any, envs: jaxenvs.VecEnv, args: argparse.Namespace
+) -> jax.Array:
+    """The mean return of the likeliest actions on fresh episodes."""
+    agent = Agent(envs.single_action_space)
     frozen = wrappers.NormalizeObservation(envs, stats=wrappers.statistics(state))
     greedy = lambda key, ts: agent.apply(params, ts.obs)[0].mode()  # noqa: E731
     max_steps = None if envs.has_time_limit else 10_000
-    result = jaxenvs.evaluate(frozen, greedy, test_key, args.episodes, max_steps=max_steps)
-    return result.returns.mean(), curve, state
+    result = jaxenvs.evaluate(frozen, greedy, key, args.episodes, max_steps=max_steps)
+    return result.returns.mean()
 
 
 def make_envs(args: argparse.Namespace) -> jaxenvs.VecEnv:
@@ -190,9 +197,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--backend", choices=["jax", "gymnasium", "ale"])
     parser.add_argument("--steps", type=int, default=400_000, help="env steps for each seed")
     parser.add_argument("--num-envs", type=int, default=64)
-    parser.add_argument("--horizon", type=int, default=128, help="steps between updates")
+    parser.add_argument("--horizon", type=int, default=32, help="steps between updates")
     parser.add_argument("--learning-rate", type=float, default=1e-3)
-    parser.add_argument("--gamma", type=float, default=0.99)
+    parser.add_argument("--gamma", type=float, default=0.995)
     parser.add_argument("--seed", type=int, default=0, help="the first seed")
     parser.add_argument("--seeds", type=int, default=1, help="how many runs")
     parser.add_argument("--episodes", type=int, default=100, help="fresh episodes to score on")
@@ -208,7 +215,8 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     args, started = parse_arguments(), time.perf_counter()
-    keys = jax.vmap(jax.random.key)(args.seed + jnp.arange(args.seeds))
+    seeds = args.seed + jnp.arange(args.seeds)
+    keys, test_keys = jax.vmap(lambda seed: tuple(jax.random.split(jax.random.key(seed))))(seeds)
     with make_envs(args) as envs, tqdm(total=args.updates, unit="update", desc=args.env) as bar:
 
         def report(index: jax.Array) -> None:
@@ -220,13 +228,14 @@ def main() -> None:
             results = [jax.tree.map(lambda x, i=i: x[i], together) for i in range(args.seeds)]
         else:  # Host envs cannot be copied by vmap, so their seeds run in turn.
             results = [jax.block_until_ready(one) for one in map(jax.jit(run), keys)]
-        scores, curves, states = zip(*jax.block_until_ready(results), strict=True)
-        for state in states:
+        test, scores = jax.jit(functools.partial(score, envs=envs, args=args)), []
+        for key, (params, state, _) in zip(test_keys, results, strict=True):
             normalize(envs, args).raise_faults(state)
+            scores.append(float(test(key, params, state)))
 
-    save_curves(np.stack(curves), args)
-    for seed, score in enumerate(scores, args.seed):
-        print(f"seed {seed}: mean return {score:.1f} over {args.episodes} fresh episodes")
+    save_curves(np.stack([curve for *_, curve in results]), args)
+    for seed, mean in enumerate(scores, args.seed):
+        print(f"seed {seed}: mean return {mean:.1f} over {args.episodes} fresh episodes")
     print(f"{time.perf_counter() - started:.0f} s with compiling. Learning curve: {args.plot}")
 
 

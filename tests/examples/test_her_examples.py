@@ -21,10 +21,10 @@ def test_hindsight_makes_the_difference_in_bit_flipping(tmp_path):
     with_her, without = success(tmp_path, "her_bitflip.py", "--bits 12 --cycles 60")
     assert with_her > 80
     assert without < 20
-    with Image.open(tmp_path / "her_bitflip.png") as plot:
+    with Image.open(tmp_path / "results" / "her_bitflip.png") as plot:
         assert plot.width > 0
 
 
 def test_td3_learns_to_reach(tmp_path):
-    (percent,) = success(tmp_path, "her_reach.py", "--cycles 8")
-    assert percent > 50
+    (percent,) = success(tmp_path, "her_reach.py", "")
+    assert percent >= 90
