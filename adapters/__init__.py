@@ -49,6 +49,10 @@ class _Adapters(ModuleType):
         if name not in __all__ or not isinstance(value, ModuleType):
             super().__setattr__(name, value)
 
+    def __reduce__(self) -> Any:
+        # A factory that names this module goes to workers, and cloudpickle knows only plain ones.
+        return importlib.import_module, (self.__name__,)
+
     def __dir__(self) -> list[str]:
         return __all__
 

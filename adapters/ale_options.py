@@ -5,6 +5,7 @@ ale-py answers some bad values with a hang or by ending the process, so none may
 
 import dataclasses
 import difflib
+import importlib.util
 import numbers
 import re
 from collections.abc import Mapping
@@ -102,7 +103,7 @@ def rom_name(source: Any) -> str:
             f"{source!r}. For a factory of Gymnasium envs, leave backend= out."
         )
     roms = import_extra("ale_py.roms", "atari").get_all_rom_ids()
-    by_id = {f"ALE/{rom.title().replace('_', '')}-v5": rom for rom in roms}
+    by_id = {_id_of(rom): rom for rom in roms}
     rom = by_id.get(source, source)
     if rom in _MULTIPLAYER:
         raise UsageError(f"{source} is for two players, and ale-py cannot run it for one.")
@@ -117,6 +118,19 @@ def rom_name(source: Any) -> str:
             "ale_py.roms.get_all_rom_ids() lists the ROM names."
         )
     return rom
+
+
+def nearest_id(source: str) -> str | None:
+    """The id of the game that a name such as "Pong-v5" means, if any does and ale-py is there."""
+    if importlib.util.find_spec("ale_py") is None:
+        return None
+    roms = import_extra("ale_py.roms", "atari").get_all_rom_ids()
+    near = difflib.get_close_matches(_bare_name(source), roms, n=1, cutoff=0.85)
+    return _id_of(near[0]) if near else None
+
+
+def _id_of(rom: str) -> str:
+    return f"ALE/{rom.title().replace('_', '')}-v5"
 
 
 def _bare_name(source: str) -> str:

@@ -1,5 +1,6 @@
 """What the exports share: a batch and its state behind stateful NumPy calls."""
 
+import functools
 import numbers
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from jaxenvs.core.info_stacking import stack_infos
 from jaxenvs.core.timestep import VecTimeStep
 from jaxenvs.core.trees import PyTree
 from jaxenvs.core.vec_env import VecEnv, jit_for
+from jaxenvs.wrappers.moments import keep_statistics
 
 
 class ResetNeeded(UsageError, gymnasium.error.ResetNeeded):
@@ -50,8 +52,7 @@ class Driver:
                 f"{name} needs one action space for all envs, but the tasks of {envs!r} differ in "
                 "it. Export a batch for each task (for Atari, pass full_action_space=True)."
             )
-        has_lives = any(kwargs.get("episodic_life") for kwargs in envs.spec.env_kwargs)
-        if has_lives and not envs.autoreset and mode != AutoresetMode.DISABLED:
+        if envs.has_lives and not envs.autoreset and mode != AutoresetMode.DISABLED:
             raise UsageError(
                 f"With autoreset=False, {name} would start a new game at each lost life. "
                 "Make the batch with autoreset=True, or without episodic_life."
@@ -66,11 +67,15 @@ class Driver:
     def reset(self, seed: int | None, generator: np.random.Generator) -> Step:
         """Start every env: from `jax.random.key(seed)`, or else from the generator's next draw."""
         everyone = np.ones(self.envs.num_envs, bool)
-        if seed is None and self._is_intact and self.envs.is_learning:
-            return self.reset_where(everyone)  # `reset` would throw the statistics away.
+        is_mid_game = self.envs.has_lives and self._primed.all()
+        if seed is None and self._is_intact and (is_mid_game or self.envs.is_learning):
+            return self.reset_where(everyone)
         self._is_intact = False
         key = _key(int(generator.integers(2**64, dtype=np.uint64)) if seed is None else seed)
         state, ts = self.envs.reset(key)
+        if self.envs.is_learning and self.state is not None:
+            # As with Gymnasium's and SB3's normalisers, a seed does not throw the statistics away.
+            state, ts = self.envs.reset_where(keep_statistics(state, self.state), everyone)
         ts = self._fetch(state, ts)
         self._ended, self._primed = ~everyone, ~everyone
         return self._finish(ts.obs, everyone, ts)
@@ -155,7 +160,13 @@ class Driver:
         elif isinstance(info, dict):
             info = trees.rows(stack_infos([_own_entries(info)]), 0)
         goals = (np.asarray(g) if isinstance(g, list) else g for g in (achieved, desired))
-        result = np.array(jit_for(self.envs, _compute, "name")(*goals, info, name=name))
+        try:
+            result = np.array(jit_for(self.envs, _compute, "name")(*goals, info, name=name))
+        except KeyError as error:
+            raise UsageError(
+                f"{name} reads an info that it was not given: {error.args[0]}. In SB3, pass "
+                "replay_buffer_kwargs={'copy_info_dict': True}."
+            ) from error
         return result if result.ndim else result.item()
 
     def _check_started(self, what: str) -> None:
@@ -195,6 +206,23 @@ class Driver:
         if ts.fault.any():
             faults.raise_any(ts.fault, repr(self.envs), ignore=Fault.RESTARTED)
         return Step(obs, started, ts)
+
+
+class Export:
+    """What both Gymnasium exports offer beyond Gymnasium's API."""
+
+    _driver: Driver
+
+    @property
+    def batch_state(self) -> PyTree:
+        """The batch's current state, as for `wrappers.statistics`."""
+        return self._driver.state
+
+    def __getattr__(self, name: str) -> Any:
+        # Libraries take any env that has `compute_reward` for a goal env.
+        if name.startswith("compute_") and self._driver.has_goal_function(name):
+            return functools.partial(self._driver.call_goal_function, name)
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
 
 def _advance(

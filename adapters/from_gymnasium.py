@@ -6,6 +6,7 @@ import functools
 import math
 import numbers
 import os
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,7 +14,7 @@ import gymnasium
 import numpy as np
 
 from jaxenvs.core.backend import Task
-from jaxenvs.core.errors import EnvError, UsageError, suggest, whole_number
+from jaxenvs.core.errors import EnvError, EnvWarning, UsageError, suggest, whole_number
 
 from .host import factories, schema, shipping, sources, survey
 from .host.backend import CallbackBackend
@@ -115,7 +116,17 @@ def _choose_workers(
         return max(count, 1)
     if found and found.traits.uses_jax:  # JAX work inside a callback can deadlock.
         count = max(count, 1)
-    return count if count and os.name == "posix" and shipping.can_ship(factory) else 0
+    if not count or os.name != "posix":
+        return 0
+    if not shipping.can_ship(factory):
+        warnings.warn(
+            "The factory cannot be pickled, so its envs run one after another in this process. "
+            "Pass workers=2 to see why, or workers=0 to accept it.",
+            EnvWarning,
+            stacklevel=1,
+        )
+        return 0
+    return count
 
 
 def _hire(

@@ -40,6 +40,8 @@ def from_gymnax(env: Any, params: Any = None) -> Env:
     params = env.default_params if params is None else params
     with jax.ensure_compile_time_eval():
         defaults = env.default_params
+    if isinstance(params, Mapping):
+        raise UsageError(f"params is a dict. Pass env.default_params.replace(**{params}).")
     limit_name = next((name for name in _LIMIT_NAMES if hasattr(params, name)), None)
     limit = None if limit_name is None else getattr(params, limit_name)
     limit = None if limit is None or trees.is_traced(limit) else int(min(limit, NEVER))

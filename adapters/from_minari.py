@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxenvs.core import info_padding, spaces, trees
-from jaxenvs.core.errors import UsageError, suggest
+from jaxenvs.core.errors import EnvWarning, UsageError, suggest
 from jaxenvs.core.info import Info, columns_of
 from jaxenvs.core.info_stacking import stack_infos
 from jaxenvs.core.timestep import Transition
@@ -30,14 +31,17 @@ def from_minari(dataset: Any) -> Transition:
     obs_space, action_space = dataset.observation_space, dataset.action_space
     spaces.layout(obs_space, path="The dataset's observation_space")
     spaces.layout(action_space, path="The dataset's action_space")
-    steps, columns = [], []
+    steps, columns, has_spills = [], [], False
     for episode in dataset.iterate_episodes() if len(dataset) else ():
         if len(episode):
             steps.append(_steps(episode))
             columns.append(minari_layout.read_columns(episode))
-            columns[-1].pop(SPILLED, None)
+            has_spills |= any(columns[-1].pop(SPILLED, ()))
     if not steps:
         raise UsageError(f"The dataset {dataset.id} has no steps to load.")
+    if has_spills:
+        message = f"{dataset.id} has spilled infos, which only read_info_dicts gives."
+        warnings.warn(message, EnvWarning, stacklevel=2)
     fields = jax.tree.map(lambda *parts: np.concatenate(parts), *steps)
     for name, space in (("obs", obs_space), ("next_obs", obs_space), ("action", action_space)):
         fields[name] = spaces.map_space(_cast, space, fields[name], path=name)

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 from gymnasium import Space
-from gymnasium.spaces import Discrete
+from gymnasium.spaces import Box, Discrete
 
 from jaxenvs.core import info_padding, spaces, trees
 from jaxenvs.core.errors import UsageError
@@ -66,6 +66,15 @@ def to_chunk(traj: HostTransition, envs: VecEnv, contents: Contents) -> Chunk:
     obs = _conform(traj.obs, contents.observation_space, lead, "obs")
     next_obs = _conform(traj.next_obs, contents.observation_space, lead, "next_obs")
     action = _conform(traj.action, contents.action_space, lead, "action")
+    for name in ("reward", "terminated", "truncated", "first", "episode_length", "fault"):
+        if np.shape(getattr(traj, name)) != lead:
+            found = trees.describe(getattr(traj, name))
+            raise UsageError(f"{name} is {found}, but needs one value a row: shape {lead}.")
+    for leaf, space in zip(*map(jax.tree.leaves, (action, _leaf_spaces(contents))), strict=True):
+        low, high = spaces.bounds(space)
+        used = leaf[traj.valid & (traj.fault == 0)]
+        if not isinstance(space, Box) and ((used < low) | (used > high)).any():
+            raise UsageError(f"An action is outside {space}. Record those that the envs took.")
     info, reset_info = map(minari_layout.to_columns, (traj.info, traj.reset_info))
     if len(envs.task_names) > 1:
         task = np.broadcast_to(np.int32(envs.task_ids), lead)
@@ -85,6 +94,10 @@ def to_chunk(traj: HostTransition, envs: VecEnv, contents: Contents) -> Chunk:
     faulty = functools.reduce(np.logical_or, spoiled, traj.fault != 0)
     steps = Steps(obs, action, traj.reward, traj.terminated, traj.truncated, info, about_obs)
     return Chunk(steps, next_obs, reset_info, traj.first, traj.episode_length, faulty)
+
+
+def _leaf_spaces(contents: Contents) -> PyTree:
+    return spaces.map_space(lambda _, leaf: leaf, contents.action_space)
 
 
 def _conform(values: PyTree, space: Space[Any], lead: tuple[int, ...], name: str) -> PyTree:

@@ -78,5 +78,6 @@ def make_env(batch_spec: str, render_mode: str | None = None, **kwargs: Any) -> 
         env, _ = split_limit(make(spec.ids[0], **{**spec.env_kwargs[0], **kwargs}))
         return to_gymnasium(env, render_mode=render_mode)
     options: dict[str, Any] = {"workers": 0} if spec.backends == ("gymnasium",) else {}
-    envs = make_vec(spec, autoreset=False, env_kwargs=kwargs, **options)
+    # Only an autoreset goes on from a lost life to the next.
+    envs = make_vec(spec, autoreset=spec.backends == ("ale",), env_kwargs=kwargs, **options)
     return to_gymnasium(envs, render_mode=render_mode)

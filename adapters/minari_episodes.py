@@ -76,6 +76,11 @@ class Joiner:
         self._action_repeat, self._compare_obs = action_repeat, compare_obs
         self._open: dict[int, _Open] = {}
 
+    @property
+    def has_open(self) -> bool:
+        """Whether any episode is unfinished."""
+        return bool(self._open)
+
     def plan(self, chunk: Chunk, valid: np.ndarray) -> "Plan":
         """Find the runs of steps that belong to one episode.
 

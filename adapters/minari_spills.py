@@ -1,8 +1,8 @@
 """Finding the rows that a host batch's spilled infos belong to.
 
 A spill names its episode by number, counted from `reset`, and a transition does not. So episodes
-are counted here too, which is exact if every one since `reset` is recorded. Where that is seen to
-fail, values are left out with a warning, rather than put in the wrong row.
+are counted here too, which is exact if every one since `reset` is added before the next `reset`.
+Where that is seen to fail, values are left out with a warning, not put in the wrong row.
 """
 
 from typing import Any, NamedTuple
@@ -36,31 +36,37 @@ class Match(NamedTuple):
     warning: str
     tracks: list[_Track]
     seen: list[Any]
+    run: int
 
 
 class SpillMatcher:
     """`match` changes nothing, so that a chunk can still be refused; `accept` moves on."""
 
     def __init__(self, envs: VecEnv) -> None:
-        self._envs = envs
-        self._tracks = [_Track()] * envs.num_envs
+        self._envs: Any = envs
+        while hasattr(self._envs, "envs"):  # Wrappers change no info.
+            self._envs = self._envs.envs
+        self._run = -1
+        self._tracks: list[_Track] = []
         self._seen: list[Any] = []
 
     def accept(self, match: Match) -> None:
         """Move past the chunk."""
-        self._tracks, self._seen = match.tracks, match.seen
+        self._tracks, self._seen, self._run = match.tracks, match.seen, match.run
 
     def match(self, traj: HostTransition) -> Match:
         """Find the spills of a chunk of NumPy arrays `[T, N]`."""
-        log: list[list[SpilledInfo]] = [[] for _ in self._tracks]
-        for spill in self._envs.spilled_infos():
+        run, spilled = self._envs.latest_run()
+        goes_on = run == self._run
+        log: list[list[SpilledInfo]] = [[] for _ in range(self._envs.num_envs)]
+        for spill in spilled:
             log[spill.env].append(spill)
         seen = [[spill[1:4] for spill in spills] for spills in log]
         resets, steps = (np.full(traj.valid.shape, "", object) for _ in range(2))
         counted = traj.valid | (traj.fault & int(Fault.RESTARTED) != 0)
         tracks, lost = [], []
-        for env, track in enumerate(self._tracks):
-            known = _overlap(self._seen[env], seen[env]) if self._seen else 0
+        for env, track in enumerate(self._tracks if goes_on else [_Track()] * len(log)):
+            known = _overlap(self._seen[env], seen[env]) if goes_on else 0
             track = track._replace(waiting=(*track.waiting, *log[env][known:]))
             if len(times := np.flatnonzero(counted[:, env])):
                 first, length = traj.first[times, env], traj.episode_length[times, env]
@@ -77,25 +83,18 @@ class SpillMatcher:
                 "match no recorded step and were left out. Record every step from envs.reset on, "
                 "or give these keys columns with make_vec(..., info_spec=...)."
             )
-        return Match(resets, steps, warning, tracks, seen)
+        return Match(resets, steps, warning, tracks, seen, run)
 
     def _advance(
         self, track: _Track, first: np.ndarray, length: np.ndarray, valid: np.ndarray
     ) -> tuple[_Track, dict[tuple[int, bool], list[SpilledInfo]], list[SpilledInfo]]:
         """One env's next track, its spills by row and kind, and those that belong to no row."""
-        episode, runs = track.episode, _runs(track.waiting)
-        if episode == -1:
-            runs = runs[-1:]  # The others are from before the latest `reset`.
-        if first[0]:
-            if len(runs) > 1 and not any(spill.step for spill in runs[0]):
-                runs = runs[1:]  # An episode began, and `reset` came before its first step.
-            if runs and episode is not None and runs[0][0].episode <= episode:
-                episode = -1  # The numbers have gone back, so there was a `reset`.
-        elif valid[0]:
+        episode = track.episode
+        if valid[0] and not first[0]:
             follows = episode != -1 and 0 < length[0] - track.step <= self._envs.action_repeat
             episode = episode if follows else None
         if episode is None:
-            return _Track(None), {}, [spill for run in runs for spill in run]
+            return _Track(None), {}, list(track.waiting)
 
         episodes = (episode + np.cumsum(first)).tolist()
         rows = {(episodes[row], 0): (row, True) for row in np.flatnonzero(first).tolist()}
@@ -104,14 +103,13 @@ class SpillMatcher:
         end = episodes[-1], int(length[-1])
         found: dict[tuple[int, bool], list[SpilledInfo]] = {}
         lost, waiting = [], []
-        for spill in runs[0] if runs else ():
+        for spill in track.waiting:
             if _place(spill) in rows:
                 found.setdefault(rows[_place(spill)], []).append(spill)
             elif _place(spill) > end:
                 waiting.append(spill)
             elif self._envs.action_repeat == 1:  # Otherwise only the last inner step has an info.
                 lost.append(spill)
-        waiting += [spill for run in runs[1:] for spill in run]
         return _Track(*end, tuple(waiting)), found, lost
 
 
@@ -125,19 +123,6 @@ def _overlap(old: list[Any], new: list[Any]) -> int:
         if new and old[dropped] == new[0] and old[dropped:] == new[: len(old) - dropped]:
             return len(old) - dropped
     return 0
-
-
-def _runs(spills: tuple[SpilledInfo, ...]) -> list[list[SpilledInfo]]:
-    """One env's spills, divided where a `reset` made the numbers go back or come again."""
-    runs: list[list[SpilledInfo]] = []
-    labels: set[Any] = set()
-    for spill in spills:
-        if not runs or _place(spill) < _place(runs[-1][-1]) or spill[1:4] in labels:
-            runs.append([])
-            labels.clear()
-        runs[-1].append(spill)
-        labels.add(spill[1:4])
-    return runs
 
 
 def _path(key: str, info: Info) -> list[str]:

@@ -165,8 +165,7 @@ class Store:
         if self._totals() != (self.total_episodes, self.total_steps):
             raise UsageError(
                 f"Something else has changed {self.metadata['dataset_id']} since this writer "
-                "opened it. Give each writer its own dataset, and join them with "
-                "minari.combine_datasets."
+                "opened it. Give each writer its own dataset, or let them append in turn."
             )
         if self._may_have_debris:
             self._clear_debris()
@@ -186,6 +185,11 @@ class Store:
     def close(self) -> None:
         """Bring the recorded size up to date."""
         self._storage.update_metadata({"dataset_size": self._measure()})
+
+
+def is_in_use(error: OSError) -> bool:
+    """Whether HDF5 failed because another process, or this one, is reading the file."""
+    return isinstance(error, BlockingIOError) or "already open" in str(error)
 
 
 @contextlib.contextmanager

@@ -2,12 +2,14 @@
 
 import jax
 import numpy as np
+from tqdm import tqdm
 
 from jaxenvs.core import spaces
-from jaxenvs.core.errors import import_extra, whole_number
+from jaxenvs.core.errors import whole_number
 from jaxenvs.core.vec_env import VecEnv
 from jaxenvs.loops.policies import random_policy
 from jaxenvs.loops.rollout import rollout
+from jaxenvs.registry import backends
 from jaxenvs.registry.make_vec import make_vec
 
 from .to_minari import MinariWriter, check_destination
@@ -34,8 +36,10 @@ def record(
     """
     steps, seed = whole_number("steps", steps), whole_number("seed", seed, minimum=0)
     check_destination(dataset_id, overwrite=overwrite, append=append)  # Before any worker starts.
-    tqdm = import_extra("tqdm", "minari").tqdm
-    with make_vec(env_id, num_envs, backend=backend) as envs:
+    # Gymnasium's envs often give float64, which would otherwise be rounded.
+    is_wide = jax.dtypes.canonicalize_dtype(float) == np.float64
+    is_wide |= backends.resolve(env_id, backend) == "gymnasium"
+    with jax.enable_x64(is_wide), make_vec(env_id, num_envs, backend=backend) as envs:
         writer = MinariWriter(
             dataset_id,
             envs,

@@ -63,6 +63,12 @@ class SB3VecEnv(VecEnv):
                 if ts.episode_done[index]:
                     total, length = ts.episode_return[index].item(), ts.episode_length[index].item()
                     infos[index].setdefault("episode", {"r": total, "l": length, "t": seconds})
+        for summary in (info["episode"] for info in infos if "episode" in info):
+            if not isinstance(summary, dict) or not summary.keys() >= {"r", "l"}:
+                raise UsageError(
+                    f"The env's info['episode'] is {summary!r}, but Stable-Baselines3 reads an "
+                    "episode's totals from that key. Rename it in the env."
+                )
         return self._driver.observations(obs), ts.reward.copy(), done, infos
 
     def close(self) -> None:

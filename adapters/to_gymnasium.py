@@ -1,7 +1,6 @@
 """One env as a `gymnasium.Env`."""
 
 import copy
-import functools
 from typing import Any
 
 import gymnasium
@@ -13,12 +12,13 @@ from jaxenvs.core import spaces
 from jaxenvs.core.env import Env
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.time_limit import split_limit
-from jaxenvs.core.trees import PyTree, describe
+from jaxenvs.core.trees import describe
 from jaxenvs.core.vec_env import VecEnv
 from jaxenvs.registry.ids import make
 from jaxenvs.registry.make_vec import make_vec
 
 from . import exporting
+from .suite_support import NEVER
 
 
 def to_gymnasium(
@@ -54,6 +54,8 @@ def to_gymnasium(
     if isinstance(env, str):
         # A TimeLimit that `gymnasium.make` adds from the spec would count outer steps.
         limit = None if envs.action_repeat > 1 else options.get("max_episode_steps") or limit
+        if limit is not None:  # That TimeLimit takes over, so that a caller can raise it.
+            options["max_episode_steps"] = NEVER
         exported.spec = EnvSpec(
             env,
             entry_point="jaxenvs.adapters:to_gymnasium",
@@ -63,7 +65,7 @@ def to_gymnasium(
     return exported
 
 
-class GymnasiumEnv(gymnasium.Env[Any, Any]):
+class GymnasiumEnv(exporting.Export, gymnasium.Env[Any, Any]):
     """What `to_gymnasium` returns."""
 
     def __init__(self, envs: VecEnv, render_mode: str | None) -> None:
@@ -73,17 +75,6 @@ class GymnasiumEnv(gymnasium.Env[Any, Any]):
         self.action_space = copy.deepcopy(self._driver.action_space)
         self.metadata = {"render_modes": ["rgb_array"], "render_fps": 30}
         self.render_mode = render_mode
-
-    @property
-    def batch_state(self) -> PyTree:
-        """The batch's current state, as for `wrappers.statistics`."""
-        return self._driver.state
-
-    def __getattr__(self, name: str) -> Any:
-        # Libraries take any env that has `compute_reward` for a goal env.
-        if name.startswith("compute_") and self._driver.has_goal_function(name):
-            return functools.partial(self._driver.call_goal_function, name)
-        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None

@@ -1,7 +1,6 @@
 """A batch as a `gymnasium.vector.VectorEnv`."""
 
 import copy
-import functools
 from typing import Any
 
 import gymnasium
@@ -12,7 +11,6 @@ from gymnasium.vector.utils import batch_space
 from jaxenvs.core import strings
 from jaxenvs.core.errors import UsageError, suggest
 from jaxenvs.core.info import Info, Ragged, Text, columns_of
-from jaxenvs.core.trees import PyTree
 from jaxenvs.core.vec_env import VecEnv
 
 from . import exporting
@@ -45,7 +43,7 @@ def to_gymnasium_vector(
     return GymnasiumVectorEnv(exporting.Driver(envs, mode, "to_gymnasium_vector"), render_mode)
 
 
-class GymnasiumVectorEnv(VectorEnv[Any, Any, Any]):
+class GymnasiumVectorEnv(exporting.Export, VectorEnv[Any, Any, Any]):
     """What `to_gymnasium_vector` returns."""
 
     def __init__(self, driver: exporting.Driver, render_mode: str | None) -> None:
@@ -60,16 +58,6 @@ class GymnasiumVectorEnv(VectorEnv[Any, Any, Any]):
             "render_modes": ["rgb_array"],
             "render_fps": 30,
         }
-
-    @property
-    def batch_state(self) -> PyTree:
-        """The batch's current state, as for `wrappers.statistics`."""
-        return self._driver.state
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("compute_") and self._driver.has_goal_function(name):
-            return functools.partial(self._driver.call_goal_function, name)
-        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None

@@ -1,5 +1,6 @@
 """`MinariWriter`: record any batch as a Minari dataset."""
 
+import time
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
@@ -20,6 +21,8 @@ from .minari_episodes import Episode, Joiner
 from .minari_layout import METADATA_KEY, SPILLED, Columns
 from .minari_spills import SpillMatcher
 from .minari_store import ARROW_MAX_STEPS, Contents, Store, uninterrupted
+
+_SECONDS_FOR_A_READER = 30
 
 
 class MinariWriter:
@@ -84,7 +87,7 @@ class MinariWriter:
         self._spills = SpillMatcher(envs) if "gymnasium" in envs.backend else None
         self._schema: dict[str, str] | None = None
         self._unwritten: list[Episode] = []
-        self._closed = False
+        self._closed = self._was_in_use = False
 
     @property
     def total_episodes(self) -> int:
@@ -143,6 +146,12 @@ class MinariWriter:
         if not self._closed:
             with uninterrupted():
                 self.end_episodes()
+                deadline = time.monotonic() + _SECONDS_FOR_A_READER
+                while self._unwritten and time.monotonic() < deadline:
+                    time.sleep(0.1)
+                    self._write([])
+                if self._unwritten:
+                    raise UsageError(self._in_use("End it, and call writer.close() again."))
                 self._store.close()
                 self._closed = True
 
@@ -151,6 +160,11 @@ class MinariWriter:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def __del__(self) -> None:
+        if not getattr(self, "_closed", True) and (self._unwritten or self._joiner.has_open):
+            message = f"{self!r} was never closed, so its last episodes are lost. Use `with`."
+            warnings.warn(message, EnvWarning, stacklevel=1)
 
     def __repr__(self) -> str:
         totals = f"{self.total_episodes} episodes, {self.total_steps} steps"
@@ -163,8 +177,22 @@ class MinariWriter:
                     del episode.infos[SPILLED]
         # If the disk fails, these wait for the next call.
         self._unwritten += episodes
-        self._store.write(self._unwritten)
-        self._unwritten = []
+        try:
+            self._store.write(self._unwritten)
+        except OSError as error:
+            if not minari_store.is_in_use(error):
+                raise
+            if not self._was_in_use:
+                self._was_in_use = True
+                warnings.warn(self._in_use("They wait in memory."), EnvWarning, stacklevel=3)
+        else:
+            self._unwritten = []
+
+    def _in_use(self, outcome: str) -> str:
+        return (
+            f"{len(self._unwritten)} episodes cannot be written while a reader has "
+            f"{self.dataset_id} open, such as an unfinished iteration over it. {outcome}"
+        )
 
     def _check_batch(self, data_format: str) -> None:
         minari_store.check_format(data_format)

@@ -51,7 +51,9 @@ def _parser() -> argparse.ArgumentParser:
     record.add_argument("--steps", type=_positive, default=10_000, help="over all envs (10000)")
     record.add_argument("--num-envs", type=_positive, default=4, help="default: 4")
     record.add_argument("--seed", type=int, default=0)
-    record.add_argument("--format", choices=["hdf5", "arrow"], default="hdf5")
+    record.add_argument(
+        "--format", choices=["hdf5", "arrow"], help="default: hdf5, or as appended to"
+    )
     existing = record.add_mutually_exclusive_group()
     existing.add_argument("--overwrite", action="store_true", help="replace an existing dataset")
     existing.add_argument("--append", action="store_true", help="add to an existing dataset")

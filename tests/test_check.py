@@ -84,3 +84,25 @@ def test_missing_and_unsupported_parts():
         check_env(Wordy())
     with pytest.raises(jaxenvs.Error, match="not the class Counter"):
         check_env(Counter)
+
+
+def test_what_a_batch_would_hide_is_found():
+    class Wraps(Counter):
+        @property
+        def observation_space(self):
+            return spaces.Box(0, 255, (), np.uint8)
+
+        def reset(self, key):
+            return 0.0, jaxenvs.TimeStep(obs=0)
+
+        def step(self, state, action):
+            return state, jaxenvs.TimeStep(obs=jnp.int32(300))
+
+    class Rots(Wraps):
+        def step(self, state, action):
+            return jnp.log(state - 1), jaxenvs.TimeStep(obs=0)
+
+    with pytest.raises(jaxenvs.EnvError, match="obs is 300 on step 1"):
+        jaxenvs.check_env(Wraps())
+    with pytest.raises(jaxenvs.EnvError, match="state holds nan on step 1"):
+        jaxenvs.check_env(Rots())

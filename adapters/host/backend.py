@@ -112,6 +112,10 @@ class CallbackBackend(HostBackend):
         with self._link.idle(np.asarray(state), "render") as envs:
             return envs.render(index)
 
+    def latest_run(self) -> tuple[int, list[SpilledInfo]]:
+        _finish_dispatched_calls()
+        return self._link.envs.latest_run()
+
     def spilled_infos(self) -> list[SpilledInfo]:
         _finish_dispatched_calls()
         return self._link.envs.spilled_infos()
@@ -137,7 +141,7 @@ def _view(board: dict[str, Any]) -> View:
         return jnp.broadcast_to(trees.expand_like(given, leaf), leaf.shape)
 
     mask = jax.tree.map(spread, board["obs_mask"], board["obs"]) if "obs_mask" in board else None
-    return View(board["obs"], board["reset_info"], mask)
+    return View(board["obs"], board["reset_info"], mask, board.get("restarted"))
 
 
 def _outcome(board: dict[str, Any]) -> Outcome:
@@ -151,5 +155,4 @@ def _outcome(board: dict[str, Any]) -> Outcome:
         info=board["info"],
         score=board.get("score"),
         life_lost=board.get("life_lost"),
-        restarted=board.get("restarted"),
     )

@@ -25,6 +25,7 @@ from jaxenvs.core.info import Info
 from jaxenvs.core.trees import PyTree, flatten
 
 from .bridge import Bridge
+from .goal_wrappers import wrapper_obstacle
 from .packing import Packing
 
 _PROBE_STEPS = 4
@@ -88,7 +89,9 @@ class _HostGoals(Goals):
                 if (function := _find(self._env(), field)) is not None:
                     # Gymnasium-Robotics' base class has methods that only raise this.
                     with contextlib.suppress(NotImplementedError):
-                        verdicts[field] = _judge(function, field, steps)
+                        batches, obstacle = _judge(function, field, steps)
+                        obstacle = obstacle or wrapper_obstacle(self._env(), field)
+                        verdicts[field] = _Verdict(batches, obstacle)
         return verdicts
 
     def compute(

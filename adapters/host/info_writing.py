@@ -73,6 +73,8 @@ class _Arrays:
 
     def write(self, row: int, value: Any) -> bool:
         array = as_numbers(value)
+        if isinstance(value, list | tuple) and not value:  # It fits any rank.
+            array = np.zeros((0,) * len(self._room), bool)
         if array is None or array.ndim != len(self._room):
             return False
         cast = cast_exactly(array, self._column.dtype)

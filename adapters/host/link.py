@@ -66,7 +66,7 @@ class Link:
             self._check_idle(inputs[0], "reset_where")
             mask = self._mask(inputs)
             self._advance(outputs, self.envs.reset_where, mask)
-            self._mark_reported(mask)
+            self._mark_reported(slice(None))
 
     def step(self, autoreset: bool, inputs: Arrays, outputs: Arrays) -> None:
         with self._lock:

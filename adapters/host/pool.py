@@ -20,6 +20,7 @@ from .stepping import SPARE
 
 _MOST_PENDING = 64  # More could fill both directions of a socket, and then both ends would wait.
 _TRIES = 3
+_MOST_FAILED_EPISODES = 50
 
 
 @dataclasses.dataclass
@@ -49,6 +50,7 @@ class Pool(HostEnvs):
         self._crew, self._memory, self._spills = crew, memory, spills
         self._action_columns = jax.tree.leaves(memory.actions)
         self._seeds = np.zeros(self.board.num_envs, np.uint32)
+        self._streaks: dict[int, tuple[int, int]] = {}  # A row's last failed episode, and run.
         self._notices = spills.notices
         self._limit_was_noted = False
         for slot, runner in enumerate(crew.runners):
@@ -64,11 +66,14 @@ class Pool(HostEnvs):
     def reset(self, seeds: np.ndarray) -> None:
         # 31 bits, since envs hand seeds on to `np.random.seed` and to C code.
         self._seeds[:] = seeds[:, 0] >> 1
-        self._memory.episodes[:] = -1
         for runner in self._crew.runners:
             self._post_repairs(runner)
         for runner in self._crew.runners:
             self._raise_any(self._collect_all(runner))
+        self._memory.episodes[:] = -1
+        self._spills.note_reset()
+        self._streaks.clear()
+        for runner in self._crew.runners:
             runner.post("reset", runner.rows, self._seeds[runner.rows].tolist())
         self._settle_all()
         self._warn()
@@ -139,6 +144,7 @@ class Pool(HostEnvs):
         if self.board.restarted is None:
             self._raise_any(failed)
         failed |= self._collect_all(runner)
+        self._count_failures(failed)
         causes = dict(failed)
         for _ in range(_TRIES):
             rows = sorted(failed)
@@ -157,12 +163,24 @@ class Pool(HostEnvs):
                 return
         raise EnvError(f"{_TRIES} restarts in a row failed. In the last, {_summary(failed)}")
 
+    def _count_failures(self, failed: dict[int, str]) -> None:
+        """Give up on an env that never finishes an episode: a loop might wait for one for ever."""
+        for row, cause in failed.items():
+            episode = int(self._memory.episodes[row])
+            last, streak = self._streaks.get(row, (episode, 0))
+            self._streaks[row] = episode, streak + 1 if episode <= last + 1 else 1
+            if self._streaks[row][1] >= _MOST_FAILED_EPISODES:
+                raise EnvError(f"{_MOST_FAILED_EPISODES} episodes in a row failed. Now {cause}")
+
     def _raise_any(self, failed: dict[int, str]) -> None:
-        if failed:
-            raise EnvError(
-                f"{_summary(failed)}\nCall reset to go on, or pass on_error='restart' to "
-                "make_vec, which replaces an env that fails."
-            )
+        if not failed:
+            return
+        advice = "Call reset to go on."
+        if self.board.restarted is None:
+            advice += " To replace an env that fails, pass on_error='restart' to make_vec."
+        if self._crew.descriptor is None:
+            advice += " If the env must stay on one thread, pass workers=1."
+        raise EnvError(f"{_summary(failed)}\n{advice}")
 
     def _collect_all(self, runner: Runner) -> dict[int, str]:
         failed: dict[int, str] = {}
@@ -239,6 +257,9 @@ class Pool(HostEnvs):
                 "Make the env with render_mode='rgb_array'."
             )
         return frame
+
+    def latest_run(self) -> tuple[int, list[SpilledInfo]]:
+        return self._spills.latest_run(self.rows)
 
     def spilled_infos(self) -> list[SpilledInfo]:
         return self._spills.read(self.rows)

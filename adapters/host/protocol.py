@@ -35,7 +35,7 @@ class Board:
         reset_info: of the env's latest reset. Like `info`, it must be zero where its mask is false.
         obs_mask: a tree like `obs` of one bool for each env: the env gave that part.
         score, life_lost: as in `Outcome`.
-        restarted: as in `Outcome`. The envs set it, and the backend clears it once it is reported.
+        restarted: as in `View`. The envs set it, and the backend clears it once it is reported.
     """
 
     obs: PyTree
@@ -145,6 +145,10 @@ class HostEnvs(abc.ABC):
     @abc.abstractmethod
     def render(self, index: int) -> np.ndarray:
         """One env as a uint8 RGB image."""
+
+    def latest_run(self) -> tuple[int, list[SpilledInfo]]:
+        """As `Backend.latest_run`."""
+        return 0, []
 
     def spilled_infos(self) -> list[SpilledInfo]:
         """The info values that did not fit, oldest first. It must work after `close` too."""

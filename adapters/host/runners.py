@@ -124,6 +124,7 @@ class WorkerRunner(Runner):
     def _start(self) -> None:
         self._progress: Sequence[int] | np.ndarray = [IDLE]
         self._hung_up_at: float | None = None
+        self._was_killed = False
         ours, theirs = socket.socketpair()
         with theirs:
             self._channel = Channel(ours)
@@ -238,9 +239,11 @@ class WorkerRunner(Runner):
 
     def _kill(self) -> None:
         self.hang_up()
-        if self._process.poll() is None:
+        if not self._was_killed:
+            self._was_killed = True
+            # Even after a crash, since what its envs started may live on.
             with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)  # With what its envs started.
+                os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
 
 

@@ -47,7 +47,8 @@ def _column(found: list[tuple[Path, Form]]) -> Any:
         return template_of((path, form) for path, form in found if path)
     if own[0] == ("text",):
         return Text(jax.ShapeDtypeStruct((), np.int32))
-    rank = len(own[0][1])
+    # An empty list fits any rank, so it sets none if another value can.
+    rank = len(next((f for f in own if f[0] == "array" and f != form_of([])), own[0])[1])
     arrays = [form for form in own if form[0] == "array" and len(form[1]) == rank]
     shape = tuple(map(max, zip(*(form[1] for form in arrays), strict=True)))
     values = jax.ShapeDtypeStruct(shape, info_padding.join_dtypes(_held(f[2]) for f in arrays))

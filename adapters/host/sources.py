@@ -45,6 +45,8 @@ def announce_limit(env: Any) -> None:
     for layer in _layers(env):
         if isinstance(layer, _Cutoff):
             layer.is_due = True
+        elif isinstance(layer, gymnasium.wrappers.TimeLimit):  # Wrappers round it see the ending.
+            vars(layer)["_elapsed_steps"] = layer._max_episode_steps
 
 
 def make_from_spec(spec: EnvSpec, module: str, kwargs: dict[str, Any]) -> gymnasium.Env[Any, Any]:
@@ -107,6 +109,7 @@ def traits_of(env: Any) -> Traits:
     for layer in _layers(env):
         if isinstance(layer, gymnasium.wrappers.TimeLimit):
             limit = int(layer._max_episode_steps)  # It has no public name.
+            shows &= type(layer) is gymnasium.wrappers.TimeLimit  # A subclass may move its limit.
             break
         shows &= type(layer).__module__.startswith("gymnasium.")
     core = core_of(env)

@@ -33,6 +33,7 @@ class Spills:
         self._name = name
         self._kept: collections.deque[tuple[int, int, int, str, bytes]] = collections.deque()
         self._bytes, self._has_dropped = 0, False
+        self._resets = self._since_reset = 0  # The second counts values.
         self._warned: set[str] = set()
         self._codes: dict[Path, dict[str, int]] = {}
         self._characters: collections.Counter[Path] = collections.Counter()
@@ -65,6 +66,7 @@ class Spills:
         key = "/".join(path)
         self._kept.append((*place, key, pickled))
         self._bytes += len(pickled)
+        self._since_reset += 1
         if key not in self._warned and len(self._warned) < MOST_WARNINGS:
             self._warned.add(key)
             is_last = len(self._warned) == MOST_WARNINGS
@@ -82,7 +84,7 @@ class Spills:
                 self.notices.append(
                     f"The oldest spilled infos of {self._name} are being dropped: spilled_infos() "
                     f"keeps the latest {MOST_SPILLS:,} values, up to {MOST_SPILLED_BYTES >> 20} "
-                    "MiB. Declare their keys in info_spec, or read them more often."
+                    "MiB. Declare their keys in info_spec, or copy them out more often."
                 )
 
     def read(self, rows: np.ndarray) -> list[SpilledInfo]:
@@ -92,10 +94,20 @@ class Spills:
             for row, episode, step, key, pickled in self._kept.copy()
         ]
 
+    def note_reset(self) -> None:
+        """Mark the point from which episodes count from 0 again."""
+        self._resets, self._since_reset = self._resets + 1, 0
+
+    def latest_run(self, rows: np.ndarray) -> tuple[int, list[SpilledInfo]]:
+        """The count of resets, and what `read` gives for the time since the last."""
+        return self._resets, self.read(rows)[-self._since_reset :] if self._since_reset else []
+
     def take(self, new_rows: dict[int, int]) -> "Spills":
         """A store with the values of these rows, renumbered. It repeats no warning."""
         heir = Spills(self._name)
         heir._kept.extend((new_rows[x[0]], *x[1:]) for x in self._kept if x[0] in new_rows)
+        latest = list(self._kept)[max(len(self._kept) - self._since_reset, 0) :]
+        heir._since_reset = sum(spill[0] in new_rows for spill in latest)
         heir._bytes = sum(len(spill[-1]) for spill in heir._kept)
         heir._warned, heir._has_dropped = self._warned, self._has_dropped
         heir._codes, heir._characters = self._codes, self._characters

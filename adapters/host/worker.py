@@ -12,6 +12,7 @@ import io
 import mmap
 import os
 import pickle
+import signal
 import socket
 import sys
 import threading
@@ -35,6 +36,7 @@ def _light(name: str) -> Any:
 class _Unpickler(pickle.Unpickler):
     """Finds our own functions in their light copies, and arrays in the shared memory."""
 
+    descriptor: int
     memory: Any = None
 
     def find_class(self, module: str, name: str) -> Any:
@@ -46,7 +48,7 @@ class _Unpickler(pickle.Unpickler):
         import numpy as np
 
         if _Unpickler.memory is None:
-            _Unpickler.memory = mmap.mmap(int(sys.argv[2]), 0)
+            _Unpickler.memory = mmap.mmap(_Unpickler.descriptor, 0)
         offset, shape, dtype = place
         return np.ndarray(shape, dtype, _Unpickler.memory, offset)
 
@@ -113,15 +115,17 @@ def _leave_with(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(0.5)
     time.sleep(1)  # Time for the envs to close.
-    os._exit(1)
+    os.killpg(0, signal.SIGKILL)  # This worker leads its group, and its envs' children are in it.
 
 
 def _serve() -> None:
-    threading.Thread(target=_leave_with, args=(int(sys.argv[3]),), daemon=True).start()
-    os.set_inheritable(int(sys.argv[2]), False)
+    connection, _Unpickler.descriptor, parent = map(int, sys.argv[1:])
+    del sys.argv[1:]  # An env may parse them.
+    threading.Thread(target=_leave_with, args=(parent,), daemon=True).start()
+    os.set_inheritable(_Unpickler.descriptor, False)
     package = sys.modules[_PACKAGE] = types.ModuleType(_PACKAGE)
     package.__path__ = [os.path.dirname(os.path.dirname(os.path.abspath(__file__)))]
-    channel = _light("host.channel").Channel(socket.socket(fileno=int(sys.argv[1])))
+    channel = _light("host.channel").Channel(socket.socket(fileno=connection))
     setup = pickle.loads(channel.receive())
     sys.path[:] = setup["path"]
     sys.meta_path.append(_ParentsModules(setup["modules"]))

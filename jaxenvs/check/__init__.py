@@ -3,9 +3,11 @@
 import inspect
 
 from jaxenvs.check.contract import contract_problems
-from jaxenvs.check.episodes import episode_problems
+from jaxenvs.check.episodes import episode_problems, play
+from jaxenvs.check.goals import goal_problems
 from jaxenvs.core.env import Env
 from jaxenvs.core.errors import EnvError, UsageError
+from jaxenvs.core.goal import GoalEnv
 from jaxenvs.core.time_limit import split_limit
 from jaxenvs.registry.ids import make
 
@@ -25,7 +27,15 @@ def check_env(env: Env | str) -> None:
         found = f"the class {env.__name__}" if inspect.isclass(env) else f"a {type(env).__name__}"
         raise UsageError(f"check_env takes an instance of jaxenvs.Env or a native id, not {found}.")
     bare, limit = split_limit(env)
-    problems = list(dict.fromkeys([*contract_problems(bare), *episode_problems(bare, limit)]))
+    problems = contract_problems(bare)
+    try:
+        traj = play(bare, limit)
+    except Exception as error:  # The checks on a single step say why, if they can.
+        problems += goal_problems(bare, []) if isinstance(bare, GoalEnv) else []
+        problems = problems or [f"In a compiled batch it raised {type(error).__name__}: {error}"]
+    else:
+        problems += episode_problems(bare, traj)
+    problems = list(dict.fromkeys(problems))
     if problems:
         count = f"{len(problems)} problem{'s' * (len(problems) > 1)}"
         listing = "".join(f"\n{number}. {text}" for number, text in enumerate(problems, 1))

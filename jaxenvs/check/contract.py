@@ -14,7 +14,7 @@ from jaxenvs.core.errors import Error
 from jaxenvs.core.info_stacking import from_dict
 from jaxenvs.core.keys import is_key
 from jaxenvs.core.timestep import TimeStep
-from jaxenvs.core.trees import PyTree
+from jaxenvs.core.trees import PyTree, fresh_containers
 from jaxenvs.vector import signature
 
 
@@ -65,7 +65,7 @@ def _check_call(
     where = f"{type(env).__name__}.{method}"
 
     def call(env: Env, *args: Any) -> tuple[PyTree, TimeStep]:
-        return signature.unpack(getattr(env, method)(*_fresh_containers(args)), where)
+        return signature.unpack(getattr(env, method)(*fresh_containers(args)), where)
 
     result = None
     with problems.catching(where):
@@ -92,11 +92,6 @@ def _check_call(
         # With the fields traced too, as they are under `randomize`, `per_env` and `grad`.
         jax.eval_shape(lambda *traced: call(*traced) and None, env, *args)
     return result
-
-
-def _fresh_containers(tree: PyTree) -> PyTree:
-    """So that an env which assigns into a dict in its state cannot change our copy."""
-    return jax.tree.map(lambda leaf: leaf, tree)
 
 
 def _impurity(call: Callable[[], PyTree], first: PyTree, where: str) -> list[str]:

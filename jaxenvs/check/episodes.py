@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from gymnasium import Space
 
 from jaxenvs.check.goals import goal_problems
 from jaxenvs.core import spaces, trees
@@ -16,55 +17,96 @@ from jaxenvs.loops.rollout import rollout
 from jaxenvs.registry.make_vec import make_vec
 
 _ENVS, _STEPS = 8, 256
+_FINITE_ADVICE = "Look for a division by zero, an overflow, or a log or root of a negative number."
 
 
-def episode_problems(env: Env, max_episode_steps: int | None) -> list[str]:
-    """Values outside the observation space, non-finite values, and a goal env's problems."""
-    name = type(env).__name__
-    try:
-        envs = make_vec(env, _ENVS, max_episode_steps=max_episode_steps, reset_strategy="select")
-    except Exception:  # The checks on a single step say why.
-        return goal_problems(env, []) if isinstance(env, GoalEnv) else []
+class _Exposed(Env):
+    """Reports what a batch hides: observations before their cast, and NaNs in the state."""
+
+    env: Env
+
+    @property
+    def observation_space(self) -> Space[Any]:
+        return self.env.observation_space
+
+    @property
+    def action_space(self) -> Space[Any]:
+        return self.env.action_space
+
+    def reset(self, key: jax.Array) -> tuple[Any, TimeStep]:
+        return self._expose(*self.env.reset(key))
+
+    def step(self, state: Any, action: Any) -> tuple[Any, TimeStep]:
+        return self._expose(*self.env.step(state, action))
+
+    def _expose(self, state: Any, ts: TimeStep) -> tuple[Any, TimeStep]:
+        raw: dict[str, Any] = {}
+        spaces.map_space(
+            lambda path, _, value: raw.update({path: jnp.asarray(value)}),
+            self.observation_space,
+            ts.obs,
+            path="obs",
+        )
+        nans = {
+            f"state{jax.tree_util.keystr(path)}": jnp.isnan(leaf).any()
+            for path, leaf in jax.tree.leaves_with_path(state)
+            if jnp.issubdtype(jnp.asarray(leaf).dtype, jnp.inexact)
+        }
+        return state, ts.replace(info={"own": ts.info, "obs": raw, "nan": nans})
+
+
+def play(env: Env, max_episode_steps: int | None) -> Transition:
+    """Random episodes in a batch, for `episode_problems`."""
+    options: dict[str, Any] = {"max_episode_steps": max_episode_steps, "reset_strategy": "select"}
+    envs = make_vec(_Exposed(env), _ENVS, **options)
 
     @jax.jit
     def run(key: jax.Array) -> Transition:
         return rollout(envs, random_policy(envs), envs.reset(key), key, _STEPS)[1]
 
-    traj = jax.device_get(run(jax.random.key(0)))
-    problems: list[str] = []
+    return jax.device_get(run(jax.random.key(0)))
 
-    def note(bad: np.ndarray, values: np.ndarray, method: str, text: str) -> None:
+
+def episode_problems(env: Env, traj: Any) -> list[str]:
+    """Values outside the observation space, non-finite values, and a goal env's problems."""
+    problems: list[str] = []
+    calls = ("reset", traj.reset_info, traj.first), ("step", traj.info, traj.valid)
+
+    def note(bad: np.ndarray, values: np.ndarray, method: str, subject: str, rest: str) -> None:
         """Describe the earliest bad row."""
         if bad.any():
             row = tuple(np.argwhere(bad)[0])
             moment = f" on step {traj.episode_length[row]} of an episode" * (method == "step")
-            problems.append(f"In {name}.{method}, " + text.format(f"{values[row]}{moment}"))
+            where = f"{type(env).__name__}.{method}"
+            problems.append(f"In {where}, {subject} {values[row]}{moment}{rest}")
 
-    def check_obs(path: str, space: Any, obs: np.ndarray, next_obs: np.ndarray) -> None:
-        path = path.replace("{", "{{").replace("}", "}}")
+    def check_obs(path: str, space: Any) -> None:
         low, high = spaces.bounds(space)
-        for method, values, rows in (("reset", obs, traj.first), ("step", next_obs, traj.valid)):
+        for method, info, rows in calls:
+            values = info["obs"][path]
+            values = values.astype(low.dtype) if low.dtype.kind == "f" else values
             axes = tuple(range(2, values.ndim))
             finite = np.isfinite(values).all(axes)
             inside = ((values >= low) & (values <= high)).all(axes)
-            note(rows & ~finite, values, method, f"{path} is not finite: {{}}. {_FINITE_ADVICE}")
-            text = f"{path} is {{}}, outside its space {space}. Clip it, or widen the space."
-            note(rows & finite & ~inside, values, method, text)
+            note(rows & ~finite, values, method, f"{path} is not finite:", f". {_FINITE_ADVICE}")
+            advice = f", outside its space {space}. Clip it, or widen the space."
+            note(rows & finite & ~inside, values, method, f"{path} is", advice)
 
-    spaces.map_space(check_obs, envs.single_observation_space, traj.obs, traj.next_obs, path="obs")
-    text = f"reward is not finite: {{}}. {_FINITE_ADVICE}"
-    note(~np.isfinite(traj.reward), traj.reward, "step", text)
+    spaces.map_space(check_obs, env.observation_space, path="obs")
+    is_bad = ~np.isfinite(traj.reward)
+    note(is_bad, traj.reward, "step", "reward is not finite:", f". {_FINITE_ADVICE}")
+    for method, info, rows in () if problems else calls:  # Or it would repeat the above.
+        for path, is_nan in info["nan"].items():
+            nans = np.full(rows.shape, np.nan)
+            note(rows & is_nan, nans, method, f"{path} holds", f". {_FINITE_ADVICE}")
     if isinstance(env, GoalEnv):
         problems += goal_problems(env, _some_steps(traj))
     return problems
 
 
-_FINITE_ADVICE = "Look for a division by zero, an overflow, or a log or root of a negative number."
-
-
-def _some_steps(traj: Transition) -> list[TimeStep]:
+def _some_steps(traj: Any) -> list[TimeStep]:
     """A few steps with each kind of outcome, so that a rare success is among them."""
-    steps = TimeStep(traj.next_obs, traj.reward, traj.terminated, traj.truncated, traj.info)
+    steps = TimeStep(traj.next_obs, traj.reward, traj.terminated, traj.truncated, traj.info["own"])
     by_reward = np.argsort(traj.reward, axis=None)
     rows = [*by_reward[:4], *by_reward[-4:], *np.flatnonzero(traj.terminated)[:4], *range(8)]
     return [

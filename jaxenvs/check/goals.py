@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium.spaces import Dict
 
-from jaxenvs.core import spaces, trees
+from jaxenvs.core import trees
+from jaxenvs.core.dependence import inputs_read
 from jaxenvs.core.errors import EnvError
-from jaxenvs.core.goal import GOAL_FIELDS, GoalEnv, defines, for_each_pair
+from jaxenvs.core.goal import GOAL_FIELDS, GoalEnv, defines, for_each_pair, goal_mismatch
 from jaxenvs.core.info import Info
 from jaxenvs.core.timestep import TimeStep
 
@@ -45,14 +46,8 @@ def _space_problem(space: Any, name: str) -> str | None:
             f"{name}.observation_space is {space}, which lacks {missing}. Make it "
             "gymnasium.spaces.Dict(observation=..., achieved_goal=goals, desired_goal=goals)."
         )
-    achieved, desired = (spaces.layout(space[key]) for key in _KEYS[1:])
-    if achieved != desired:
-        achieved, desired = jax.tree.map(trees.describe, (achieved, desired))
-        return (
-            f"In {name}.observation_space, achieved_goal is {achieved} but desired_goal is "
-            f"{desired}. Hindsight puts one in the other's place, so use one space for both."
-        )
-    return None
+    mismatch = goal_mismatch(space)
+    return mismatch and f"In {name}.observation_space, {mismatch}"
 
 
 def _evaluate(env: GoalEnv, field: str, steps: TimeStep, desired: Any) -> np.ndarray:
@@ -91,6 +86,12 @@ def _function_problem(env: GoalEnv, field: str, steps: TimeStep) -> str | None:
         return (
             f"{name}.compute_{field} is not finite when the two goals are equal, as they often are "
             "in hindsight. Add a small constant before dividing by the distance or taking its log."
+        )
+    pair = trees.rows((steps.obs["achieved_goal"], steps.obs["desired_goal"], steps.info), 0)
+    if field == "reward" and not any(jax.tree.leaves(inputs_read(env.compute_reward, *pair)[1])):
+        return (
+            f"{name}.compute_reward never reads desired_goal, so hindsight would change no reward. "
+            "Compare the two goals in it, and do not read is_success from info."
         )
     return None
 

@@ -44,10 +44,11 @@ class View(struct.PyTreeNode):
     obs: PyTree
     reset_info: Info  # Of the env's latest reset. It is read only until the env next steps.
     obs_mask: PyTree = None
+    restarted: Any = None  # The env failed in this call, and its replacement has just started.
 
 
 class Outcome(struct.PyTreeNode):
-    """One step's results. For a paused env only `view` and `restarted` are read."""
+    """One step's results. For a paused env only `view` is read."""
 
     view: View
     next_obs: PyTree  # Before any reset.
@@ -57,7 +58,6 @@ class Outcome(struct.PyTreeNode):
     info: Info
     score: Any = None  # The reward before clipping, if the backend clips.
     life_lost: Any = None  # Done, but the game and its totals go on. Needs `Backend.has_lives`.
-    restarted: Any = None  # The env failed, and `view` shows the first step of its replacement.
 
 
 class SpilledInfo(NamedTuple):
@@ -110,6 +110,14 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def render(self, state: PyTree, index: int) -> np.ndarray:
         """Not traced: one env as a uint8 RGB image."""
+
+    def bind(self, state: PyTree) -> PyTree:
+        """`state` with this backend's `constants`, since a twin with others may have made it."""
+        return state
+
+    def latest_run(self) -> tuple[int, list[SpilledInfo]]:
+        """A number that each `reset` changes, and the info values spilled since the last."""
+        return 0, []
 
     def spilled_infos(self) -> list[SpilledInfo]:
         """The info values that did not fit, oldest first, with `env` taken from `rows`."""

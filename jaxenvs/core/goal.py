@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium.spaces import Dict, Space
 
 from jaxenvs.core import spaces
+from jaxenvs.core.dependence import inputs_read
 from jaxenvs.core.env import Env
 from jaxenvs.core.errors import EnvError, UsageError
 from jaxenvs.core.info import Info
@@ -30,8 +31,8 @@ class GoalEnv(Env):
     observation that it returns. A batch offers them for many pairs, and `jaxenvs.her` uses that.
 
     In both, `info` is a mapping of that step's info values: your dict in `step`, and an `Info`
-    with no batch axes in hindsight. `info["key"]` reads the same from either. Keep in it what the
-    result needs besides the goals, and do not read a value that depends on the desired goal.
+    with no batch axes in hindsight. `info["key"]` reads a plain value from either. Keep in it what
+    the result needs besides the goals, and do not read a value that depends on the desired goal.
     """
 
     def compute_reward(self, achieved_goal: Any, desired_goal: Any, info: Any) -> Any:
@@ -106,12 +107,9 @@ class NativeGoals(Goals):
             function = getattr(self._env.replace(**varied), f"compute_{field}")
             return function(obs["achieved_goal"], obs["desired_goal"], info)
 
-        trace = jax.make_jaxpr(call)(self._varied, spaces.layout(self.space), self._info_template)
-        used = _used_variables(trace.jaxpr)
-        for (path, _), variable in zip(
-            jax.tree.leaves_with_path(self._varied), trace.jaxpr.invars, strict=False
-        ):
-            if id(variable) in used:
+        read, *_ = inputs_read(call, self._varied, spaces.layout(self.space), self._info_template)
+        for path, is_read in jax.tree.leaves_with_path(read):
+            if is_read:
                 return (
                     f"compute_{field} reads the field {path[0].key!r}, which randomize or per_env "
                     "varies (put the value in the step's info, and read it from there)"
@@ -131,13 +129,16 @@ class NativeGoals(Goals):
         return results
 
 
-def _used_variables(jaxpr: Any) -> set[int]:
-    """The ids of the variables that a traced function's results may depend on."""
-    used = set(map(id, jaxpr.outvars))
-    for equation in reversed(jaxpr.eqns):
-        if not used.isdisjoint(map(id, equation.outvars)):
-            used.update(map(id, equation.invars))
-    return used
+def goal_mismatch(space: Any) -> str | None:
+    """How the two goals of an observation space differ, or None if they do not."""
+    achieved, desired = (spaces.layout(space[key]) for key in ("achieved_goal", "desired_goal"))
+    if achieved == desired:
+        return None
+    achieved, desired = jax.tree.map(describe, (achieved, desired))
+    return (
+        f"achieved_goal is {achieved} but desired_goal is {desired}. Hindsight puts one in the "
+        "other's place, so use one space for both."
+    )
 
 
 def for_each_pair(

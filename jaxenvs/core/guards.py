@@ -50,6 +50,7 @@ def as_mask(name: str, mask: Any, count: int) -> Any:
 def as_ids(env_ids: Any) -> Any:
     """A vector of integers, whatever their values."""
     ids = _as_array(env_ids)
+    ids = ids if ids.size else ids.astype(np.int32)  # NumPy takes an empty list for floats.
     if ids.ndim != 1 or ids.dtype.kind not in "iu":
         raise UsageError(f"env_ids must be a vector of ints, not {trees.describe(ids)}.")
     return ids

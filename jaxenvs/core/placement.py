@@ -15,9 +15,20 @@ def _spec(mesh: Mesh, axis: int | None) -> PartitionSpec:
     return PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, mesh.axis_names[0])
 
 
+def is_explicit(mesh: Mesh | None) -> bool:
+    """Whether shardings over this mesh are part of arrays' types."""
+    return mesh is not None and mesh.axis_types[0] == AxisType.Explicit
+
+
+def shard_like(leaf: jax.Array, like: Any) -> jax.Array:
+    """`leaf` with the sharding in another's type, if that has one."""
+    sharding = like.sharding
+    return leaf if sharding is None or sharding.mesh.empty else jax.reshard(leaf, sharding)
+
+
 def place(mesh: Mesh | None, tree: PyTree, axis: int | None) -> PyTree:
     """Shard `tree` along the envs' axis, if the mesh's types make that the caller's job."""
-    if mesh is None or mesh.axis_types[0] != AxisType.Explicit:
+    if mesh is None or not is_explicit(mesh):
         return tree
     return jax.reshard(tree, NamedSharding(mesh, _spec(mesh, axis)))
 
@@ -42,7 +53,7 @@ def total(mesh: Mesh | None, tree: PyTree) -> PyTree:
 
 def replicate(tree: PyTree, mesh: Mesh | None) -> PyTree:
     """Under `jit`: give every device the whole of each array."""
-    if mesh is None or mesh.axis_types[0] == AxisType.Explicit:
+    if mesh is None or is_explicit(mesh):
         return place(mesh, tree, None)
     return jax.lax.with_sharding_constraint(tree, NamedSharding(mesh, PartitionSpec()))
 

@@ -59,6 +59,8 @@ class Spec:
         try:
             text = text.removeprefix("\ufeff") if isinstance(text, str) else text
             document = json.loads(text, object_pairs_hook=_decode)
+        except UsageError:
+            raise
         except (ValueError, TypeError) as error:
             raise UsageError(
                 f"The spec is not valid JSON ({error}). Pass the text that to_json wrote."
@@ -105,11 +107,26 @@ def _decode(pairs: list[tuple[str, Any]]) -> Any:
     if len(fields) < len(pairs):
         names = [name for name, _ in pairs]
         raise ValueError(f"{max(names, key=names.count)!r} is given twice")
-    if "$array" in fields:
-        return np.array(fields["$array"], fields.get("dtype")).reshape(fields.get("shape", -1))[()]
-    if "$tuple" in fields:
+    if not any(name.startswith("$") for name in fields):
+        return fields
+    try:
+        return _untag(fields)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise UsageError(f"The spec's value {fields} cannot be read: {error}.") from None
+
+
+def _untag(fields: dict[str, Any]) -> Any:
+    if fields.keys() == {"$float"}:
+        return float(fields["$float"])
+    if fields.keys() == {"$tuple"} and isinstance(fields["$tuple"], list):
         return tuple(fields["$tuple"])
-    return float(fields["$float"]) if "$float" in fields else fields
+    if fields.keys() != {"$array", "dtype", "shape"}:
+        raise ValueError("it must be $float, or a $tuple list, or $array with dtype and shape")
+    values, dtype = fields["$array"], np.dtype(fields["dtype"])
+    kinds = {"b": (bool,), "i": (int,), "u": (int,), "f": (int, float)}.get(dtype.kind, ())
+    if not all(type(value) in kinds for value in values):
+        raise ValueError(f"{dtype} cannot hold all its values. Correct them, or the dtype")
+    return np.array(values, dtype).reshape(fields["shape"])[()]
 
 
 def _check_document(document: Any) -> None:

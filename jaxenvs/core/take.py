@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxenvs.core import placement
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.trees import PyTree, describe, flatten, is_traced
 
@@ -23,7 +24,14 @@ def as_indices(indices: Any, count: int) -> np.ndarray:
     outside = array[(array < 0) | (array >= count)]
     if outside.size:
         raise UsageError(f"Index {outside[0]} is out of range: there are {count} envs, from 0.")
+    if len(array) == count > 2 and array.max() <= 1:
+        raise UsageError(f"indices is {array}, which looks like a mask. Make it bool.")
     return array.astype(int)
+
+
+def _is_list_without_arrays(node: Any) -> bool:
+    """Such as a list of frames for each env, before the first. It must not pass unchanged."""
+    return isinstance(node, list) and bool(node) and not jax.tree.leaves(node)
 
 
 def take(tree: PyTree, indices: Any, axis: PyTree = 0) -> PyTree:
@@ -56,12 +64,16 @@ def take(tree: PyTree, indices: Any, axis: PyTree = 0) -> PyTree:
                     'it None to leave it alone, or its list "items" if that has one entry an env.'
                 )
             rows = positions(leaf.shape[part_axis], name)
+            if not is_traced(leaf):  # A sharded batch, too, comes back unsharded.
+                leaf = placement.gather(
+                    leaf, getattr(getattr(leaf, "sharding", None), "mesh", None)
+                )
             return leaf[(slice(None),) * (part_axis % leaf.ndim) + (rows,)]
 
         if part_axis is None:
             return part
-        if isinstance(part_axis, int):
-            return jax.tree.map_with_path(take_leaf, part)
+        if isinstance(part_axis, int | np.integer):
+            return jax.tree.map_with_path(take_leaf, part, is_leaf=_is_list_without_arrays)
         name = "tree" + jax.tree_util.keystr(prefix)
         if part_axis != "items" or not isinstance(part, list | tuple):
             raise UsageError(

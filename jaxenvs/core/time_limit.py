@@ -8,7 +8,7 @@ import numpy as np
 from flax import struct
 from gymnasium import Space
 
-from jaxenvs.core.env import Env, check_field_names, static
+from jaxenvs.core.env import Env, check_fields, static
 from jaxenvs.core.goal import GoalEnv
 from jaxenvs.core.timestep import TimeStep
 
@@ -76,7 +76,7 @@ def _replace(self: TimeLimit, **fields: Any) -> TimeLimit:
     """A copy with another limit, or other values for the env's fields."""
     limit = fields.pop("max_episode_steps", self.max_episode_steps)
     env = fields.pop("unwrapped", self.unwrapped)
-    check_field_names(type(env), fields)
+    check_fields(type(env), fields)
     return with_limit(env.replace(**fields), limit)
 
 

@@ -19,6 +19,11 @@ def same_structure(one: PyTree, other: PyTree) -> bool:
     return flatten(one)[1] == flatten(other)[1]
 
 
+def fresh_containers(tree: PyTree) -> PyTree:
+    """The same leaves in new dicts and lists, for a caller's function that may assign into them."""
+    return jax.tree.map(lambda leaf: leaf, tree)
+
+
 def where(condition: Any, if_true: PyTree, if_false: PyTree) -> PyTree:
     """Choose whole rows. `condition` has the leaves' leading axes."""
 

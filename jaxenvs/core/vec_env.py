@@ -36,11 +36,14 @@ class VecEnv(abc.ABC):
         autoreset: whether an env that ends starts again in the same step.
         action_repeat: the inner steps in one call of `step`.
         has_time_limit: whether every episode is known to end.
+        has_lives: whether a lost life sets `done` while the game goes on, as in `episodic_life`.
         is_learning: whether stepping changes statistics that shape observations or rewards.
         goals: for a goal env, what `compute_reward` and `jaxenvs.her` call. Else None.
         relabel_obstacle: why the env's own goal functions would give this batch wrong rewards
             in hindsight, as a clause such as "it repeats actions"; or None. The clause
             mentions goals if those change too.
+        copies_goal: whether a wrapper computes other parts of an observation from the desired
+            goal, which hindsight could then not replace.
         mesh: the mesh that the batch is sharded over, or None.
     """
 
@@ -57,9 +60,11 @@ class VecEnv(abc.ABC):
     autoreset: bool
     action_repeat: int
     has_time_limit: bool
+    has_lives: bool
     is_learning: bool
     goals: Goals | None
     relabel_obstacle: str | None
+    copies_goal: bool
     mesh: jax.sharding.Mesh | None
 
     @abc.abstractmethod

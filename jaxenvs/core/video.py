@@ -65,6 +65,17 @@ def save_video(
     """
     target = check_video_path(path)
     kind = _format_of(target)
+    check_fps(fps, target)
+    pictures = Frames(frames)
+    data = video_formats.FORMATS[kind].encode(pictures, float(fps))
+    if target is not None:
+        _write(target, data)
+    return Video(data, kind, target, len(pictures), float(fps))
+
+
+def check_fps(fps: float, path: str | os.PathLike[str] | None) -> None:
+    """Refuse a pace that the format of a valid path cannot hold."""
+    kind = _format_of(None if path is None else Path(path))
     max_fps = video_formats.FORMATS[kind].max_fps
     is_number = isinstance(fps, numbers.Real) and not isinstance(fps, bool)
     if not (is_number and _MIN_FPS <= fps <= max_fps):
@@ -72,11 +83,6 @@ def save_video(
             f"fps must be a number from {_MIN_FPS} to {max_fps} for .{kind}, not {fps!r}. "
             "To play faster, leave out steps: frames[::2]."
         )
-    pictures = Frames(frames)
-    data = video_formats.FORMATS[kind].encode(pictures, float(fps))
-    if target is not None:
-        _write(target, data)
-    return Video(data, kind, target, len(pictures), float(fps))
 
 
 def check_video_path(path: str | os.PathLike[str] | None) -> Path | None:

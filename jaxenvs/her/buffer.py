@@ -135,6 +135,7 @@ class Buffer:
                 f"{self._num_envs} envs, each in its own column. To add only some, set valid to "
                 "false in the other columns."
             )
+        conform.check_ranges(traj, self._like)
         return self._jit_add(stored, traj.replace(aux=None))
 
     def _add(self, stored: BufferState, traj: Transition) -> BufferState:

@@ -5,12 +5,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxenvs.core import info_padding, spaces
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.info import Info, Ragged, Text, columns_of, describe_column
 from jaxenvs.core.timestep import Transition
-from jaxenvs.core.trees import PyTree, describe, same_structure
+from jaxenvs.core.trees import PyTree, describe, is_traced, same_structure
 from jaxenvs.core.vec_env import VecEnv
 
 
@@ -59,6 +60,38 @@ def conform(traj: Transition, like: Transition) -> Transition:
             value = None
         fields[field.name] = cast(value, wanted, axes, name)
     return Transition(**fields)
+
+
+def for_relabeling(traj: Transition, obs: PyTree) -> Transition:
+    """`traj` with the fields that `relabel` reads checked. The others may be anything."""
+    axes = leading_axes(traj)
+    check_info(traj.info, axes, "traj.info")
+    if traj.fault is None:
+        traj = traj.replace(fault=jnp.zeros(axes, jnp.int32))
+    dtypes = dict.fromkeys(("valid", "first", "terminated", "truncated"), bool)
+    like = {"obs": obs, "next_obs": obs} | {
+        name: jax.ShapeDtypeStruct((), dtype)
+        for name, dtype in {**dtypes, "reward": np.float32, "fault": np.int32}.items()
+    }
+    return traj.replace(
+        **{name: cast(getattr(traj, name), like[name], axes, f"traj.{name}") for name in like}
+    )
+
+
+def check_ranges(traj: Transition, like: Transition) -> None:
+    """Refuse concrete integers that the batch's narrower dtypes would wrap round."""
+    for name in ("obs", "action", "next_obs"):
+        leaves = (jax.tree.leaves(getattr(rows, name)) for rows in (traj, like))
+        for value, wanted in zip(*leaves, strict=False):  # `conform` refuses another structure.
+            dtype = getattr(value, "dtype", wanted.dtype)
+            is_cast = dtype != wanted.dtype and {dtype.kind, wanted.dtype.kind} <= {"i", "u"}
+            if is_cast and not is_traced(value):
+                exact = np.asarray(value)
+                if (exact.astype(wanted.dtype) != exact).any():
+                    raise UsageError(
+                        f"traj.{name} has values that this batch's {wanted.dtype} cannot hold. "
+                        "Pass the batch, with its wrappers, that gave the transitions."
+                    )
 
 
 def cast(tree: PyTree, like: PyTree, axes: tuple[int, ...], name: str) -> PyTree:

@@ -5,9 +5,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxenvs.core import trees
+from jaxenvs.core import guards, trees
 from jaxenvs.core.errors import UsageError
-from jaxenvs.core.goal import PairFunction, for_each_pair, has_goals
+from jaxenvs.core.faults import Fault
+from jaxenvs.core.goal import PairFunction, for_each_pair, goal_mismatch, has_goals
 from jaxenvs.core.info import Info
 from jaxenvs.core.timestep import Transition
 from jaxenvs.core.trees import PyTree
@@ -30,6 +31,13 @@ class Hindsight:
                 f"{envs!r} has {envs.single_observation_space}. Use a goal env, and if it must be "
                 "flattened, do that in the network."
             )
+        if mismatch := goal_mismatch(envs.single_observation_space):
+            raise UsageError(f"In {envs!r}, {mismatch}")
+        if envs.copies_goal:
+            raise UsageError(
+                f"{envs!r} computes other parts of its observations from desired_goal, and they "
+                "would still show the old goal in hindsight. Compute them in the network."
+            )
         functions = {"reward": reward_fn, "terminated": terminated_fn}
         self._given = {field: fn for field, fn in functions.items() if fn is not None}
         for field, function in self._given.items():
@@ -50,6 +58,8 @@ class Hindsight:
             field: jnp.where(chosen, values, getattr(rows, field).astype(values.dtype))
             for field, values in results.items()
         }
+        is_spoilt = chosen & ~jnp.isfinite(changed["reward"])
+        changed["fault"] = rows.fault | guards.flag(Fault.NONFINITE_REWARD, is_spoilt)
         return rows.replace(
             obs=aim(rows.obs), next_obs=aim(rows.next_obs), relabeled=chosen, **changed
         )
@@ -79,7 +89,7 @@ def _uses_own(envs: VecEnv, field: str) -> bool:
     elif goals is None or not goals.defines(field):
         if field == "terminated":
             return False
-        obstacle = "its env has no compute_reward"
+        obstacle = "its env has no compute_reward (a native one must subclass jaxenvs.GoalEnv)"
     else:
         wrapping = envs.relabel_obstacle if field == "reward" else _goal_obstacle(envs)
         obstacle = wrapping or goals.obstacle(field)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from jaxenvs.core import placement, spaces, threefry, trees
+from jaxenvs.core.errors import UsageError
 from jaxenvs.core.goal import PairFunction
 from jaxenvs.core.keys import as_key
 from jaxenvs.core.timestep import Transition
@@ -45,16 +46,16 @@ def relabel(
     check_strategy(strategy)
     hindsight = Hindsight(envs, reward_fn, terminated_fn)
     axes = conform.leading_axes(traj)
-    conform.check_info(traj.info, axes, "traj.info")
-    like = spaces.layout(envs.single_observation_space)
-    traj = traj.replace(
-        obs=conform.cast(traj.obs, like, axes, "traj.obs"),
-        next_obs=conform.cast(traj.next_obs, like, axes, "traj.next_obs"),
-    )
+    if len(axes) != 2:
+        raise UsageError(
+            f"relabel needs the leading axes [T, N], not {list(axes)}. For one env's steps, add "
+            "an axis: jax.tree.map(lambda x: x[:, None], traj)."
+        )
+    traj = conform.for_relabeling(traj, spaces.layout(envs.single_observation_space))
     if 0 in axes:
         return traj.replace(relabeled=jnp.zeros(axes, bool))
     mesh = None if envs.mesh is None or axes[-1] % envs.mesh.size else envs.mesh
-    traj = placement.place(mesh, traj, len(axes) - 1)
+    traj = placement.place(mesh, traj, 1)
     goals, chosen = _draw_goals(traj.replace(aux=None), as_key(key), strategy, mesh)
     return hindsight.apply(traj, goals, chosen)
 
@@ -62,8 +63,6 @@ def relabel(
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _draw_goals(traj: Transition, key: jax.Array, strategy: str, mesh: Mesh | None) -> Any:
     def draw(traj: Transition, key: jax.Array) -> tuple[PyTree, jax.Array]:
-        if traj.valid.ndim == 1:
-            return trees.rows(draw(trees.rows(traj, None), key), 0)
         steps, count = shape = traj.valid.shape
         time, env = (jax.lax.broadcasted_iota(jnp.uint32, shape, axis) for axis in (0, 1))
         episodes, slot, episode = Episodes.empty(count, steps).record(traj)
@@ -75,5 +74,4 @@ def _draw_goals(traj: Transition, key: jax.Array, strategy: str, mesh: Mesh | No
         goals = trees.rows(traj.next_obs["achieved_goal"], (goal_time, env))
         return trees.zero_unless(chosen, goals), chosen
 
-    axis = traj.valid.ndim - 1
-    return placement.on_each_device(mesh, draw, (axis, None), axis)(traj, key)
+    return placement.on_each_device(mesh, draw, (1, None), 1)(traj, key)

@@ -3,7 +3,6 @@
 import dataclasses
 import os
 import time
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,12 +16,11 @@ from jaxenvs.core.keys import as_key
 from jaxenvs.core.timestep import VecTimeStep
 from jaxenvs.core.trees import PyTree
 from jaxenvs.core.vec_env import VecEnv, jit_for
-from jaxenvs.core.video import check_video_path, save_video
+from jaxenvs.core.video import check_fps, check_video_path, save_video
 from jaxenvs.loops import policies
 from jaxenvs.loops.evaluation import Evaluation, quotas
+from jaxenvs.loops.film import Film
 
-_MOST_ENVS_FILMED = 9
-_MOST_FRAMES = 1_000
 _SECONDS_BETWEEN_UPDATES = 0.2
 
 
@@ -53,6 +51,7 @@ def evaluate(
     has_aux: bool = False,
     max_steps: int | None = None,
     video: str | os.PathLike[str] | None = None,
+    fps: float = 30,
     progress: bool = True,
 ) -> Evaluation:
     """Reset the batch and run exactly `episodes` episodes.
@@ -68,7 +67,9 @@ def evaluate(
         carry: the first carry of a recurrent policy.
         has_aux: the policy returns one more value, last, which is dropped.
         max_steps: cut an episode that reaches this length. Needed where there is no time limit.
-        video: a .gif or .mp4 path, for the first episode of up to 9 envs (1,000 frames at most).
+        video: a .gif or .mp4 path, for the first episode of up to 9 envs (at most 1,000 frames,
+            and 1 GB of pictures).
+        fps: the video's steps a second.
         progress: show a progress bar, when called directly.
 
     Raises:
@@ -80,6 +81,7 @@ def evaluate(
     _check_batch(envs, plan)
     if video is not None:
         check_video_path(video)
+        check_fps(fps, video)
     run = jit_for(envs, _start, "plan")(as_key(key), () if carry is None else (carry,), plan=plan)
     policy = policies.as_pytree(policy, run.key, run.ts, *run.carry)
     compiled = jit_for(envs, _advance, "plan")
@@ -90,7 +92,9 @@ def evaluate(
             raise UsageError("evaluate cannot film under a transformation. Call it directly.")
         return finish(compiled(policy, run, None, plan=plan)[0], plan=plan)
 
-    film = _Film(envs, plan, run, enabled=video is not None)
+    film = Film(envs, quotas(envs.task_ids, plan.episodes), enabled=video is not None)
+    if film.rolling:
+        film.shoot(run.state, run.finished, run.ts.first)
     with tqdm(total=plan.episodes, unit="episode", desc="evaluate", disable=not progress) as bar:
         done, steps = 0, 1
         while done < plan.episodes:
@@ -99,13 +103,13 @@ def evaluate(
             bar.update(int(total) - done)
             done = int(total)
             if film.rolling:
-                film.shoot(run)
+                film.shoot(run.state, run.finished, run.ts.first)
             # Processes that share a mesh must agree on the steps, so they cannot go by the clock.
             elif envs.mesh is not None or time.perf_counter() - started < _SECONDS_BETWEEN_UPDATES:
                 steps = min(2 * steps, 2**12)
     result = finish(run, plan=plan)
     if video is not None:
-        result = result.replace(video=save_video(film.frames, video))
+        result = result.replace(video=save_video(film.frames, video, fps=fps))
     faults.raise_any(result.fault, repr(envs), ignore=faults.Fault.RESTARTED, result=result)
     return result
 
@@ -123,7 +127,7 @@ def _check_batch(envs: VecEnv, plan: _Plan) -> None:
             f"{envs!r} has no time limit, so an episode might never end. Pass max_steps= to "
             "evaluate, or max_episode_steps= to make_vec."
         )
-    if not envs.autoreset and any(kwargs.get("episodic_life") for kwargs in envs.spec.env_kwargs):
+    if not envs.autoreset and envs.has_lives:
         raise UsageError(
             "With episodic_life and autoreset=False no game is played to its end. "
             "Evaluate a batch made with autoreset=True."
@@ -150,7 +154,7 @@ def _advance(
     def step(loop: tuple[jax.Array, _Run]) -> tuple[jax.Array, _Run]:
         count, run = loop
         key, policy_key = jax.random.split(run.key)
-        actions, carry, _ = policies.act(policy, policy_key, run.ts, run.carry, plan.has_aux)
+        actions, carry, _ = policies.act(envs, policy, policy_key, run.ts, run.carry, plan.has_aux)
         state, ts = envs.step(run.state, actions, active=run.finished < quota)
         cut = jnp.zeros_like(ts.valid)
         if plan.max_steps is not None:
@@ -165,15 +169,21 @@ def _advance(
         finished, flags = run.finished + ended.astype(jnp.int32), run.faults | ts.fault
         if plan.max_steps is not None or not envs.autoreset:
             stuck = (cut if envs.autoreset else ended) & (finished < quota)
-            state, ts = jax.lax.cond(
+            state, restarted = jax.lax.cond(
                 stuck.any(), lambda: envs.reset_where(state, stuck), lambda: (state, ts)
             )
+            # The envs that go on keep their step's reward and info.
+            ts = trees.where(stuck | (restarted.first & ~ts.first), restarted, ts)
         return count + 1, _Run(state, ts, carry, key, finished, records, flags | ts.fault)
 
     def goes_on(loop: tuple[jax.Array, _Run]) -> jax.Array:
         count, run = loop
         return (run.finished < quota).any() & (True if steps is None else count < steps)
 
+    if run.carry and placement.is_explicit(envs.mesh):
+        # Unlike `scan`, `while_loop` does not let the first carry take on the policy's sharding.
+        like = jax.eval_shape(step, (jnp.int32(0), run))[1].carry
+        run = run.replace(carry=jax.tree.map(placement.shard_like, run.carry, like))
     _, run = jax.lax.while_loop(goes_on, step, (jnp.int32(0), run))
     return run, run.finished.sum()
 
@@ -185,26 +195,3 @@ def _finish(envs: VecEnv, run: _Run, plan: _Plan) -> Evaluation:
     returns, lengths, cut = (rows[env_ids, slots] for rows in records)
     task_ids = jnp.asarray(envs.task_ids[env_ids])
     return Evaluation(returns, lengths, task_ids, cut, flags, envs.task_names)
-
-
-class _Film:
-    """The frames of a few envs' first episodes. One that has ended holds its last picture."""
-
-    def __init__(self, envs: VecEnv, plan: _Plan, run: _Run, enabled: bool) -> None:
-        self._envs = envs
-        self._cast = np.flatnonzero(quotas(envs.task_ids, plan.episodes))[:_MOST_ENVS_FILMED]
-        self.frames: list[list[Any]] = []
-        self.rolling = enabled
-        if enabled:
-            self.shoot(run)
-
-    def shoot(self, run: _Run) -> None:
-        playing = np.asarray(placement.gather(run.finished, self._envs.mesh))[self._cast] == 0
-        self.rolling = bool(playing.any()) and len(self.frames) < _MOST_FRAMES
-        if self.rolling:
-            self.frames.append(
-                [
-                    self._envs.render(run.state, index) if playing[tile] else self.frames[-1][tile]
-                    for tile, index in enumerate(self._cast)
-                ]
-            )

@@ -7,13 +7,13 @@ from typing import Any
 import jax
 import jax.extend
 import numpy as np
-from gymnasium import Space
+from gymnasium.spaces import Space, Tuple
 from jax.tree_util import Partial
 
-from jaxenvs.core import spaces
+from jaxenvs.core import guards, spaces
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.timestep import VecTimeStep
-from jaxenvs.core.trees import PyTree
+from jaxenvs.core.trees import PyTree, describe
 from jaxenvs.core.vec_env import VecEnv
 
 Policy = Callable[..., Any]
@@ -36,17 +36,37 @@ def random_policy(envs: VecEnv) -> Policy:
 
 
 def act(
-    policy: Policy, key: jax.Array, ts: VecTimeStep, carry: tuple[PyTree, ...], has_aux: bool
+    envs: VecEnv,
+    policy: Policy,
+    key: jax.Array,
+    ts: VecTimeStep,
+    carry: tuple[PyTree, ...],
+    has_aux: bool,
 ) -> tuple[PyTree, tuple[PyTree, ...], PyTree]:
     """The policy's actions, its next carry (in a tuple, empty if it has none) and its aux."""
     result = policy(key, ts, *carry)
     names = ["actions", *["carry"] * len(carry), *["aux"] * has_aux]
     if len(names) == 1:
+        if isinstance(result, tuple) and not isinstance(guards.space_of(envs), Tuple):
+            raise UsageError(
+                f"The policy returned {len(result)} values, but only actions were expected. Pass "
+                "has_aux=True to keep another, or a first carry if the policy is recurrent."
+            )
         return result, (), None
     if not isinstance(result, tuple) or len(result) != len(names):
         found = f"{len(result)} values" if isinstance(result, tuple) else "one value"
         raise UsageError(f"The policy must return ({', '.join(names)}), but returned {found}.")
+    if carry and _shapes(result[1]) != _shapes(carry[0]):
+        before, after = jax.tree.map(describe, (carry[0], result[1]))
+        raise UsageError(
+            f"The policy was given the carry {before} and returned {after}. Keep its structure "
+            "and shapes, with a row for each env from the start."
+        )
     return result[0], result[1 : 1 + len(carry)], result[-1] if has_aux else None
+
+
+def _shapes(tree: PyTree) -> PyTree:
+    return jax.tree.map(np.shape, tree)
 
 
 def as_pytree(policy: Policy, *example_args: Any) -> Policy:

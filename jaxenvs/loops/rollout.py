@@ -12,6 +12,8 @@ from jaxenvs.core.timestep import Transition, VecTimeStep
 from jaxenvs.core.vec_env import VecEnv, jit_for
 from jaxenvs.loops import policies
 
+_POLICY_STREAM = 2**31 - 1  # No env has this index.
+
 
 def rollout(
     envs: VecEnv,
@@ -29,7 +31,7 @@ def rollout(
         policy: `(key, ts) -> actions`, or with a carry `(key, ts, carry) -> (actions, carry)`.
             It clears its own carry where `ts.first` is true.
         start: `(state, ts)`, as `envs.reset` or an earlier rollout gave, or `(state, ts, carry)`.
-        key: split into one key for each call of the policy.
+        key: gives a key for each call of the policy. It may be the one given to `reset`.
         steps: how many steps to take.
         has_aux: the policy returns one more value, last, which is stacked into `traj.aux`.
 
@@ -61,11 +63,13 @@ def _rollout(
 ) -> Any:
     def advance(loop: Any, key: jax.Array) -> tuple[Any, Transition]:
         (state, ts, *carry), flags = loop
-        actions, carry, aux = policies.act(policy, key, ts, tuple(carry), has_aux)
+        actions, carry, aux = policies.act(envs, policy, key, ts, tuple(carry), has_aux)
         state, next_ts = envs.step(state, actions)
         transition = Transition.between(ts, actions, next_ts).replace(aux=aux)
         return ((state, next_ts, *carry), flags | next_ts.fault), transition
 
+    # The key may also have reset the envs, whose seeds are the keys that it splits into.
+    key = jax.random.fold_in(key, _POLICY_STREAM)
     no_faults = jnp.zeros_like(start[1].fault)
     (end, flags), traj = jax.lax.scan(advance, (start, no_faults), jax.random.split(key, steps))
     return (end, traj), flags

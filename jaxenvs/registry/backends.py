@@ -24,6 +24,7 @@ _ADAPTERS = {
     "gymnasium": "jaxenvs.adapters.from_gymnasium:make_backend",
     "ale": "jaxenvs.adapters.from_ale:make_backend",
 }
+_NEAREST_GAME = "jaxenvs.adapters.ale_options:nearest_id"
 _HOST_IDS = ("Crafter-v1",)
 
 
@@ -57,8 +58,10 @@ def _check_gymnasium_id(source: str) -> None:
     known = [*ids.registered_ids(), *_HOST_IDS, *gymnasium.registry]
     is_unversioned = any(name.rpartition("-v")[0] == source for name in gymnasium.registry)
     if ":" not in source and source not in known and not is_unversioned:
+        game = pkgutil.resolve_name(_NEAREST_GAME)(source)
+        hint = f" Did you mean {game!r}?" if game else suggest(source, known)
         raise UsageError(
-            f"No env has the id {source!r}.{suggest(source, known)} If a package registers it "
+            f"No env has the id {source!r}.{hint} If a package registers it "
             f"with Gymnasium, import that first, or write 'package:{source}'."
         )
 

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from jaxenvs.core.env import Env, check_field_names
+from jaxenvs.core.env import Env, check_fields
 from jaxenvs.core.errors import EnvWarning, UsageError, suggest, whole_number
 from jaxenvs.core.time_limit import TimeLimit, split_limit, with_limit
 from jaxenvs.registry.builtin import BUILTIN
@@ -84,10 +84,10 @@ def build(source: Any, fields: Mapping[str, Any]) -> Env:
     """An env with these fields, from an instance, a class or a factory."""
     if isinstance(source, Env):
         if not isinstance(source, TimeLimit):  # That one checks names against the env inside.
-            check_field_names(type(source), fields)
+            check_fields(type(source), fields)
         return source.replace(**fields) if fields else source
     if inspect.isclass(source) and issubclass(source, Env):
-        check_field_names(source, fields)
+        check_fields(source, fields)
     name = getattr(source, "__name__", repr(source))
     try:
         inspect.signature(source).bind(**fields)

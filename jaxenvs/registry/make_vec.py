@@ -147,8 +147,8 @@ def _check_options(options: dict[str, Any], resolved: Sequence[str]) -> None:
             if name in options and owner not in resolved:
                 raise UsageError(
                     f"{name}= is for backend={owner!r}, but this batch runs on "
-                    f"{' and '.join(sorted(set(resolved)))}. Choose that backend or leave the "
-                    f"option out. If it is meant for the env, use env_kwargs={{{name!r}: ...}}."
+                    f"{' and '.join(sorted(set(resolved)))}. Choose that backend, or pass "
+                    f"{name}=None. If it is meant for the env, use env_kwargs={{{name!r}: ...}}."
                 )
     for name in ("max_episode_steps", "action_repeat"):
         if name in options:
@@ -183,11 +183,15 @@ def _build(spec: Spec) -> VecEnv:
 
 
 def _rows_of_task(per_env: Mapping[str, Any], counts: Sequence[int], task: int) -> dict[str, Any]:
-    for field, values in per_env.items():
+    def is_column(node: Any) -> bool:
+        return isinstance(node, list) or (isinstance(node, tuple) and all(map(np.isscalar, node)))
+
+    def cut(path: Any, values: Any) -> Any:
         if np.shape(values)[:1] != (sum(counts),):
             raise UsageError(
-                f"per_env gives {field!r} the shape {np.shape(values)}, but it needs a row for "
-                f"each of the {sum(counts)} envs."
+                f"per_env gives {path[0].key!r} the shape {np.shape(values)}, but it needs a row "
+                f"for each of the {sum(counts)} envs."
             )
-    start = sum(counts[:task])
-    return {field: values[start : start + counts[task]] for field, values in per_env.items()}
+        return values[sum(counts[:task]) : sum(counts[: task + 1])]
+
+    return jax.tree.map_with_path(cut, dict(per_env), is_leaf=is_column)

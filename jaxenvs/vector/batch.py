@@ -22,6 +22,7 @@ from jaxenvs.core.trees import PyTree
 from jaxenvs.core.vec_env import VecEnv
 from jaxenvs.vector import joined_spaces, overlap, sharding
 from jaxenvs.vector.ledger import Ledger, merge_repeats, record_reset, record_step
+from jaxenvs.vector.mixed import MixedHostBackend
 
 _NO_LIMIT = np.iinfo(np.int32).max
 
@@ -37,7 +38,7 @@ class BatchState(struct.PyTreeNode):
 class Batch(VecEnv):
     """Checks each call's arguments, runs the backend, and keeps the ledger."""
 
-    is_learning = False
+    is_learning = copies_goal = False
 
     def __init__(
         self,
@@ -54,7 +55,7 @@ class Batch(VecEnv):
         self._seed_ids = seed_ids  # After `take`: each env's index in the original batch.
         self.spec, self.mesh = spec, mesh
         self.autoreset, self.action_repeat = autoreset, action_repeat
-        self.goals = backend.goals
+        self.goals, self.has_lives = backend.goals, backend.has_lives
         self.relabel_obstacle = "it repeats actions" if action_repeat > 1 else None
         self.num_envs, self.backend = backend.num_envs, backend.name
 
@@ -72,10 +73,9 @@ class Batch(VecEnv):
             for limit, task in zip(limits, tasks, strict=True)
         )
 
-        compile_over = functools.partial(sharding.compile_over, mesh)
-        self._jit_reset = compile_over(self._reset, shared_arguments=1)
-        self._jit_step = compile_over(self._step)
-        self._jit_reset_where = compile_over(self._reset_where)
+        self._jit_reset = sharding.compile_over(self, Batch._reset, shared_arguments=1)
+        self._jit_step = sharding.compile_over(self, Batch._step)
+        self._jit_reset_where = sharding.compile_over(self, Batch._reset_where)
         self._jit_send = jax.jit(self._send)
         self._jit_recv = jax.jit(self._recv, static_argnums=1)
 
@@ -116,10 +116,10 @@ class Batch(VecEnv):
 
     def reset_where(self, state: BatchState, mask: Any) -> tuple[BatchState, VecTimeStep]:
         self._check_state(state)
-        return self._jit_reset_where(state, guards.as_mask("mask", mask, self.num_envs))
+        return self._jit_reset_where(self._bind(state), guards.as_mask("mask", mask, self.num_envs))
 
     def _reset_where(self, state: BatchState, mask: jax.Array) -> tuple[BatchState, VecTimeStep]:
-        inner, view = self._backend.reset_where(state.backend, mask)
+        inner, view = self._backend.reset_where(self._idle(state, "reset_where"), mask)
         ledger, ts = record_reset(state.ledger, view, mask)
         return state.replace(backend=inner, ledger=ledger), ts
 
@@ -134,7 +134,7 @@ class Batch(VecEnv):
         if not trees.is_traced((state, actions, active)) and placement.is_local(to_read):
             asked = True if active is None else np.asarray(active)
             guards.refuse_invalid(self, actions, asked & ~self._stopped(state))
-        return self._jit_step(state, actions, active)
+        return self._jit_step(self._bind(state), actions, active)
 
     def _step(
         self, state: BatchState, actions: PyTree, active: jax.Array | None
@@ -143,7 +143,7 @@ class Batch(VecEnv):
 
         def inner_step(state: BatchState, active: jax.Array) -> tuple[BatchState, VecTimeStep]:
             command = self._command(state.ledger, actions, active)
-            inner, outcome = self._backend.step(state.backend, command)
+            inner, outcome = self._backend.step(self._idle(state, "step"), command)
             ledger, ts = record_step(state.ledger, outcome, command.active, bad_action)
             return state.replace(backend=inner, ledger=ledger), ts
 
@@ -156,6 +156,13 @@ class Batch(VecEnv):
         if self.action_repeat == 1:
             return result
         return jax.lax.fori_loop(1, self.action_repeat, repeat, result)
+
+    def _idle(self, state: BatchState, method: str) -> PyTree:
+        """The backend's state. A mix with envs in flight is refused before any part has moved."""
+        if not isinstance(self._backend, MixedHostBackend):
+            return state.backend  # One host backend checks that itself, at no cost.
+        message = overlap.IN_FLIGHT.format(method)
+        return self._backend.refuse(state.backend, state.queue.is_busy(), message)
 
     def _command(self, ledger: Ledger, actions: PyTree, active: jax.Array) -> Command:
         _, length = ledger.totals_so_far()
@@ -198,11 +205,13 @@ class Batch(VecEnv):
         rows = as_indices(indices, self.num_envs)
         if len(set(rows.tolist())) < len(rows):
             raise UsageError("take was given an env twice. Copies would share every random draw.")
+        if state.queue is not None and state.queue.is_busy():
+            raise UsageError(overlap.IN_FLIGHT.format("take"))
         state = placement.gather(state, self.mesh)
-        backend, inner = self._backend.take(state.backend, rows)
+        backend, inner = self._backend.take(self._backend.bind(state.backend), rows)
         smaller = Batch(
             backend,
-            _spec_of_rows(self.spec, self.task_ids, rows),
+            _spec_of(backend, self.spec),
             max_episode_steps=self._max_episode_steps,
             autoreset=self.autoreset,
             action_repeat=self.action_repeat,
@@ -223,6 +232,10 @@ class Batch(VecEnv):
         flags = placement.gather(state.ledger.faults, self.mesh)
         faults.raise_any(flags, repr(self), ignore=ignore)
 
+    def latest_run(self) -> tuple[int, list[SpilledInfo]]:
+        """See `Backend.latest_run`."""
+        return self._backend.latest_run()
+
     def spilled_infos(self) -> list[SpilledInfo]:
         return self._backend.spilled_infos()
 
@@ -230,6 +243,9 @@ class Batch(VecEnv):
         self._backend.close()
         if self.goals is not None:
             self.goals.close()
+
+    def _bind(self, state: BatchState) -> BatchState:
+        return state.replace(backend=self._backend.bind(state.backend))
 
     def _stopped(self, state: BatchState) -> np.ndarray:
         return np.zeros(self.num_envs, bool) if self.autoreset else np.asarray(state.ledger.stopped)
@@ -263,11 +279,12 @@ class Batch(VecEnv):
             )
 
 
-def _spec_of_rows(spec: Spec, task_ids: np.ndarray, rows: np.ndarray) -> Spec:
-    """The spec of a batch with these envs, grouped by task."""
+def _spec_of(backend: Backend, spec: Spec) -> Spec:
+    """The spec of a batch with the envs that `take` left this backend, grouped by task."""
     options = {name: value for name, value in spec.options.items() if name != "mesh"}
     if options.get("per_env"):
-        grouped = rows[np.argsort(task_ids[rows], kind="stable")]
-        options["per_env"] = {k: np.asarray(v)[grouped] for k, v in options["per_env"].items()}
-    counts = np.bincount(task_ids[rows], minlength=len(spec.ids))
+        parts = backend.constants if len(spec.ids) > 1 else [backend.constants]
+        join = jnp.concatenate if trees.is_traced(parts) else np.concatenate
+        options["per_env"] = jax.tree.map(lambda *rows: join(rows), *parts)
+    counts = np.bincount(backend.task_ids, minlength=len(spec.ids))
     return dataclasses.replace(spec, num_envs=tuple(counts.tolist()), options=options)

@@ -53,7 +53,10 @@ class Ledger(struct.PyTreeNode):
 
 def record_reset(ledger: Ledger, view: View, mask: jax.Array) -> tuple[Ledger, VecTimeStep]:
     """Account for a reset of the envs in `mask`."""
+    mask = mask if view.restarted is None else mask | view.restarted
     fault = flag(Fault.NONFINITE_OBS, mask & ~all_finite(view.obs))
+    if view.restarted is not None:
+        fault |= flag(Fault.RESTARTED, view.restarted)
     ledger = ledger.restart(mask).replace(faults=ledger.faults | fault)
     no = jnp.zeros_like(mask)
     return ledger, VecTimeStep(
@@ -73,7 +76,8 @@ def record_step(
     ledger: Ledger, outcome: Outcome, active: jax.Array, bad_action: jax.Array
 ) -> tuple[Ledger, VecTimeStep]:
     """Account for one inner step of the envs in `active`."""
-    valid = active if outcome.restarted is None else active & ~outcome.restarted
+    restarted = outcome.view.restarted
+    valid = active if restarted is None else active & ~restarted
     reward, terminated, truncated, info = trees.zero_unless(
         valid, (outcome.reward, outcome.terminated, outcome.truncated, outcome.info)
     )
@@ -97,9 +101,9 @@ def record_step(
         mid_game=None if ledger.mid_game is None else done & ~episode_done,
     )
     ledger = trees.where(valid, stepped, ledger)
-    if outcome.restarted is not None:
-        ledger = ledger.restart(outcome.restarted)
-        fault |= flag(Fault.RESTARTED, outcome.restarted)
+    if restarted is not None:
+        ledger = ledger.restart(restarted)
+        fault |= flag(Fault.RESTARTED, restarted)
     ledger = ledger.replace(faults=ledger.faults | fault)
 
     return ledger, VecTimeStep(

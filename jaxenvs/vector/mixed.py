@@ -89,14 +89,18 @@ class MixedBackend(Backend):
             if mask is None:
                 mask = jax.tree.map(lambda leaf: jnp.ones(leaf.shape, bool), view.obs)
             info = info_padding.pad(view.reset_info, self.info_template)
-            return View(self._pad_obs(view.obs), info, self._pad_obs(mask) if needs_mask else None)
+            restarted = view.restarted
+            if restarted is None and any(other.restarted is not None for other in views):
+                restarted = jnp.zeros(info.shape, bool)
+            mask = self._pad_obs(mask) if needs_mask else None
+            return View(self._pad_obs(view.obs), info, mask, restarted)
 
         return self._join([pad(view) for view in views])
 
     def _join_outcomes(self, outcomes: Sequence[Outcome]) -> Outcome:
         def pad(outcome: Outcome) -> Outcome:
             no = jnp.zeros_like(outcome.terminated)
-            defaults = {"score": outcome.reward, "life_lost": no, "restarted": no}
+            defaults = {"score": outcome.reward, "life_lost": no}
             filled = {
                 name: default
                 for name, default in defaults.items()
@@ -152,6 +156,13 @@ class MixedBackend(Backend):
         task = self.task_ids[index]
         part = self.parts[task]
         return part.render(state[task], int(np.searchsorted(part.rows, index)))
+
+    def bind(self, state: PyTree) -> PyTree:
+        return tuple(part.bind(own) for part, own in zip(self.parts, state, strict=True))
+
+    def latest_run(self) -> tuple[int, list[SpilledInfo]]:
+        numbers, logs = zip(*(part.latest_run() for part in self.parts), strict=True)
+        return sum(numbers), [spilled for log in logs for spilled in log]
 
     def spilled_infos(self) -> list[SpilledInfo]:
         return [spilled for part in self.parts for spilled in part.spilled_infos()]

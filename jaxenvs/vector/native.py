@@ -18,7 +18,7 @@ from jaxenvs.core.info import Info
 from jaxenvs.core.time_limit import split_limit
 from jaxenvs.core.timestep import TimeStep
 from jaxenvs.core.trees import PyTree
-from jaxenvs.vector import resets, shared_obs, signature, variation
+from jaxenvs.vector import paused_gradients, resets, shared_obs, signature, variation
 
 
 class Origin(struct.PyTreeNode):
@@ -103,26 +103,64 @@ class NativeBackend(Backend):
         self._state_layout = signature.settle_state(
             first.state, lambda state: trace_step(*jax.tree.leaves(state))[1][0], self._class_name
         )
-        traced_step, (state, ts) = trace_step(*jax.tree.leaves(self._state_layout))
+        _, (_, ts) = trace_step(*jax.tree.leaves(self._state_layout))
         self.info_template = info_padding.unite([first.reset_info or ts.info, ts.info])
-        copies = shared_obs.find_copies(traced.jaxpr, first.state, first.obs)
-        copies &= shared_obs.find_copies(traced_step.jaxpr, state, ts.obs)
+        size = sum(leaf.size for leaf in jax.tree.leaves(first))
+        copies = self._find_copies(key, fixed) if size <= resets.LARGE_STATE else set()
         self._shared_obs = shared_obs.SharedObs(first.obs, self._state_layout, copies)
 
         choices = ["auto", *resets.STRATEGIES]
         if reset_strategy not in choices:
             hint = suggest(str(reset_strategy), choices)
             raise UsageError(f"reset_strategy is {reset_strategy!r}, not one of {choices}.{hint}")
-        size = sum(leaf.size for leaf in jax.tree.leaves(first))
         if reset_strategy == "auto":
             cost = resets.traced_cost(traced.jaxpr)
             reset_strategy = resets.choose(cost, size, jax.default_backend())
         self._keeps_spare = resets.keeps_spare(reset_strategy, size)
-        if reset_strategy == "prefetch" and trees.is_traced(traced.consts):
+        if reset_strategy == "prefetch" and trees.is_traced((traced.consts, self.constants)):
             # A start kept from an earlier call could be out of date, and cut off from gradients.
             reset_strategy = "select"
         self.reset_strategy = reset_strategy
-        self._resets = resets.STRATEGIES[reset_strategy](self._start)
+
+    def _find_copies(self, key: Any, fixed: PyTree) -> set[tuple[int, int]]:
+        """Traced with abstract fields, so that a state's tree is the same whichever are traced."""
+
+        def trace(method: Any, *args: Any) -> Any:
+            run = jax.make_jaxpr(lambda env, *a: method(self.with_env(env), *a), return_shape=True)
+            traced, shapes = run(env, *args)
+            return traced.jaxpr, shapes
+
+        action = spaces.layout(self.tasks[0].action_space)
+        try:
+            env = jax.tree.map(signature.as_strong_shape, self.env)
+            reset, first = trace(NativeBackend._reset_one, key, fixed)
+            step, (state, ts) = trace(
+                NativeBackend._step_one, self._state_layout, action, self.varied_fields
+            )
+        except Exception:  # The env needs some field to be concrete. Nothing is then shared.
+            return set()
+        at_reset = shared_obs.find_copies(reset, first.state, first.obs)
+        return at_reset & shared_obs.find_copies(step, state, ts.obs)
+
+    def with_env(self, env: Env) -> Self:
+        """This backend with other values, of the same types, for the env's fields."""
+        twin = copy.copy(self)
+        twin.env = env
+        return twin
+
+    def bind(self, state: NativeState) -> NativeState:
+        found = getattr(getattr(state, "slots", None), "state", None)
+        forms = [
+            [(x.shape[lead:], x.dtype) for x in jax.tree.leaves(tree)]
+            for tree, lead in ((found, 1), (self._state_layout, 0))
+        ]
+        if forms[0] != forms[1]:
+            wanted = jax.tree.map(trees.describe, self._state_layout)
+            raise UsageError(
+                f"This state was made by another env, or with fields of other dtypes: each "
+                f"{self._class_name} here has a state like {wanted}. Call this batch's reset."
+            )
+        return state.replace(origin=state.origin.replace(fields=self.constants))
 
     def _with(self, fields: dict[str, PyTree]) -> Env:
         return self.env.replace(**fields) if fields else self.env
@@ -147,6 +185,10 @@ class NativeBackend(Backend):
             state, ts = signature.unpack(self._with(fields).step(state, action), where)
         ts = signature.conform(ts, self.observation_space, where)
         return state, ts.replace(obs=columns.split(ts.obs))
+
+    def _step_row(self, active: jax.Array, *inputs: PyTree) -> tuple[PyTree, TimeStep]:
+        backend = self.with_env(paused_gradients.gate_small(active, self.env))
+        return backend._step_one(*paused_gradients.gate(active, inputs))
 
     def _start(self, origin: Origin, episode: jax.Array) -> Slot:
         """The start of each env's given episode. It depends on nothing else."""
@@ -174,7 +216,7 @@ class NativeBackend(Backend):
 
     def reset_where(self, state: NativeState, mask: jax.Array) -> tuple[NativeState, View]:
         if len(mask):
-            spare, slots = self._resets.restart(
+            spare, slots = resets.STRATEGIES[self.reset_strategy](self._start).restart(
                 state.spare, state.slots, mask, state.origin, state.next_episode
             )
             next_episode = state.next_episode + mask.astype(jnp.uint32)
@@ -184,7 +226,7 @@ class NativeBackend(Backend):
     def step(self, state: NativeState, command: Command) -> tuple[NativeState, Outcome]:
         slots = state.slots
         fields = state.origin.fields | slots.fields
-        inner, ts = jax.vmap(self._step_one)(slots.state, command.action, fields)
+        inner, ts = jax.vmap(self._step_row)(command.active, slots.state, command.action, fields)
         inner = signature.cast_like(inner, self._state_layout)
         stepped = (inner, self._shared_obs.strip(ts.obs))
         inner, obs = trees.where(command.active, stepped, (slots.state, slots.obs))

@@ -16,6 +16,7 @@ BAD_SEND = (
     "Send only the ids that recv gave, or any ids after reset."
 )
 BAD_RECV = "recv asked for more envs than are in flight. Call send first, or lower batch_size."
+IN_FLIGHT = "{} was called with envs in flight. Call recv for every env that was sent, or reset."
 _IDLE = np.iinfo(np.int32).max
 
 
@@ -29,6 +30,10 @@ class Queue(struct.PyTreeNode):
     def empty(cls, count: int) -> "Queue":
         """The queue with nothing in flight."""
         return cls(jnp.full(count, _IDLE, jnp.int32), jnp.zeros(count, bool))
+
+    def is_busy(self) -> jax.Array:
+        """Whether any env is in flight."""
+        return (self.place != _IDLE).any()
 
     def push(
         self, env_ids: jax.Array, chosen: jax.Array, bad_action: jax.Array

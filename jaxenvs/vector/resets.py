@@ -73,16 +73,22 @@ class Gather(Select):
     def restart(
         self, kept: PyTree, slots: PyTree, mask: jax.Array, origin: PyTree, episode: jax.Array
     ) -> tuple[PyTree, PyTree]:
-        # A custom derivative cannot close over what is differentiated, so hoist that out.
-        start, captured = jax.closure_convert(
+        # A custom derivative cannot close over traced values, so hoist them all out.
+        traced, shapes = jax.make_jaxpr(
             lambda *row: trees.rows(self._start(*jax.tree.map(lambda x: x[None], row)), 0),
-            *trees.rows((origin, episode), 0),
-        )
-        return kept, _gather(start, slots, mask, (origin, episode), captured)
+            return_shape=True,
+        )(*trees.rows((origin, episode), 0))
+        jaxpr, structure = traced.jaxpr, trees.flatten(shapes)[1]
+
+        def start(row: PyTree, captured: Any) -> PyTree:
+            run = jax.extend.core.jaxpr_as_fun(jax.extend.core.ClosedJaxpr(jaxpr, captured))
+            return structure.unflatten(run(*jax.tree.leaves(row)))
+
+        return kept, _gather(start, slots, mask, (origin, episode), traced.consts)
 
 
 def _start_rows(start: Any, inputs: PyTree, captured: Any) -> PyTree:
-    return jax.vmap(lambda row: start(*row, *captured))(inputs)
+    return jax.vmap(lambda row: start(row, captured))(inputs)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -122,7 +128,7 @@ STRATEGIES: dict[str, type[Select]] = {"select": Select, "prefetch": Prefetch, "
 _RANDOM_WORD = 100
 _TRIVIAL = 50
 _COSTLY = 5_000
-_LARGE_STATE = 256  # Part of the checkpoint format: see `keeps_spare`.
+LARGE_STATE = 256  # Part of the checkpoint format, as it decides what a state holds.
 
 
 def choose(reset_cost: float, state_size: int, platform: str) -> str:
@@ -130,7 +136,7 @@ def choose(reset_cost: float, state_size: int, platform: str) -> str:
     if platform != "cpu":
         # A branch or a loop waits for the device, so only a very costly reset repays one.
         return "gather" if reset_cost > 100 * _COSTLY else "select"
-    if reset_cost > _COSTLY or state_size > _LARGE_STATE:
+    if reset_cost > _COSTLY or state_size > LARGE_STATE:
         return "gather"
     return "select" if reset_cost <= _TRIVIAL else "prefetch"
 
@@ -140,7 +146,7 @@ def keeps_spare(strategy: str, state_size: int) -> bool:
 
     A small one always does, so that its checkpoints open whatever is chosen on another device.
     """
-    return strategy == "prefetch" or state_size <= _LARGE_STATE
+    return strategy == "prefetch" or state_size <= LARGE_STATE
 
 
 def traced_cost(jaxpr: Any) -> float:

@@ -1,5 +1,7 @@
 """Running a native batch over a mesh. Each device steps its own envs, and none talks to another."""
 
+import copy
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +10,7 @@ from jax.sharding import Mesh
 
 from jaxenvs.core import placement
 from jaxenvs.core.errors import UsageError
-from jaxenvs.core.trees import PyTree
+from jaxenvs.core.trees import PyTree, flatten
 
 
 def check_mesh(mesh: Any, num_envs: int) -> None:
@@ -16,7 +18,7 @@ def check_mesh(mesh: Any, num_envs: int) -> None:
     if not isinstance(mesh, Mesh) or len(mesh.axis_names) != 1:
         raise UsageError(
             f"mesh must be a jax.sharding.Mesh with one axis, not {mesh!r}. "
-            "Use jax.make_mesh((jax.device_count(),), ('envs',))."
+            "Use jax.sharding.Mesh(jax.devices(), ('envs',))."
         )
     if num_envs % mesh.size:
         raise UsageError(
@@ -26,15 +28,24 @@ def check_mesh(mesh: Any, num_envs: int) -> None:
 
 
 def compile_over(
-    mesh: Mesh | None, fn: Callable[..., Any], shared_arguments: int = 0
+    batch: Any, method: Callable[..., Any], shared_arguments: int = 0
 ) -> Callable[..., Any]:
-    """Jit `fn`, whose results and later arguments have a row for each env."""
-    if mesh is None:
-        return jax.jit(fn)
+    """Jit a batch's method, whose results and later arguments have a row for each env."""
+    if batch.mesh is None:
+        return jax.jit(functools.partial(method, batch))
+    # `shard_map` cannot close over arrays of an Explicit mesh, so the env's are passed in.
+    leaves, structure = flatten(batch._backend.env)
+    arrays = {index: leaf for index, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)}
+
+    def on_device(arrays: dict[int, jax.Array], *args: PyTree) -> Any:
+        env = structure.unflatten(arrays.get(index, leaf) for index, leaf in enumerate(leaves))
+        local = copy.copy(batch)
+        local._backend = batch._backend.with_env(env)
+        return method(local, *args)
 
     def sharded(*args: PyTree) -> Any:
         # Under shard_map a reset's `cond` is decided on each device. Plain jit would all-reduce.
-        axes = tuple(None if index < shared_arguments else 0 for index in range(len(args)))
-        return placement.on_each_device(mesh, fn, axes, 0)(*args)
+        axes = tuple(None if index <= shared_arguments else 0 for index in range(len(args)))
+        return placement.on_each_device(batch.mesh, on_device, axes, 0)(*args)
 
-    return jax.jit(sharded)
+    return functools.partial(jax.jit(sharded), arrays)

@@ -12,9 +12,10 @@ from gymnasium import Space
 
 from jaxenvs.core import info_padding, spaces
 from jaxenvs.core.env import Env
-from jaxenvs.core.errors import EnvError, Error, UsageError
+from jaxenvs.core.errors import EnvError, UsageError
 from jaxenvs.core.info import Info
 from jaxenvs.core.info_stacking import from_dict
+from jaxenvs.core.keys import is_key
 from jaxenvs.core.timestep import TimeStep
 from jaxenvs.core.trees import PyTree, describe, is_traced, same_structure
 
@@ -53,7 +54,8 @@ def read_space(env: Env, attribute: str) -> Space[Any]:
     """One of the env's spaces, which must be concrete and of a supported kind."""
     name = type(env).__name__
     try:
-        space = getattr(env, attribute)
+        with jax.ensure_compile_time_eval():  # A space may be built with jnp.
+            space = getattr(env, attribute)
     except (*_CONCRETE_VALUE_ERRORS, TypeError, ValueError) as error:
         if not is_traced(env):
             raise
@@ -158,25 +160,43 @@ def settle_state(first: PyTree, step: Callable[[PyTree], PyTree], name: str) -> 
     """The state's shapes, with dtypes wide enough for both `reset` and any number of steps."""
 
     def widen(path: Any, old: Any, new: Any) -> jax.ShapeDtypeStruct:
-        try:
-            same = old.dtype == new.dtype
-            dtype = old.dtype if same else info_padding.join_dtypes([old.dtype, new.dtype])
-        except (TypeError, Error) as error:
+        dtype = _wider(old, new)
+        if dtype is None:
             raise EnvError(
                 f"In {name}, state{jax.tree_util.keystr(path)} is {old.dtype} after reset and "
                 f"{new.dtype} after step. Give it one dtype."
-            ) from error
+            )
         return jax.ShapeDtypeStruct(old.shape, dtype)
 
-    state = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), first)
-    while True:  # It ends, as dtypes only widen.
+    state = first
+    while True:  # It ends, as weak types go in the first turn, and dtypes then only widen.
         after = step(state)
         if problems := state_mismatches(state, after, name):
             raise EnvError(" ".join(problems))
         wider = jax.tree.map_with_path(widen, state, after)
         if jax.tree.leaves(wider) == jax.tree.leaves(state):
-            return state
+            return wider
         state = wider
+
+
+def _wider(old: Any, new: Any) -> Any:
+    """The dtype for a leaf that is `old` before a step and `new` after it, or None."""
+    if old.dtype == new.dtype:
+        return old.dtype
+    if is_key(old) or is_key(new):
+        return None
+    is_float = [jnp.issubdtype(leaf.dtype, jnp.inexact) for leaf in (old, new)]
+    if old.weak_type and new.dtype != bool and is_float[0] <= is_float[1]:
+        return new.dtype  # A Python scalar takes the type that the env gives it.
+    dtype = info_padding.join_dtypes([old.dtype, new.dtype])
+    return dtype if any(is_float) or dtype.kind != "f" else None
+
+
+def as_strong_shape(value: Any) -> jax.ShapeDtypeStruct:
+    """A field's shape and dtype. A Python float counts as float32, also with x64 on."""
+    like = jax.eval_shape(jnp.asarray, value)
+    is_loose = like.weak_type and like.dtype == np.float64
+    return jax.ShapeDtypeStruct(like.shape, np.float32 if is_loose else like.dtype)
 
 
 def cast_like(tree: PyTree, like: PyTree) -> PyTree:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxenvs.core.env import Env, check_field_names, static_field_names
 from jaxenvs.core.errors import EnvError, UsageError
-from jaxenvs.core.trees import PyTree
+from jaxenvs.core.trees import PyTree, flatten
 from jaxenvs.vector.signature import read_space
 
 Randomize = Callable[[jax.Array], Mapping[str, Any]]
@@ -41,7 +41,15 @@ def as_fields(
             needs_cast = is_float and not jnp.issubdtype(array.dtype, jnp.floating)
             return array.astype(jnp.float32 if needs_cast else array.dtype)
 
-        fields[field] = jax.tree.map(as_array, getattr(env, field), value)
+        default = getattr(env, field)
+        try:
+            flatten(default)[1].flatten_up_to(value)
+        except ValueError:
+            raise UsageError(
+                f"{option} must give {name}.{field} the structure of its value, {default!r}: an "
+                "array for each number or array in it."
+            ) from None
+        fields[field] = jax.tree.map(as_array, default, value)
     return fields
 
 

@@ -21,7 +21,6 @@ class FrameStack(Wrapper):
     """
 
     _changes = "goals"
-    _can_overflow = False
 
     def __init__(self, envs: VecEnv, n: int) -> None:
         super().__init__(envs)

@@ -34,7 +34,9 @@ def on_action(wrapper: "Wrapper", memory: PyTree, actions: PyTree) -> tuple[PyTr
     where = f"{type(wrapper).__name__}.on_action"
 
     def act(memory: PyTree, action: PyTree) -> tuple[PyTree, PyTree]:
-        updated, action = _as_pair(wrapper.on_action(memory, action), where, "action")
+        updated, action = _as_pair(
+            wrapper.on_action(*trees.fresh_containers((memory, action))), where, "action"
+        )
         return _as_memory(updated, memory, where), action
 
     return jax.vmap(act)(memory, actions)
@@ -46,7 +48,9 @@ def on_timestep(wrapper: "Wrapper", memory: PyTree, ts: VecTimeStep) -> tuple[Py
     space = wrapper.single_observation_space
 
     def observe(memory: PyTree, old: VecTimeStep) -> tuple[PyTree, dict[str, PyTree]]:
-        updated, new = _as_pair(wrapper.on_timestep(memory, old), where, "ts")
+        updated, new = _as_pair(
+            wrapper.on_timestep(*trees.fresh_containers((memory, old))), where, "ts"
+        )
         if not isinstance(new, VecTimeStep):
             raise UsageError(f"{where} must return (memory, ts), with ts from ts.replace(...).")
         changes = {
@@ -65,6 +69,8 @@ def on_timestep(wrapper: "Wrapper", memory: PyTree, ts: VecTimeStep) -> tuple[Py
             for name in ("obs", "next_obs"):
                 changes[name] = as_obs(changes[name], space, f"{where} gives {name}")
             _check_mask(new.obs_mask, changes["obs"], where)
+        elif space is not wrapper.envs.single_observation_space:
+            as_obs(new.obs, space, f"{where} leaves obs")
         if "reward" in changes:
             changes["reward"] = as_reward(new.reward, where)
         return _as_memory(updated, memory, where), changes

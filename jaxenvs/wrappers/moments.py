@@ -135,14 +135,22 @@ class Tally(struct.PyTreeNode):
         return Moments(read("mean", -math.inf), read("var", 0), read("count", 0))
 
 
+def _is_tally(node: Any) -> bool:
+    return isinstance(node, Tally)
+
+
+def keep_statistics(state: PyTree, earlier: PyTree) -> PyTree:
+    """`state`, with the statistics of an earlier state of its batch."""
+    return jax.tree.map(lambda x, y: y if _is_tally(x) else x, state, earlier, is_leaf=_is_tally)
+
+
 def statistics(state: PyTree) -> Statistics:
     """The normalisers' statistics in a wrapped batch's state. Pass them as `stats=` to freeze.
 
     Raises:
         UsageError: if the stack has no normaliser, or two of one kind.
     """
-    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, Tally))
-    tallies = [node for node in nodes if isinstance(node, Tally)]
+    tallies = list(filter(_is_tally, jax.tree.leaves(state, is_leaf=_is_tally)))
     if not tallies:
         raise UsageError(
             "This state holds no statistics. Pass the state of a batch that is wrapped in "

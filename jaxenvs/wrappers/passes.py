@@ -89,7 +89,7 @@ def after_call(
     wrapper: "Wrapper", rows: Rows, shared: PyTree, ts: VecTimeStep, mask: Any, env_ids: Any
 ) -> Any:
     """The shared part, rows and time step after a step, a `recv`, or a reset of `mask`."""
-    moved = ts.valid | ((ts.fault & int(Fault.RESTARTED)) != 0) if mask is None else mask
+    moved = (ts.valid if mask is None else mask) | ((ts.fault & int(Fault.RESTARTED)) != 0)
     observe = functools.partial(_observe, wrapper)
     shared, (chosen, ts) = _run(wrapper.mesh, observe, shared, (_pick(rows, env_ids), ts, moved))
     return shared, (_put(rows, chosen, env_ids), ts)

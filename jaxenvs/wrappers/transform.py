@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium.spaces import Box, Dict, Space, Tuple
 
-from jaxenvs.core import spaces
+from jaxenvs.core import dependence, spaces, trees
 from jaxenvs.core.errors import UsageError
+from jaxenvs.core.goal import has_goals
 from jaxenvs.core.timestep import VecTimeStep
 from jaxenvs.core.trees import PyTree
 from jaxenvs.core.vec_env import VecEnv
@@ -39,7 +40,7 @@ class TransformObservation(Wrapper):
         def inspect(obs: PyTree) -> None:
             known: dict[int, Space[Any]] = {}
             spaces.map_space(lambda _, leaf, value: known.update({id(value): leaf}), inner, obs)
-            result = fn(jax.tree.map(lambda leaf: leaf, obs))  # A copy, as `fn` may edit a dict.
+            result = fn(trees.fresh_containers(obs))
             self.single_observation_space = _space_for(result, known) if space is None else space
             cast = self._cast(result)
             keeps_goals = all(
@@ -50,6 +51,11 @@ class TransformObservation(Wrapper):
             self._changes = None if keeps_goals else "goals"
 
         _try_out("TransformObservation", fn, inspect, spaces.layout(inner))
+        if has_goals(inner) and has_goals(self.single_observation_space):
+            (read,) = dependence.inputs_read(
+                lambda obs: {**fn(obs), "desired_goal": None}, spaces.layout(inner)
+            )
+            self.copies_goal = envs.copies_goal or any(jax.tree.leaves(read["desired_goal"]))
 
     def _cast(self, result: PyTree) -> PyTree:
         return hooks.as_obs(result, self.single_observation_space, "fn gives obs")

@@ -105,3 +105,9 @@ def test_take_and_close_end_threads_and_an_open_batch_exits_quietly():
     )
     assert (run.returncode, run.stderr) == (0, "")
     assert run.stdout.split() == ["1", "3"]  # The last is two envs and one colour twin.
+
+
+@pytest.mark.parametrize("name", ["pong", "Pong-v5", "ale/Pong-v5", "PongNoFrameskip-v9"])
+def test_other_spellings_of_a_game_suggest_its_id(name):
+    with pytest.raises(jaxenvs.Error, match="Did you mean 'ALE/Pong-v5'"):
+        jaxenvs.make_vec(name)

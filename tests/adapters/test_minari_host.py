@@ -8,6 +8,7 @@ import jaxenvs
 from jaxenvs.adapters import MinariWriter
 from jaxenvs.adapters.from_minari import read_info_columns, read_info_dicts
 from tests.adapters.minari_fakes import PROBED, Chatty, infos
+from tests.host_fakes import GymCounter
 
 pytestmark = pytest.mark.filterwarnings("ignore:The info .* does not fit:jaxenvs.EnvWarning")
 ID = "tests/set-v0"
@@ -101,3 +102,31 @@ def test_atari_frames_reload_and_the_env_is_recovered():
     assert dataset[0].infos["lives"].tolist() == [5] * 4
     with dataset.recover_environment() as env:
         assert env.reset(seed=0)[0].shape == env.step(0)[0].shape == (2, 84, 84)
+
+
+def test_a_rare_spill_finds_its_episode_after_a_second_reset():
+    class Rare(gymnasium.Wrapper):
+        episodes = 0
+
+        def step(self, action):
+            obs, _, done, *_ = super().step(action)
+            self.episodes += done
+            info = {"rare": 6} if self.episodes == 6 and done else {}
+            return obs, self.episodes, done, False, info
+
+    with jaxenvs.make_vec(
+        lambda: Rare(GymCounter(2)), workers=0, probe_steps=0, info_spec={"start": 0}
+    ) as envs:
+        dataset = record(envs, (traj for count in (1, 4) for traj in chunks(envs, 4, count)))
+    found = [one.rewards[-1] for one in dataset if "rare" in read_info_dicts(one)[-1]]
+    assert found == [6]
+
+
+def test_a_recovered_env_plays_on_after_a_lost_life():
+    with jaxenvs.make_vec("ALE/Breakout-v5", 1, episodic_life=True) as envs:
+        dataset = record(envs, chunks(envs, 1, 1))
+    with dataset.recover_environment() as env:
+        env.reset(seed=0)
+        while not env.step(1)[2]:
+            pass
+        assert env.reset()[1]["lives"] == 4

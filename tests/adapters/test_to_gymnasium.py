@@ -90,3 +90,9 @@ def test_a_wrapped_batch_keeps_its_statistics_over_resets():
 def test_mistakes_are_refused(call, message):
     with pytest.raises(jaxenvs.UsageError, match=message):
         call()
+
+
+def test_gymnasium_make_can_raise_the_limit():
+    env = gymnasium.make(to_gymnasium("Pendulum-v1").spec, max_episode_steps=201)
+    env.reset(seed=0)
+    assert [env.step(np.zeros(1, np.float32))[3] for _ in range(201)].index(True) == 200

@@ -94,6 +94,25 @@ def test_a_manual_reset_cancels_the_pending_one(counters):
     assert (obs[0], reward[0]) == (1, 1)
 
 
+@pytest.mark.parametrize("mode", list(AutoresetMode))
+def test_reward_and_info_wrappers_work_in_every_mode(threes, mode):
+    def run(env):
+        env = vector.DictInfoToList(vector.ClipReward(vector.NormalizeReward(env), max_reward=9))
+        steps = 3 if mode == DISABLED else 5
+        return [env.reset(seed=0), *(env.step(PUSH) for _ in range(steps))]
+
+    theirs = SyncVectorEnv([GymCounter] * 2, autoreset_mode=mode)
+    assert_equal(run(to_gymnasium_vector(threes, mode)), run(theirs))
+
+
+def test_a_seeded_reset_keeps_a_normalisers_statistics(threes):
+    env = to_gymnasium_vector(wrappers.NormalizeReward(threes))
+    env.reset(seed=0)
+    env.step(PUSH)
+    env.reset(seed=0)
+    assert wrappers.statistics(env.batch_state).reward.count == 2
+
+
 def test_gymnasiums_wrappers_stack_on_it(threes):
     def run(env):
         env = vector.NormalizeReward(vector.NormalizeObservation(vector.FlattenObservation(env)))

@@ -93,6 +93,15 @@ def test_her_gets_exact_rewards_for_relabelled_goals(bit_flips, copy_info_dict):
     assert batch.rewards.ravel().tolist() == (reached - 1.0).tolist()
 
 
+def test_dqn_with_her_learns_to_flip_bits():
+    env = to_sb3(jaxenvs.make_vec("BitFlip-v0", 8, n_bits=5))
+    settings = {"learning_starts": 200, "train_freq": 1, "target_update_interval": 200}
+    settings |= {"learning_rate": 3e-3, "batch_size": 128, "gamma": 0.9, "buffer_size": 10_000}
+    model = DQN("MultiInputPolicy", env, replay_buffer_class=HerReplayBuffer, seed=0, **settings)
+    _, lengths = evaluate_policy(model.learn(6_000), env, 96, return_episode_rewards=True)
+    assert np.mean(lengths) < 3.2  # The best is 2.6, and a random policy takes nearly 5.
+
+
 @pytest.fixture(scope="module")
 def bit_flips():
     return jaxenvs.make_vec("BitFlip-v0", 4)

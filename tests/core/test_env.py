@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import jaxenvs
+from jaxenvs.envs.classic import CartPole
 from tests.fakes import Counter, Wanderer
 
 KEY = jax.random.key(0)
@@ -53,3 +54,16 @@ def test_reprs_are_short():
     assert "reward=float32[1000]" in text
     assert "info=Info(action=int32[1000], score=float32[1000], start=int32[1000])" in text
     assert len(text) < 600
+
+
+def test_fields_are_what_their_author_means():
+    class Moon(CartPole):
+        gravity = 1.6
+        x_threshold: float = 1.0
+        mode: str = "easy"
+        goal: jax.Array = np.zeros(2)
+
+    assert (Moon().gravity, Moon(gravity=2.0).gravity, Moon().x_threshold) == (1.6, 2.0, 1.0)
+    traced = {path[0].name for path, _ in jax.tree.leaves_with_path(Moon())}
+    assert traced >= {"gravity", "goal"}
+    assert not traced & {"x_threshold", "mode"}

@@ -68,6 +68,8 @@ def test_a_byte_order_mark_and_crlf(encoding):
         ('"jax",', "", "one str for each id"),
         ('"autoreset": false', '"autoreset": false, "autoreset": true', "given twice"),
         ('"autoreset": false', '"autoreset": "false"', "True or False"),
+        ('"$array"', '"$arary"', "cannot be read"),
+        ('"float', '"int', "cannot hold all its values"),
         ("}", "", "not valid JSON"),
     ],
 )

@@ -74,3 +74,17 @@ def test_a_batch_refuses_repeats_and_jit():
         jax.jit(lambda state: envs.take(state, [0]))(state)
     with pytest.raises(jaxenvs.Error, match="was not made by"):
         envs.take(state, [0])[0].step(state, np.zeros((1, 2), np.float32))
+
+
+def test_a_list_for_each_env_and_a_mask_of_ints_do_not_pass_unnoticed():
+    with pytest.raises(jaxenvs.Error, match='"items"'):
+        jaxenvs.take((np.arange(4), [[] for _ in range(4)]), [0, 3])
+    with pytest.raises(jaxenvs.Error, match="looks like a mask"):
+        jaxenvs.take(np.arange(4), [1, 0, 0, 1])
+
+
+def test_per_env_fields_with_several_parts_follow_their_envs():
+    rewards = (np.arange(4.0), np.zeros(4), np.zeros(4))
+    envs = jaxenvs.make_vec(["FrozenLake-v1"] * 2, 2, per_env={"reward_schedule": rewards})
+    smaller, _ = envs.take(envs.reset(jax.random.key(0))[0], [3, 0])
+    assert smaller.spec.options["per_env"]["reward_schedule"][0].tolist() == [0, 3]

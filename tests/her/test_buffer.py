@@ -38,7 +38,7 @@ def test_goals_are_read_after_the_transition(envs, buffer, traj):
     assert goals_by_row(draw(buffer, stored)) == {1: {1, 2, 3}, 2: {2, 3}, 3: {3}}
     final = her.relabel(envs, traj, jax.random.key(0), "final")
     assert goals_by_row(final) == {1: {3}, 2: {3}, 3: {3}}
-    one_step = jax.tree.map(lambda leaf: leaf[0], traj)
+    one_step = jax.tree.map(lambda leaf: leaf[:1], traj)
     assert goals_by_row(her.relabel(envs, one_step, jax.random.key(0), "final")) == {1: {1}}
 
 

@@ -176,3 +176,39 @@ def test_check_env_finds_a_reward_that_hindsight_would_make_infinite():
 
     with pytest.raises(jaxenvs.EnvError, match="not finite when the two goals are equal"):
         jaxenvs.check_env(Inverse())
+
+
+def test_relabel_checks_rows_that_were_built_by_hand(envs):
+    key = jax.random.key(0)
+    assert her.relabel(envs, ROWS.replace(fault=None, action=None), key).relabeled.all()
+    with pytest.raises(jaxenvs.Error, match=r"traj\.truncated"):
+        her.relabel(envs, ROWS.replace(truncated=np.zeros(2, bool)), key)
+    with pytest.raises(jaxenvs.Error, match=r"\[T, N\]"):
+        her.relabel(envs, jax.tree.map(lambda leaf: leaf[:, 0], ROWS), key)
+
+
+def test_a_new_reward_that_is_not_finite_is_a_fault(envs):
+    rows = her.relabel(
+        envs, ROWS, jax.random.key(0), "final", reward_fn=lambda a, d, _: 1 / (a - d)
+    )
+    assert rows.fault.ravel().tolist() == [0, jaxenvs.Fault.NONFINITE_REWARD]
+
+
+def test_a_feature_that_would_keep_the_old_goal_is_refused(envs):
+    def with_feature(key):
+        fn = jax.jit(lambda obs: {**obs, "observation": 2 * obs[key]})
+        return wrappers.FrameStack(wrappers.TransformObservation(envs, fn), 1)
+
+    functions = {"reward_fn": always, "terminated_fn": always}
+    her.Buffer(with_feature("achieved_goal"), 8, **functions)
+    with pytest.raises(jaxenvs.Error, match="still show the old goal"):
+        her.Buffer(with_feature("desired_goal"), 8, **functions)
+
+
+def test_check_env_finds_a_reward_that_ignores_the_goal():
+    class Blind(Line):
+        def compute_reward(self, achieved_goal, desired_goal, info):
+            return -info["cost"]
+
+    with pytest.raises(jaxenvs.EnvError, match="never reads desired_goal"):
+        jaxenvs.check_env(Blind())

@@ -162,3 +162,19 @@ def test_a_minari_dataset_fills_a_buffer(tmp_path, monkeypatch):
     pairs = set(zip(*(batch.next_obs[key][:, 0] for key in KEYS[1:]), strict=True))
     assert pairs == {(1, 4), (2, 4), (3, 4), (4, 4), (1, 2), (2, 2)}
     np.testing.assert_array_equal(batch.reward, -1.0 * (distances(batch) > 0) - batch.action)
+
+
+def test_gymnasium_wrappers_are_noticed_though_no_probe_reaches_the_goal():
+    def sparse(achieved, desired, info):
+        return one_number(achieved, desired, info) + 1
+
+    def scaling(key):
+        change = lambda obs: {**obs, key: 2 * obs[key]}  # noqa: E731
+        return lambda env: gymnasium.wrappers.TransformObservation(env, change, SPACE)
+
+    tenfold = lambda env: gymnasium.wrappers.TransformReward(env, lambda r: 10 * r)  # noqa: E731
+    for wrap, message in [(tenfold, "its rewards"), (scaling("achieved_goal"), "its goals")]:
+        with make(sparse, wrap=wrap) as envs, pytest.raises(jaxenvs.Error, match=message):
+            her.Buffer(envs, 8)
+    with make(sparse, wrap=scaling("observation")) as envs:
+        assert her.Buffer(envs, 8).capacity == 8

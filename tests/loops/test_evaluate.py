@@ -91,3 +91,24 @@ def test_a_video_of_the_first_episodes(tmp_path):
     with Image.open(tmp_path / "run.gif") as gif:
         assert gif.n_frames == 5
         assert gif.width > gif.height
+
+
+def test_restarting_one_env_leaves_the_others_info_alone():
+    class PaysTheAction(Counter):
+        def step(self, state, action):
+            state, ts = super().step(state, action)
+            return state, ts.replace(reward=action, info={"start": 1})
+
+    envs = make_vec(PaysTheAction(), 2, per_env={"limit": [2, 9]}, autoreset=False)
+    result = evaluate(envs, lambda key, ts: ts.info["start"], KEY, 6, max_steps=9)
+    assert result.returns.tolist() == [2, 2, 2, 9, 9, 9]
+
+
+def test_a_video_shows_the_ending_if_the_batch_keeps_it(tmp_path):
+    class Shaded(Counter):
+        def render(self, state):
+            return np.full((4, 4, 3), 50 * int(state), np.uint8)
+
+    envs = make_vec(Shaded(3), 1, autoreset=False, max_episode_steps=9)
+    video = evaluate(envs, random_policy(envs), KEY, 1, video=tmp_path / "a.gif", fps=4).video
+    assert (video.num_frames, video.fps) == (4, 4)

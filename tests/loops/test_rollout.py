@@ -97,3 +97,25 @@ def test_the_compiled_loop_does_not_keep_the_batch_alive():
     del envs
     gc.collect()
     assert alive() is None
+
+
+def test_the_key_that_reset_the_envs_gives_the_policy_other_draws():
+    class ShowsItsKey(Counter):
+        def reset(self, key):
+            state, ts = super().reset(key)
+            return state, ts.replace(info={"key": jax.random.key_data(key)})
+
+    def policy(key, ts):
+        return jnp.zeros(2, int), jax.random.key_data(jax.random.split(key, 2))
+
+    envs = jaxenvs.make_vec(ShowsItsKey(1), 2)
+    traj = jaxenvs.rollout(envs, policy, envs.reset(KEY), KEY, 2, has_aux=True)[1]
+    assert not np.intersect1d(traj.aux, traj.reset_info["key"]).size
+
+
+def test_a_forgotten_has_aux_and_a_changing_carry_are_named():
+    envs, push = jaxenvs.make_vec(Counter(), 2), jnp.zeros(2, int)
+    with pytest.raises(jaxenvs.Error, match="has_aux=True"):
+        jaxenvs.rollout(envs, lambda key, ts: (push, ts.obs), envs.reset(KEY), KEY, 2)
+    with pytest.raises(jaxenvs.Error, match=r"the carry .* returned float32\[2\]"):
+        jaxenvs.rollout(envs, lambda key, ts, _: (push, ts.obs), (*envs.reset(KEY), 0.0), KEY, 2)

@@ -128,6 +128,8 @@ def test_randomize_redraws_for_each_episode_and_per_env_stays(strategy):
     ("options", "message"),
     [
         ({"gravty": 1.0}, "Did you mean 'gravity'"),
+        ({"gravity": "9.8"}, "gravity must be a number"),
+        ({"gravity": np.ones(2)}, "use per_env="),
         ({"per_env": {"gravty": [1, 2]}}, "Did you mean 'gravity'"),
         ({"per_env": {"gravity": [1, 2, 3]}}, r"\(3,\).*\(2,\)"),
         ({"per_env": {"x_threshold": [1, 2]}}, "static"),
@@ -195,6 +197,18 @@ def test_a_state_that_starts_as_an_int_is_not_rounded():
         ts = run(make_vec(Halves(), 1), steps=3)
     assert ts.obs[:, 0].tolist() == [0.5, 1, 1.5]
     assert ts.info["k"][:, 0].tolist() == [0.5] * 3
+
+
+def test_a_python_scalar_in_the_state_takes_the_type_that_step_gives_it():
+    class Bits(Counter):
+        def reset(self, key):
+            return 0, TimeStep(obs=0)
+
+        def step(self, state, action):
+            state = state + jnp.uint32(2**24 + 1)
+            return state, TimeStep(obs=0, reward=state % 2)
+
+    assert run(make_vec(Bits(), 1), steps=3).reward[:, 0].tolist() == [1, 0, 1]
 
 
 def test_an_observation_that_copies_the_state_only_at_reset_is_still_kept():

@@ -57,12 +57,22 @@ def test_a_replaced_action_shows_on_its_own_row(envs):
         (lambda envs, state: jax.jit(envs.send)(state, np.int32([0]), np.int32([4])), "distinct"),
         (lambda envs, state: jax.jit(envs.send)(state, np.int32([0]), np.int32([-1])), "distinct"),
         (lambda envs, state: envs.step(state, [0] * 4), "recv"),
+        (lambda envs, state: envs.step(state, [0] * 4, np.arange(4) > 0), "step was called"),
     ],
 )
 def test_misuse_is_an_error_and_not_a_hang(envs, misuse, message):
     state = envs.send(envs.reset(KEY)[0], [0], [0])
     with pytest.raises((jaxenvs.Error, jax.errors.JaxRuntimeError), match=message):
         jax.block_until_ready(misuse(envs, state))
+
+
+def test_a_refused_call_loses_nothing(envs):
+    state = envs.send(envs.reset(KEY)[0], [0], [3])
+    with pytest.raises(jaxenvs.Error, match="in flight"):
+        envs.take(state, [0, 3])
+    with pytest.raises(jax.errors.JaxRuntimeError, match="in flight"):
+        jax.block_until_ready(envs.reset_where(state, np.ones(4, bool)))
+    assert envs.recv(envs.send(state, np.int32([]), []), 1)[1].obs.tolist() == [1]
 
 
 def test_without_autoreset_an_ended_env_comes_back_paused():

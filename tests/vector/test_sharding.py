@@ -47,16 +47,38 @@ def test_results_are_the_unsharded_ones_and_devices_do_not_talk(mesh, strategy):
     )
 
 
-@pytest.mark.parametrize("in_context", [False, True])
-def test_random_rollouts_and_evaluation(mesh, in_context):
-    def results(envs):
-        policy = jaxenvs.random_policy(envs)
-        _, traj = jaxenvs.rollout(envs, policy, envs.reset(KEY), KEY, 20)
-        return traj, jaxenvs.evaluate(envs, policy, KEY, 11, max_steps=15, progress=False)
+def random_results(mesh):
+    envs = make_vec("CartPole-v1", 8, mesh=mesh)
+    policy = jaxenvs.random_policy(envs)
+    _, traj = jaxenvs.rollout(envs, policy, envs.reset(KEY), KEY, 20)
+    return traj, jaxenvs.evaluate(envs, policy, KEY, 11, max_steps=15, progress=False)
 
+
+@pytest.fixture(scope="module")
+def unsharded():
+    return random_results(None)
+
+
+@pytest.mark.parametrize("in_context", [False, True])
+def test_random_rollouts_and_evaluation(mesh, in_context, unsharded):
     with jax.set_mesh(mesh if in_context else None):
-        ours = results(make_vec("CartPole-v1", 8, mesh=mesh))
-    assert_close(ours, results(make_vec("CartPole-v1", 8)))
+        ours = random_results(mesh)
+    assert_close(ours, unsharded)
+
+
+def test_fields_carries_and_rows_that_come_from_the_mesh(mesh):
+    @jax.jit
+    def curriculum(ts):
+        return make_vec(Wanderer(ts.obs.max()), 8, mesh=mesh).reset(KEY)[1].obs
+
+    envs = make_vec(Wanderer(), 8, mesh=mesh, max_episode_steps=3)
+    _, ts = envs.reset(KEY)
+    obs = np.asarray(ts.obs)
+    assert_close(curriculum(ts), obs.max() * obs)
+    assert_close(jaxenvs.take(ts, [5, 0]).obs, obs[[5, 0]])
+    policy = lambda key, ts, carry: (ts.obs, carry + ts.reward)  # noqa: E731
+    result = jaxenvs.evaluate(envs, policy, KEY, 8, carry=jnp.zeros(8), progress=False)
+    assert result.returns.shape == (8,)
 
 
 def test_gradients(mesh):

@@ -249,3 +249,16 @@ def test_mistakes_are_refused(native_counters):
     ]:
         with pytest.raises(jaxenvs.UsageError, match=message):
             call()
+
+
+def test_a_nan_in_a_frame_stack_is_flagged_while_it_shows_and_is_never_counted():
+    class Glitch(Counter):
+        def step(self, state, action):
+            state, ts = super().step(state, action)
+            return state, ts.replace(obs=jnp.where(state == 1, jnp.nan, state))
+
+    envs = wrappers.NormalizeObservation(wrappers.FrameStack(jaxenvs.make_vec(Glitch(9), 1), 2))
+    step = lambda state, _: envs.step(state, np.int32([0]))  # noqa: E731
+    state, ts = jax.lax.scan(step, envs.reset(KEY)[0], length=3)
+    assert ts.fault[:, 0].tolist() == [2, 2, 0]
+    assert np.isfinite(wrappers.statistics(state).observation.mean).all()

@@ -133,3 +133,14 @@ def test_a_function_that_makes_a_non_finite_value_is_a_fault(native_counters):
 def test_mistakes_are_refused_when_the_wrapper_is_made(native_counters, wrap, message):
     with pytest.raises(jaxenvs.UsageError, match=message):
         wrap(native_counters)
+
+
+def test_a_hook_may_edit_a_dict_in_place():
+    class AddsFive(wrappers.Wrapper):
+        def on_timestep(self, memory, ts):
+            for obs in (ts.obs, ts.next_obs):
+                obs["n"] = obs["n"] + 5
+            return memory, ts
+
+    envs = wrappers.TransformObservation(jaxenvs.make_vec(Counter(), 1), lambda obs: {"n": obs})
+    assert AddsFive(envs).reset(KEY)[1].obs["n"].tolist() == [5]

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium.spaces import Dict, Discrete, MultiBinary
 
 from jaxenvs.core.canvas import BLUE, GREEN, MIST, RED, Canvas
-from jaxenvs.core.env import Env, check_field_names, static
+from jaxenvs.core.env import Env, check_fields, static
 from jaxenvs.core.errors import whole_number
 from jaxenvs.core.goal import GoalEnv
 from jaxenvs.core.time_limit import with_limit
@@ -89,6 +89,6 @@ def _observe(state: BitFlipState) -> dict[str, jax.Array]:
 
 def limited_bit_flip(**fields: Any) -> Env:
     """The id's factory: its time limit depends on `n_bits`."""
-    check_field_names(BitFlip, fields)
+    check_fields(BitFlip, fields)
     env = BitFlip(**fields)
     return with_limit(env, env.n_bits)
