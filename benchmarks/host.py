@@ -1,6 +1,8 @@
 """Gymnasium envs inside a jitted scan, against Gymnasium's vector envs outside any jit.
 
-Every side has its default options, and takes the same random actions, drawn beforehand.
+Every side has its default options, and takes the same random actions, drawn beforehand. After an
+ending Gymnasium spends a step on the reset alone, where jaxenvs does both in one. So the ratio is
+given for steps, and also for real transitions.
 """
 
 import contextlib
@@ -74,10 +76,13 @@ def against_gymnasium(report: Report, env_id: str, count: int, steps: int, repea
             PLAIN: behind_a_callback(in_turn, actions),
         }
         rates = side_by_side(contenders, count * steps, repeats)
+        fillers = np.mean([np.logical_or(*in_turn.step(row)[2:4]) for row in actions])
+    gain = ratio(rates, OURS, SYNC, ASYNC)
     report.add(
         f"{env_id}, {count} envs",
         rates,
-        over_gymnasium=ratio(rates, OURS, SYNC, ASYNC),
+        over_gymnasium=gain,
+        over_gymnasium_in_transitions=float(gain / (1 - fillers)),
         over_plain_callback=ratio(rates, OURS, PLAIN),
     )
 
@@ -115,9 +120,11 @@ def main() -> None:
         against_gymnasium(report, "CartPole-v1", count=2, steps=3, repeats=1)
         growth(report, "CartPole-v1", (2, 4), work=8, repeats=1)
         return memory(report, workers=0, steps=2, calls=2)
-    for env_id, steps in (("CartPole-v1", 1_000), ("Hopper-v5", 200), ("Crafter-v1", 200)):
-        against_gymnasium(report, env_id, 16, steps, repeats=3 if env_id == "Crafter-v1" else 7)
-    growth(report, "CartPole-v1", (16, 160), work=16_000, repeats=7)
+    against_gymnasium(report, "CartPole-v1", 16, steps=500, repeats=41)
+    against_gymnasium(report, "Hopper-v5", 16, steps=100, repeats=15)
+    # Few enough steps that no player dies: a new world takes as long as a thousand steps.
+    against_gymnasium(report, "Crafter-v1", 16, steps=12, repeats=3)
+    growth(report, "CartPole-v1", (16, 160), work=16_000, repeats=15)
     growth(report, "Hopper-v5", (16, 160), work=8_000, repeats=5)
     for workers in (0, 2):
         memory(report, workers, steps=6_250, calls=10)

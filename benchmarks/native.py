@@ -1,7 +1,7 @@
 """The five classic control envs against gymnax, side by side.
 
 Every contender scans the same random actions, drawn beforehand, with autoreset on, and keeps the
-observations, the rewards and both flags. gymnax runs once for each kind of key that JAX offers.
+observations, the rewards and both flags. gymnax runs once for each kind of key.
 """
 
 import statistics
@@ -19,7 +19,8 @@ except ImportError:
     gymnax = None
 
 IDS = ["CartPole-v1", "Pendulum-v1", "Acrobot-v1", "MountainCar-v0", "MountainCarContinuous-v0"]
-KEY_KINDS = ["threefry2x32", "philox2x32", "philox4x32", "threefry4x32", "rbg", "unsafe_rbg"]
+# With "threefry4x32", one run of gymnax had not ended after nine minutes on a CPU.
+KEY_KINDS = ["threefry2x32", "philox2x32", "philox4x32", "rbg", "unsafe_rbg"]
 OURS, ROLLOUT, PEER = "jaxenvs", "jaxenvs rollout, all fields", "gymnax, threefry2x32 keys"
 
 

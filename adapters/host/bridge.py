@@ -16,6 +16,8 @@ from jax.experimental import io_callback
 
 from jaxenvs.core.errors import UsageError
 
+from .thread_states import keep_thread_state
+
 # `fn(inputs, outputs)` reads one list of vectors and fills the other. It must not use JAX.
 HostFunction = Callable[[list[np.ndarray], list[np.ndarray]], None]
 
@@ -82,6 +84,7 @@ def _find_buffer_callback() -> Any:
 
 def _call_in_place(fn: HostFunction, inputs: Sequence[jax.Array], like: Any) -> list[jax.Array]:
     def callback(_: Any, outputs: Any, *inputs: Any) -> None:
+        keep_thread_state()
         fn(list(map(np.asarray, inputs)), list(map(np.asarray, outputs)))
 
     return _find_buffer_callback()(callback, list(like), has_side_effect=True)(*inputs)
@@ -93,6 +96,7 @@ def _call_portably(fn: HostFunction, inputs: Sequence[jax.Array], like: Any) -> 
         return [vector[start : start + size] for start in range(0, len(vector), size)]
 
     def callback(*inputs: list[jax.Array]) -> list[np.ndarray]:
+        keep_thread_state()
         outputs = [np.empty(one.shape, one.dtype) for one in like]
         fn([np.concatenate([np.asarray(piece) for piece in pieces]) for pieces in inputs], outputs)
         return outputs

@@ -121,6 +121,7 @@ class InfoWriter:
         self._hand_over, self._path = hand_over, path
         self._masks = {key: column[0] for key, column in columns.items()}
         self._writers = {key: self._writer(key, *column[1:]) for key, column in columns.items()}
+        self.has_columns = bool(columns)
         self._present: dict[int, list[str]] = {}  # Masks seldom change, so most writes skip them.
 
     def _writer(self, key: str, kind: str, *parts: Any) -> Any:

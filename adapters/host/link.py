@@ -70,7 +70,8 @@ class Link:
 
     def step(self, autoreset: bool, inputs: Arrays, outputs: Arrays) -> None:
         with self._lock:
-            self._check_idle(inputs[0], "step")
+            if inputs[0].tolist() != self._stamp or self._any_in_flight or self._ended:
+                self._check_idle(inputs[0], "step")
             self._advance(outputs, self.envs.step, *self._read_command(inputs), autoreset)
             self._mark_reported(slice(None))
 
@@ -134,17 +135,17 @@ class Link:
         self._stamp, self._has_failed = None, True
         method(*arguments)
         self._stamp, self._has_failed = [run, (count + 1) & 0xFFFFFFFF], False
-        outputs[0][:] = self._stamp
-        for output, block in zip(outputs[1:], self.envs.board.blocks, strict=False):
-            output[:] = block
+        outputs[0][0], outputs[0][1] = self._stamp
+        for index, block in enumerate(self.envs.board.blocks if len(outputs) > 1 else (), 1):
+            outputs[index][...] = block
 
     def _mark_reported(self, rows: np.ndarray | slice) -> None:
         if self.envs.board.restarted is not None:
             self.envs.board.restarted[rows] = False
 
     def _read_command(self, inputs: Arrays) -> tuple[object, np.ndarray, np.ndarray]:
-        for block, given in zip(self._command_blocks, inputs[1:], strict=True):
-            block[:] = given
+        for index, block in enumerate(self._command_blocks, 1):
+            block[...] = inputs[index]
         return self._command
 
     def _mask(self, inputs: Arrays) -> np.ndarray:

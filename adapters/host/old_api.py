@@ -41,7 +41,11 @@ def reset(env: Any, seed: int | None, space: Any) -> tuple[Any, Any]:
 
 
 def _ends_in_dict(value: Any) -> bool:
-    return isinstance(value, tuple | list) and len(value) == 2 and isinstance(value[1], Mapping)
+    return (
+        isinstance(value, (tuple, list))
+        and len(value) == 2
+        and isinstance(value[1], (dict, Mapping))
+    )
 
 
 def _reset_with_seed(env: Any, seed: int) -> Any:

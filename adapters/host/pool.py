@@ -121,14 +121,15 @@ class Pool(HostEnvs):
         autoreset: bool,
         idle: np.ndarray | slice,
     ) -> None:
-        for column, leaf in zip(self._action_columns, jax.tree.leaves(actions), strict=True):
+        leaves = [actions] if type(actions) is np.ndarray else jax.tree.leaves(actions)
+        for column, leaf in zip(self._action_columns, leaves, strict=True):
             column[idle] = leaf[idle]
         self._memory.at_limit[idle] = at_limit[idle]
         if self.board.restarted is not None:
             active = active & ~self.board.restarted  # The action was meant for the env that failed.
         is_active = active.tolist()
         for runner in self._crew.runners:
-            if rows := [row for row in runner.rows if is_active[row]]:
+            if rows := runner.rows if all(is_active) else [r for r in runner.rows if is_active[r]]:
                 runner.post("step", rows, autoreset)
 
     def _settle_all(self) -> None:

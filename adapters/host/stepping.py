@@ -123,13 +123,17 @@ class Stepper:
         obs, info = old_api.reset(self._envs[row], seed, self._traits.observation_space)
         self._episodes[row] = (self._episodes[row] + 1) & _LARGEST
         self._steps[row] = 0
-        self._reset_info.write(row, with_undeclared(info, self._obs.write(row, obs)))
+        undeclared = self._obs.write(row, obs)
+        if undeclared or type(info) is not dict:
+            info = with_undeclared(info, undeclared)
+        self._reset_info.write(row, info)
 
     def step(self, rows: list[int], autoreset: bool) -> None:
         """Step these envs with the actions in memory. This loop is the hot path."""
         read_action = action_reader(self._actions, self._traits.action_space)
         envs, progress, steps = self._envs, self._progress, self._steps
         write_obs, write_info = self._obs.write, self._info.write
+        with_info = self._info.has_columns  # With none, an empty info has nothing to clear.
         at_limit, rewards, terminations, truncations = self._cells
         for row in rows:
             progress[0] = 2 * row
@@ -149,7 +153,8 @@ class Stepper:
                 undeclared = self._final_obs.write(row, obs) if done else write_obs(row, obs)
                 if undeclared or type(info) is not dict:
                     info = with_undeclared(info, undeclared)
-                write_info(row, info)
+                if info or with_info:
+                    write_info(row, info)
                 if done:
                     if truncated and not is_last and steps[row] == self._own_limit:
                         self._events.append(("limit", row))

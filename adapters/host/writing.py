@@ -38,9 +38,10 @@ def cast_exactly(array: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray | None:
 class _LeafWriter:
     def __init__(self, column: np.ndarray, mask: np.ndarray | None, path: str) -> None:
         self._column, self._mask, self._path = column, mask, path
+        self._rows = [column[row, ...] for row in range(len(column))]  # Indexing is slower.
         self._shape, dtype = column.shape[1:], column.dtype
         # A float that overflows becomes infinite, and the batch flags that as a fault.
-        self._safe = {dtype, np.dtype(np.float64)} if dtype.kind == "f" else {dtype}
+        self._safe = (dtype, np.dtype(np.float64)) if dtype.kind == "f" else (dtype,)
         is_count = dtype.kind in "iu" and not self._shape
         self._counts = range(np.iinfo(dtype).min, np.iinfo(dtype).max + 1) if is_count else range(0)
 
@@ -50,7 +51,7 @@ class _LeafWriter:
                 value = self._convert(value)
         elif not (type(value) in (int, np.int64) and int(value) in self._counts):
             value = self._convert(value)
-        self._column[row] = value
+        self._rows[row][...] = value
         if self._mask is not None:
             self._mask[row] = True
 
@@ -145,11 +146,11 @@ def as_reward(reward: Any) -> float:
 
 def action_reader(columns: Any, space: Any) -> Callable[[int], Any]:
     """A function from a row to its action, in the space's dtypes. The env may keep or alter it."""
-    if isinstance(space, spaces.Dict):
+    if type(columns) is dict:
         named = {key: action_reader(columns[key], part) for key, part in space.spaces.items()}
         return lambda row: {key: read(row) for key, read in named.items()}
-    if isinstance(space, spaces.Tuple):
+    if type(columns) is tuple:
         readers = list(map(action_reader, columns, space.spaces))
         return lambda row: tuple(read(row) for read in readers)
     copy = columns.astype(space.dtype)
-    return (lambda row: copy[row, ...]) if isinstance(space, spaces.Box) else copy.__getitem__
+    return (lambda row: copy[row, ...]) if isinstance(space, spaces.Box) else list(copy).__getitem__
