@@ -141,8 +141,9 @@ def _hire(
     setup = shipping.pack_setup(factory, spins=count <= survey.usable_cores())
     if crew.descriptor is None:
         crew.descriptor = open_shared_file()
-    while len(crew.runners) < count:
-        crew.runners.append(WorkerRunner([], setup, crew.descriptor, timeout and float(timeout)))
+    for core in survey.cores_for(count)[len(crew.runners) :]:
+        runner = WorkerRunner([], setup, crew.descriptor, timeout and float(timeout), core)
+        crew.runners.append(runner)
 
 
 def _build_envs(crew: Crew, num_envs: int, found: survey.Survey | None) -> sources.Traits:

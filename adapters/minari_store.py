@@ -86,7 +86,7 @@ def create(dataset_id: str, contents: Contents, data_format: str) -> None:
     path = find(dataset_id)
     namespace, namespaces = dataset_id.rpartition("/")[0], import_minari("namespace")
     # Minari passes over hidden folders.
-    root = import_minari("storage").get_dataset_path()
+    root = import_minari("storage").get_dataset_path().absolute()
     with tempfile.TemporaryDirectory(prefix=".", dir=root) as scratch, uninterrupted():
         draft = Path(scratch, "new")
         draft.mkdir()

@@ -114,14 +114,18 @@ def memory(report: Report, workers: int, steps: int, calls: int) -> None:
 
 
 def main() -> None:
-    args = arguments(__doc__).parse_args()
+    parser = arguments(__doc__)
+    parser.add_argument("--headline", action="store_true", help="CartPole and Hopper only")
+    args = parser.parse_args()
     report = Report(args.json)
     if args.quick:
         against_gymnasium(report, "CartPole-v1", count=2, steps=3, repeats=1)
         growth(report, "CartPole-v1", (2, 4), work=8, repeats=1)
         return memory(report, workers=0, steps=2, calls=2)
     against_gymnasium(report, "CartPole-v1", 16, steps=500, repeats=41)
-    against_gymnasium(report, "Hopper-v5", 16, steps=100, repeats=15)
+    against_gymnasium(report, "Hopper-v5", 16, steps=50, repeats=41)
+    if args.headline:
+        return None
     # Few enough steps that no player dies: a new world takes as long as a thousand steps.
     against_gymnasium(report, "Crafter-v1", 16, steps=12, repeats=3)
     growth(report, "CartPole-v1", (16, 160), work=16_000, repeats=15)

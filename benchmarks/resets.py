@@ -67,7 +67,7 @@ def optimistic_pool(env, num_envs):
 
 def main():
     args = arguments(__doc__).parse_args()
-    num_envs, steps, settling, repeats = (16, 2, 1, 1) if args.quick else (256, 32, 10, 7)
+    num_envs, steps, settling, repeats = (16, 2, 1, 1) if args.quick else (256, 32, 10, 21)
     report, case = Report(args.json), f"{NAME}, {num_envs} envs"
     try:
         from craftax.craftax_env import make_craftax_env_from_name

@@ -24,7 +24,6 @@ NUM_ENVS = 32
 CAPACITY = 200_000
 BATCH_SIZE = 128
 UPDATES_PER_CYCLE = 40  # A cycle acts for n steps in each env, and then learns.
-DISCOUNT = 0.9
 EXPLORATION = 0.1
 LEARNING_RATE = 1e-3
 TARGET_STEP = 0.5  # How far the target network moves towards the learnt one in each cycle.
@@ -51,10 +50,12 @@ def act(params, key, ts, exploration=EXPLORATION):
 
 
 def loss(params, target_params, batch):
+    # The horizon is the usual distance to a goal, half of the bits, or else 10 steps.
+    discount = max(0.9, 1 - 2 / batch.obs["observation"].shape[-1])
     next_value = QNetwork().apply(target_params, batch.next_obs).max(axis=-1)
     # Only `terminated` stops the bootstrap, and the buffer has recomputed it for the new goal.
-    target = batch.reward + DISCOUNT * jnp.where(batch.terminated, 0, next_value)
-    target = jnp.clip(target, -1 / (1 - DISCOUNT), 0)
+    target = batch.reward + discount * jnp.where(batch.terminated, 0, next_value)
+    target = jnp.clip(target, -1 / (1 - discount), 0)
     values = QNetwork().apply(params, batch.obs)
     value = jnp.take_along_axis(values, batch.action[:, None], axis=-1)[:, 0]
     return jnp.mean((value - target) ** 2)

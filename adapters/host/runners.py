@@ -111,14 +111,20 @@ class WorkerRunner(Runner):
     Args:
         setup: the first message, from `shipping.pack_setup`.
         descriptor: of the file that holds the shared memory.
+        core: the one that the process must stay on, or None.
     """
 
     def __init__(
-        self, rows: list[int], setup: bytes, descriptor: int, timeout: float | None
+        self,
+        rows: list[int],
+        setup: bytes,
+        descriptor: int,
+        timeout: float | None,
+        core: int | None,
     ) -> None:
         super().__init__(rows)
         self._setup, self._descriptor, self._timeout = setup, descriptor, timeout
-        self._owner, self._is_stopped = os.getpid(), False
+        self._core, self._owner, self._is_stopped = core, os.getpid(), False
         self._start()
 
     def _start(self) -> None:
@@ -137,6 +143,9 @@ class WorkerRunner(Runner):
                 env={"OMP_NUM_THREADS": "1", **os.environ, "JAX_PLATFORMS": "cpu"},
                 start_new_session=True,  # Ctrl-C is for the parent, which then closes its workers.
             )
+        if self._core is not None:
+            with contextlib.suppress(OSError):
+                os.sched_setaffinity(self._process.pid, {self._core})
         self._send(self._setup)
 
     def _send(self, message: bytes) -> None:

@@ -6,6 +6,7 @@ import math
 import os
 import statistics
 import time
+from collections.abc import Sequence
 from pathlib import Path as FilePath
 from typing import Any
 
@@ -113,6 +114,12 @@ def usable_cores() -> int:
     except (OSError, ValueError):  # No file, or "max".
         return cores or 1
     return min(cores or 1, math.ceil(quota / period))
+
+
+def cores_for(workers: int) -> Sequence[int | None]:
+    """A core for each worker if they fill all, so that two never queue for one. Else Nones."""
+    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    return cores if len(cores) == workers else [None] * workers
 
 
 def default_workers(num_envs: int, cores: int, step_seconds: float | None) -> int:

@@ -135,7 +135,8 @@ def refuse_invalid(envs: VecEnv, actions: PyTree, running: Any, env_ids: Any = N
         position = int(is_bad.argmax())
         action = jax.tree.map(lambda leaf: np.asarray(leaf)[position].tolist(), actions)
         env = position if env_ids is None else int(env_ids[position])
-        space, task = space_of(envs), envs.task_names[envs.task_ids[env]]
+        space, is_wrapper = space_of(envs), hasattr(envs, "envs")
+        task = repr(envs) if is_wrapper else envs.task_names[envs.task_ids[env]]
         if envs.single_action_space is None and isinstance(space, MultiDiscrete):
             space = space[env]
         raise UsageError(

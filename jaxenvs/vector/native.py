@@ -191,11 +191,11 @@ class NativeBackend(Backend):
         return backend._step_one(*paused_gradients.gate(active, inputs))
 
     def _start(self, origin: Origin, episode: jax.Array) -> Slot:
-        """The start of each env's given episode. It depends on nothing else."""
-        keys = threefry.wrap(*threefry.fold_in(*origin.seed, episode))
-        slots = jax.vmap(self._reset_one)(keys, origin.fields)
-        state = signature.cast_like(slots.state, self._state_layout)
-        return slots.replace(state=state, obs=self._shared_obs.strip(slots.obs))
+        """The start of one env's given episode. It depends on nothing else."""
+        key = threefry.wrap(*threefry.fold_in(*origin.seed, episode))
+        slot = self._reset_one(key, origin.fields)
+        state = signature.cast_like(slot.state, self._state_layout)
+        return slot.replace(state=state, obs=self._shared_obs.strip(slot.obs))
 
     def _view(self, state: NativeState) -> View:
         info = state.slots.reset_info
@@ -209,7 +209,7 @@ class NativeBackend(Backend):
     def reset(self, seeds: jax.Array, constants: PyTree) -> tuple[NativeState, View]:
         origin = Origin((seeds[:, 0], seeds[:, 1]), constants)
         episode = jnp.zeros(len(seeds), jnp.uint32)
-        slots = self._start(origin, episode)
+        slots = jax.vmap(self._start)(origin, episode)
         spare = resets.Spare(slots, episode) if self._keeps_spare else None
         state = NativeState(origin, slots, episode + 1, spare)
         return state, self._view(state)

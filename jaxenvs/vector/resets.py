@@ -19,7 +19,7 @@ from jax import lax
 from jaxenvs.core import trees
 from jaxenvs.core.trees import PyTree
 
-# From what stays fixed for each env, and an episode number for each, to those episodes' starts.
+# From what stays fixed for one env, and an episode's number, to that episode's start.
 Start = Callable[[PyTree, jax.Array], PyTree]
 
 
@@ -44,7 +44,7 @@ class Select:
         self, kept: PyTree, slots: PyTree, mask: jax.Array, origin: PyTree, episode: jax.Array
     ) -> tuple[PyTree, PyTree]:
         """Replace the rows of `slots` in `mask` with the start of `episode`."""
-        return kept, trees.where(mask, self._start(origin, episode), slots)
+        return kept, trees.where(mask, jax.vmap(self._start)(origin, episode), slots)
 
 
 class Spare(struct.PyTreeNode):
@@ -61,7 +61,7 @@ class Prefetch(Select):
         self, kept: Spare, slots: PyTree, mask: jax.Array, origin: PyTree, episode: jax.Array
     ) -> tuple[Spare, PyTree]:
         def refill() -> Spare:
-            return Spare(self._start(origin, episode), episode)
+            return Spare(jax.vmap(self._start)(origin, episode), episode)
 
         kept = lax.cond(_any(mask & (kept.episode != episode)), refill, lambda: kept)
         return kept, trees.where(mask, kept.slots, slots)
@@ -74,28 +74,38 @@ class Gather(Select):
         self, kept: PyTree, slots: PyTree, mask: jax.Array, origin: PyTree, episode: jax.Array
     ) -> tuple[PyTree, PyTree]:
         # A custom derivative cannot close over traced values, so hoist them all out.
-        traced, shapes = jax.make_jaxpr(
-            lambda *row: trees.rows(self._start(*jax.tree.map(lambda x: x[None], row)), 0),
-            return_shape=True,
-        )(*trees.rows((origin, episode), 0))
+        trace = jax.make_jaxpr(self._start, return_shape=True)
+        traced, shapes = trace(*trees.rows((origin, episode), 0))
         jaxpr, structure = traced.jaxpr, trees.flatten(shapes)[1]
 
         def start(row: PyTree, captured: Any) -> PyTree:
             run = jax.extend.core.jaxpr_as_fun(jax.extend.core.ClosedJaxpr(jaxpr, captured))
             return structure.unflatten(run(*jax.tree.leaves(row)))
 
-        return kept, _gather(start, slots, mask, (origin, episode), traced.consts)
+        chunk = _chunk_size(len(mask), traced_cost(jaxpr), jax.default_backend())
+        return kept, _gather(start, chunk, slots, mask, (origin, episode), traced.consts)
+
+
+def _chunk_size(count: int, reset_cost: float, platform: str) -> int:
+    """A small chunk wastes few resets on padding; a large one takes fewer turns if all envs end."""
+    most = 64
+    if platform == "cpu":  # A huge reset fills the vector units alone, and batching it is slower.
+        most = min(most, int(_CHUNK_COST / max(reset_cost, 1)))
+    return max(min(count // 128, most), 1)
 
 
 def _start_rows(start: Any, inputs: PyTree, captured: Any) -> PyTree:
+    if len(inputs[1]) == 1:  # Even a batch of one can compile to far slower kernels than none.
+        row = start(trees.rows(inputs, 0), captured)
+        return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], row)
     return jax.vmap(lambda row: start(row, captured))(inputs)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _gather(start: Any, slots: PyTree, mask: jax.Array, inputs: PyTree, captured: Any) -> PyTree:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _gather(
+    start: Any, chunk: int, slots: PyTree, mask: jax.Array, inputs: PyTree, captured: Any
+) -> PyTree:
     count = len(mask)
-    # A small chunk wastes few resets on padding; a large one takes fewer turns when all envs end.
-    chunk = min(max(count // 128, 1), 64)
     ended_so_far = jnp.cumsum(mask, dtype=jnp.int32)
 
     def restart_chunk(carry: tuple[jax.Array, PyTree]) -> tuple[jax.Array, PyTree]:
@@ -113,7 +123,7 @@ def _gather(start: Any, slots: PyTree, mask: jax.Array, inputs: PyTree, captured
 
 
 @_gather.defjvp
-def _gather_jvp(start: Any, primals: Any, tangents: Any) -> Any:
+def _gather_jvp(start: Any, chunk: int, primals: Any, tangents: Any) -> Any:
     """A `while_loop` has no reverse mode, so differentiate the equal `Select`."""
 
     def select(slots: PyTree, inputs: PyTree, captured: Any) -> PyTree:
@@ -128,6 +138,7 @@ STRATEGIES: dict[str, type[Select]] = {"select": Select, "prefetch": Prefetch, "
 _RANDOM_WORD = 100
 _TRIVIAL = 50
 _COSTLY = 5_000
+_CHUNK_COST = 2_000_000
 LARGE_STATE = 256  # Part of the checkpoint format, as it decides what a state holds.
 
 

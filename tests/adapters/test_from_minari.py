@@ -49,7 +49,8 @@ def test_the_first_format_version_still_opens(root, data_format):
     found = [read_info_dicts(episode, allow_pickle=True) for episode in dataset]
     np.testing.assert_equal(found, [infos(0), infos(1)[:2]])
     assert read_info_columns(dataset[0]).mask["b"].tolist() == [False, True, False, False]
-    loaded = from_minari(dataset)
+    with pytest.warns(jaxenvs.EnvWarning, match="spilled infos"):
+        loaded = from_minari(dataset)
     assert loaded.next_obs.ravel().tolist() == [1, 2, 3, 1]
     assert loaded.reset_info["a"].ravel().tolist() == [1, 0, 0, 1]
     assert loaded.truncated.ravel().tolist() == [False, False, False, True]

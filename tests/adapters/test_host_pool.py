@@ -262,7 +262,9 @@ def test_the_default_follows_the_cost_of_a_step_and_the_cores(monkeypatch):
     monkeypatch.setattr(survey, "usable_cores", lambda: 2)
     with jaxenvs.make_vec(Slow, 2, probe_steps=3) as envs:
         assert len({*pids(envs.reset(KEY())[1]), os.getpid()}) == 3
-    with jaxenvs.make_vec(lambda: lock and Slow(), 2, probe_steps=3) as envs:
+    with pytest.warns(jaxenvs.EnvWarning, match="cannot be pickled"):
+        envs = jaxenvs.make_vec(lambda: lock and Slow(), 2, probe_steps=3)
+    with envs:
         assert set(pids(envs.reset(KEY())[1])) == {os.getpid()}
     with pytest.raises(jaxenvs.UsageError, match=r"cannot be sent to a worker.*workers=0"):
         jaxenvs.make_vec(lambda: lock and Slow(), 2, workers=1)

@@ -67,7 +67,7 @@ def test_the_spec_rebuilds_the_env_from_json():
     spec = to_gymnasium("MountainCar-v0", max_episode_steps=2).spec
     env = gymnasium.make(gymnasium.envs.registration.EnvSpec.from_json(spec.to_json()))
     env.reset(seed=0)
-    assert [env.unwrapped.step(0)[3] for _ in range(2)] == [False, True]
+    assert [env.step(0)[3] for _ in range(2)] == [False, True]
 
 
 def test_a_wrapped_batch_keeps_its_statistics_over_resets():
