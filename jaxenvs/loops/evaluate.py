@@ -138,11 +138,10 @@ def _start(envs: VecEnv, key: jax.Array, carry: tuple[PyTree, ...], plan: _Plan)
     reset_key, policy_key = jax.random.split(key)
     state, ts = envs.reset(reset_key)
     width = int(quotas(envs.task_ids, plan.episodes).max())
-    records = tuple(
-        jax.vmap(lambda value: jnp.full(width, value))(jnp.zeros_like(like))
-        for like in (ts.episode_return, ts.episode_length, ts.first)
-    )
-    return _Run(state, ts, carry, policy_key, jnp.zeros_like(ts.episode_length), records, ts.fault)
+    blanks = (jnp.zeros((envs.num_envs, width), dtype) for dtype in (jnp.float32, jnp.int32, bool))
+    records = placement.place(envs.mesh, tuple(blanks), 0)
+    finished = placement.place(envs.mesh, jnp.zeros(envs.num_envs, jnp.int32), 0)
+    return _Run(state, ts, carry, policy_key, finished, records, ts.fault)
 
 
 def _advance(
@@ -156,7 +155,7 @@ def _advance(
         key, policy_key = jax.random.split(run.key)
         actions, carry, _ = policies.act(envs, policy, policy_key, run.ts, run.carry, plan.has_aux)
         state, ts = envs.step(run.state, actions, active=run.finished < quota)
-        cut = jnp.zeros_like(ts.valid)
+        cut = ts.valid & False  # Unlike zeros, it is sharded as the envs are.
         if plan.max_steps is not None:
             cut = ts.valid & ~ts.episode_done & (ts.episode_length >= plan.max_steps)
         ended = ts.episode_done | cut

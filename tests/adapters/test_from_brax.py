@@ -11,6 +11,8 @@ pytestmark = [
     pytest.mark.suites,
     pytest.mark.lax_promotion,
     pytest.mark.filterwarnings("ignore:Brax System, piplines:UserWarning"),
+    pytest.mark.filterwarnings("ignore:JAXopt is no longer:DeprecationWarning"),
+    pytest.mark.filterwarnings("ignore:Accessing `.*` directly from:DeprecationWarning"),
 ]
 KEY = jax.random.key(0)
 

@@ -16,6 +16,10 @@ def make(name, **options):
     return jumanji.make(name, **options)
 
 
+def as_dicts(obs):
+    return {k: as_dicts(v) for k, v in obs._asdict().items()} if hasattr(obs, "_asdict") else obs
+
+
 def first_legal(key, ts):
     return jnp.argmax(ts.obs["action_mask"], axis=-1)
 
@@ -37,9 +41,7 @@ def test_an_episode_equals_the_original(name, options, is_timeout):
     while not ts.done:
         action = first_legal(KEY, ts)
         (state, ts), (their_state, theirs) = step(state, action), their_step(their_state, action)
-        ours = jax.tree.leaves([ts.obs[field] for field in theirs.observation._fields])
-        for mine, original_value in zip(ours, jax.tree.leaves(theirs.observation), strict=True):
-            np.testing.assert_array_equal(mine, original_value)
+        jax.tree.map(np.testing.assert_array_equal, ts.obs, as_dicts(theirs.observation))
         assert (ts.reward, ts.done, ts.info) == (theirs.reward, theirs.last(), theirs.extras)
     assert (ts.terminated, ts.truncated) == (not is_timeout, is_timeout)
 
