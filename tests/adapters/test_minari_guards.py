@@ -1,12 +1,16 @@
-"""What the writer does about readers, bad rows and being forgotten."""
+"""What the writer does about readers, interruptions, bad rows and being forgotten."""
+
+import os
+import signal
 
 import minari
 import numpy as np
 import pytest
+from minari.dataset._storages import hdf5_storage
 
 from jaxenvs import EnvWarning, UsageError
 from jaxenvs.adapters import MinariWriter
-from tests.adapters.test_to_minari import ID, counters, part, root  # noqa: F401
+from tests.adapters.test_to_minari import ID, counters, observations, part, root  # noqa: F401
 
 
 def test_a_reader_delays_episodes_and_loses_none():
@@ -34,3 +38,28 @@ def test_a_writer_that_is_dropped_open_warns():
     envs, traj = counters()
     with pytest.warns(EnvWarning, match="never closed"):
         MinariWriter(ID, envs).add(traj)
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, OSError])
+def test_ctrl_c_or_a_full_disk_in_the_middle_of_a_write_loses_nothing(monkeypatch, error):
+    envs, traj = counters()
+    writer = MinariWriter(ID, envs)
+    writer.add(part(traj, 0))
+    write = hdf5_storage._add_episode_to_group
+
+    def disturbed(*arguments, **options):
+        monkeypatch.setattr(hdf5_storage, "_add_episode_to_group", write)
+        if error is OSError:
+            raise OSError("No space left on device")
+        os.kill(os.getpid(), signal.SIGINT)
+        write(*arguments, **options)
+
+    monkeypatch.setattr(hdf5_storage, "_add_episode_to_group", disturbed)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(error), writer:
+            writer.add(part(traj, slice(1, None)))
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    dataset = minari.load_dataset(ID)
+    assert (len(dataset), dataset.total_steps, sum(map(len, dataset))) == (5, 10, 10)

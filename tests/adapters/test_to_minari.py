@@ -1,6 +1,4 @@
 import functools
-import os
-import signal
 import tracemalloc
 
 import jax
@@ -9,7 +7,6 @@ import minari
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
-from minari.dataset._storages import hdf5_storage
 
 import jaxenvs
 from jaxenvs import EnvWarning, UsageError
@@ -277,31 +274,6 @@ def test_finished_episodes_are_readable_at_once_and_after_an_exception(data_form
     with pytest.raises(KeyboardInterrupt):
         fail()
     assert sum(map(len, minari.load_dataset(ID))) == 10
-
-
-@pytest.mark.parametrize("error", [KeyboardInterrupt, OSError])
-def test_ctrl_c_or_a_full_disk_in_the_middle_of_a_write_loses_nothing(monkeypatch, error):
-    envs, traj = counters()
-    writer = MinariWriter(ID, envs)
-    writer.add(part(traj, 0))
-    write = hdf5_storage._add_episode_to_group
-
-    def disturbed(*arguments, **options):
-        monkeypatch.setattr(hdf5_storage, "_add_episode_to_group", write)
-        if error is OSError:
-            raise OSError("No space left on device")
-        os.kill(os.getpid(), signal.SIGINT)
-        write(*arguments, **options)
-
-    monkeypatch.setattr(hdf5_storage, "_add_episode_to_group", disturbed)
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(error), writer:
-            writer.add(part(traj, slice(1, None)))
-    finally:
-        signal.signal(signal.SIGINT, previous)
-    dataset = minari.load_dataset(ID)
-    assert (len(dataset), dataset.total_steps, sum(map(len, dataset))) == (5, 10, 10)
 
 
 def test_memory_holds_only_the_open_episodes():
