@@ -14,6 +14,7 @@ from jaxenvs.core.env import Env, static
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.keys import as_key, is_key
 from jaxenvs.core.timestep import TimeStep
+from jaxenvs.core.trees import fresh_containers
 
 from .suite_support import box, is_instance, layers, limited, relink
 
@@ -111,7 +112,7 @@ class BraxEnv(Env):
 
     def step(self, state: Any, action: Any) -> tuple[Any, TimeStep]:
         # These envs write into the dicts of the state that they are given, so give them copies.
-        state = jax.tree.map(lambda leaf: leaf, state)
+        state = fresh_containers(state)
         state = self.source.with_model(self.params).step(state, action)
         # Not "time_out", which InvertedPendulum sets when it falls, as a hint to Brax's PPO.
         timed_out = jnp.asarray(state.info.get("truncation", False), bool)

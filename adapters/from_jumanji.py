@@ -13,6 +13,7 @@ from jaxenvs.core.env import Env, static
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.keys import as_key, is_key
 from jaxenvs.core.timestep import TimeStep
+from jaxenvs.core.trees import fresh_containers
 
 from .suite_support import NEVER, box, is_instance, layers, limited, relink
 
@@ -76,7 +77,7 @@ class JumanjiEnv(Env):
 
     def step(self, state: Any, action: Any) -> tuple[Any, TimeStep]:
         source = self.source
-        after, ts = source.env.step(jax.tree.map(lambda leaf: leaf, state), action)
+        after, ts = source.env.step(fresh_containers(state), action)
         # Most envs report a timeout as a termination, so ask one that never times out. The limit
         # may shape observations and rewards, so only the ending is read, and XLA drops the rest.
         ending = ts if source.endless is None else source.endless.step(state, action)[1]

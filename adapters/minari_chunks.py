@@ -70,7 +70,8 @@ def to_chunk(traj: HostTransition, envs: VecEnv, contents: Contents) -> Chunk:
         if np.shape(getattr(traj, name)) != lead:
             found = trees.describe(getattr(traj, name))
             raise UsageError(f"{name} is {found}, but needs one value a row: shape {lead}.")
-    for leaf, space in zip(*map(jax.tree.leaves, (action, _leaf_spaces(contents))), strict=True):
+    leaf_spaces = spaces.leaves_of(contents.action_space)
+    for leaf, space in zip(jax.tree.leaves(action), leaf_spaces, strict=True):
         low, high = spaces.bounds(space)
         used = leaf[traj.valid & (traj.fault == 0)]
         if not isinstance(space, Box) and ((used < low) | (used > high)).any():
@@ -94,10 +95,6 @@ def to_chunk(traj: HostTransition, envs: VecEnv, contents: Contents) -> Chunk:
     faulty = functools.reduce(np.logical_or, spoiled, traj.fault != 0)
     steps = Steps(obs, action, traj.reward, traj.terminated, traj.truncated, info, about_obs)
     return Chunk(steps, next_obs, reset_info, traj.first, traj.episode_length, faulty)
-
-
-def _leaf_spaces(contents: Contents) -> PyTree:
-    return spaces.map_space(lambda _, leaf: leaf, contents.action_space)
 
 
 def _conform(values: PyTree, space: Space[Any], lead: tuple[int, ...], name: str) -> PyTree:

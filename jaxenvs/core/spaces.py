@@ -77,6 +77,11 @@ def zeros(space: Space[Any], batch_shape: tuple[int, ...] = ()) -> PyTree:
     return map_space(lambda _, leaf: jnp.zeros(batch_shape + leaf.shape, dtype_of(leaf)), space)
 
 
+def leaves_of(space: Space[Any]) -> list[Any]:
+    """The leaf spaces, in the order of a value's leaves."""
+    return jax.tree.leaves(map_space(lambda _, leaf: leaf, space))
+
+
 def bounds(space: Any) -> tuple[np.ndarray, np.ndarray]:
     """A leaf space's inclusive bounds, in JAX's dtype. One that is the same throughout is 0-d."""
     low: Any

@@ -13,10 +13,11 @@ from jaxenvs.core import spaces, threefry, trees
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.faults import Fault
 from jaxenvs.core.guards import bounds_of, shape_of, space_of
+from jaxenvs.core.spaces import leaves_of
 from jaxenvs.core.timestep import VecTimeStep
 from jaxenvs.core.trees import PyTree
 from jaxenvs.core.vec_env import VecEnv
-from jaxenvs.wrappers.arguments import is_continuous, leaves_of, map_leaves, real_number
+from jaxenvs.wrappers.arguments import is_continuous, map_leaves, real_number
 from jaxenvs.wrappers.passes import Rows
 from jaxenvs.wrappers.wrapper import Wrapper
 

@@ -4,11 +4,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
 from gymnasium.spaces import Box, Dict, Space, Tuple
 
-from jaxenvs.core import spaces, trees
+from jaxenvs.core import trees
 from jaxenvs.core.errors import UsageError
 
 
@@ -36,8 +35,3 @@ def map_leaves(fn: Callable[[Any], Space[Any]], space: Space[Any]) -> Space[Any]
 def is_continuous(leaf: Space[Any]) -> bool:
     """Whether a leaf space is a `Box` of floats."""
     return isinstance(leaf, Box) and leaf.dtype.kind == "f"
-
-
-def leaves_of(space: Space[Any]) -> list[Any]:
-    """The leaf spaces."""
-    return jax.tree.leaves(spaces.map_space(lambda _, leaf: leaf, space))

@@ -12,8 +12,9 @@ from gymnasium.spaces import Box, Space
 
 from jaxenvs.core import guards, spaces, trees
 from jaxenvs.core.errors import UsageError
+from jaxenvs.core.spaces import leaves_of
 from jaxenvs.core.trees import PyTree
-from jaxenvs.wrappers.arguments import is_continuous, leaves_of
+from jaxenvs.wrappers.arguments import is_continuous
 
 
 def spoil(wrapper: Any, actions: PyTree, is_bad: jax.Array) -> PyTree:

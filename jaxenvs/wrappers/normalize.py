@@ -11,10 +11,11 @@ from gymnasium.spaces import Box, Space
 
 from jaxenvs.core import spaces, trees
 from jaxenvs.core.errors import UsageError
+from jaxenvs.core.spaces import leaves_of
 from jaxenvs.core.timestep import VecTimeStep
 from jaxenvs.core.trees import PyTree
 from jaxenvs.core.vec_env import VecEnv
-from jaxenvs.wrappers.arguments import leaves_of, map_leaves, real_number
+from jaxenvs.wrappers.arguments import map_leaves, real_number
 from jaxenvs.wrappers.moments import Moments, Running, Statistics, Tally
 from jaxenvs.wrappers.passes import Rows
 from jaxenvs.wrappers.wrapper import Wrapper
