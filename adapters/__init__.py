@@ -1,22 +1,43 @@
 """Bridges to other libraries. Each is imported, with its library, on first use."""
 
-import importlib
-import sys
-from types import ModuleType
-from typing import TYPE_CHECKING, Any
+import pkgutil
+from typing import TYPE_CHECKING
+
+from jaxenvs import moved
 
 if TYPE_CHECKING:
-    from .from_brax import from_brax
-    from .from_crafter import make_crafter
-    from .from_gymnax import from_gymnax
-    from .from_jumanji import from_jumanji
-    from .from_minari import from_minari, read_info_columns, read_info_dicts
-    from .to_gymnasium import to_gymnasium
-    from .to_gymnasium_vector import to_gymnasium_vector
-    from .to_minari import MinariWriter
-    from .to_sb3 import to_sb3
+    from .datasets.reader import from_minari, read_info_columns, read_info_dicts
+    from .datasets.writer import MinariWriter
+    from .exports.gymnasium_env import to_gymnasium
+    from .exports.gymnasium_vector import to_gymnasium_vector
+    from .exports.sb3 import to_sb3
+    from .gym.crafter_env import make_crafter
+    from .host.backend import CallbackBackend
+    from .host.protocol import HostEnvs, HostResults
+    from .suites.brax import from_brax
+    from .suites.gymnax import from_gymnax
+    from .suites.jumanji import from_jumanji
 
+_MODULES = {
+    "CallbackBackend": "host.backend",
+    "HostEnvs": "host.protocol",
+    "HostResults": "host.protocol",
+    "MinariWriter": "datasets.writer",
+    "from_brax": "suites.brax",
+    "from_gymnax": "suites.gymnax",
+    "from_jumanji": "suites.jumanji",
+    "from_minari": "datasets.reader",
+    "make_crafter": "gym.crafter_env",
+    "read_info_columns": "datasets.reader",
+    "read_info_dicts": "datasets.reader",
+    "to_gymnasium": "exports.gymnasium_env",
+    "to_gymnasium_vector": "exports.gymnasium_vector",
+    "to_sb3": "exports.sb3",
+}
 __all__ = [
+    "CallbackBackend",
+    "HostEnvs",
+    "HostResults",
     "MinariWriter",
     "from_brax",
     "from_gymnax",
@@ -29,32 +50,16 @@ __all__ = [
     "to_gymnasium_vector",
     "to_sb3",
 ]
-# Every other name lives in the module of that name.
-_MODULES = {
-    "MinariWriter": "to_minari",
-    "make_crafter": "from_crafter",
-    "read_info_columns": "from_minari",
-    "read_info_dicts": "from_minari",
-}
 
+if not TYPE_CHECKING:  # A checker would take any misspelt name for a lazy one.
 
-class _Adapters(ModuleType):
-    def __getattr__(self, name: str) -> Any:
-        if name not in __all__:
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
             raise AttributeError(f"jaxenvs.adapters has no {name!r}. It has {', '.join(__all__)}.")
-        return getattr(importlib.import_module(f".{_MODULES.get(name, name)}", __name__), name)
+        return pkgutil.resolve_name(f"{__name__}.{_MODULES[name]}:{name}")
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        # Importing the module `to_sb3` would otherwise hide the function `to_sb3`.
-        if name not in __all__ or not isinstance(value, ModuleType):
-            super().__setattr__(name, value)
-
-    def __reduce__(self) -> Any:
-        # A factory that names this module goes to workers, and cloudpickle knows only plain ones.
-        return importlib.import_module, (self.__name__,)
-
-    def __dir__(self) -> list[str]:
+    def __dir__() -> list[str]:
         return __all__
 
 
-sys.modules[__name__].__class__ = _Adapters
+moved.keep_importable(__name__)

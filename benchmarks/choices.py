@@ -13,7 +13,7 @@ from harness import Report, arguments, side_by_side
 from native import Compiled, ours, random_actions
 
 import jaxenvs
-from jaxenvs.core import trig
+from jaxenvs.numerics import trig
 
 
 def reset_strategies(report: Report, num_envs: int, steps: int) -> None:

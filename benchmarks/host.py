@@ -20,7 +20,7 @@ from jax.experimental import io_callback
 from native import random_actions
 
 import jaxenvs
-from jaxenvs.adapters.from_crafter import make_crafter
+from jaxenvs.adapters.gym.crafter_env import make_crafter
 
 OURS, SYNC, ASYNC = "jaxenvs, in scan", "SyncVectorEnv", "AsyncVectorEnv"
 PLAIN = "io_callback around SyncVectorEnv"

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from harness import Report, arguments, ratio, side_by_side
 
 import jaxenvs
-from jaxenvs.adapters.from_gymnax import from_gymnax
+from jaxenvs.adapters.suites.gymnax import from_gymnax
 from jaxenvs.core import trees
 
 NAME = "Craftax-Classic-Symbolic-v1"

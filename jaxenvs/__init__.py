@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING
 __path__ = pkgutil.extend_path(__path__, __name__)
 __version__ = "0.1.0"
 
-from jaxenvs import her, wrappers
+from jaxenvs import her, moved, numerics, wrappers
 from jaxenvs.check import check_env
+from jaxenvs.core.backend import Task
+from jaxenvs.core.capabilities import Capabilities
 from jaxenvs.core.env import Env, static
 from jaxenvs.core.errors import (
     EnvError,
@@ -22,22 +24,24 @@ from jaxenvs.core.errors import (
 from jaxenvs.core.faults import Fault
 from jaxenvs.core.goal import GoalEnv
 from jaxenvs.core.info import Info, when
-from jaxenvs.core.info_stacking import stack_infos
+from jaxenvs.core.info.stacking import stack_infos
 from jaxenvs.core.keys import rekey
 from jaxenvs.core.spaces import contains, sample
 from jaxenvs.core.spec import Spec
-from jaxenvs.core.take import take
 from jaxenvs.core.timestep import TimeStep, Transition, VecTimeStep
 from jaxenvs.core.vec_env import VecEnv
-from jaxenvs.core.video import save_video
 from jaxenvs.loops.evaluate import evaluate
 from jaxenvs.loops.evaluation import Evaluation
 from jaxenvs.loops.policies import random_policy
 from jaxenvs.loops.rollout import rollout
+from jaxenvs.registry.backends import register_backend
 from jaxenvs.registry.ids import make, register, registered_ids
 from jaxenvs.registry.make_vec import make_vec
+from jaxenvs.render.video import save_video
+from jaxenvs.vector.take import take
 
 __all__ = [
+    "Capabilities",
     "Env",
     "EnvError",
     "EnvWarning",
@@ -49,6 +53,7 @@ __all__ = [
     "Info",
     "MissingExtraError",
     "Spec",
+    "Task",
     "TimeStep",
     "Transition",
     "UsageError",
@@ -60,8 +65,10 @@ __all__ = [
     "her",
     "make",
     "make_vec",
+    "numerics",
     "random_policy",
     "register",
+    "register_backend",
     "registered_ids",
     "rekey",
     "rollout",
@@ -73,6 +80,8 @@ __all__ = [
     "when",
     "wrappers",
 ]
+
+moved.keep_importable(__name__)
 
 if not TYPE_CHECKING:  # A checker would take any misspelt name for a lazy one.
 

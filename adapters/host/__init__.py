@@ -1,4 +1,5 @@
 """Envs that run outside XLA: the callback bridge, the info schema and the worker pool.
 
-Workers load the modules in `worker.LIGHT_MODULES`, so those import neither JAX nor `jaxenvs`.
+It knows no env library. Workers load `shipping.LIGHT_MODULES`, so those import neither JAX nor
+`jaxenvs`.
 """

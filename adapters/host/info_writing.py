@@ -113,7 +113,7 @@ class InfoWriter:
     """Fills the columns of one dict.
 
     Args:
-        columns: for each key, `(mask, kind, *parts)`, as `memory.plain_info` gives them.
+        columns: for each key, `(mask, kind, *parts)`, as `shared_buffers.plain_info` gives them.
         hand_over: is given each value that is not written.
     """
 

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import PyTree
 
-from jaxenvs.core.trees import PyTree, flatten
+from jaxenvs.core.trees import flatten
 
 _LARGE = 2**14  # An array of this many bytes gets its own block, so XLA need not copy it out.
 _ALIGNMENT = 64

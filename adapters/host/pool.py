@@ -1,4 +1,4 @@
-"""`Pool`: Gymnasium envs, spread over runners, and what happens when one of them fails."""
+"""`WorkerPool`: envs, spread over runners, and what happens when one of them fails."""
 
 import dataclasses
 import os
@@ -6,15 +6,16 @@ import warnings
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
-from jaxenvs.core.backend import SpilledInfo
+from jaxenvs.core.backend import Spill
 from jaxenvs.core.errors import EnvError, EnvWarning, UsageError
 from jaxenvs.core.faults import name_envs
-from jaxenvs.core.trees import PyTree, describe
+from jaxenvs.core.trees import describe
 
-from .memory import Memory
 from .protocol import HostEnvs
 from .runners import Runner, WorkerLostError, stop_all
+from .shared_buffers import SharedBuffers
 from .spills import Spills
 from .stepping import SPARE
 
@@ -24,7 +25,7 @@ _MOST_FAILED_EPISODES = 50
 
 
 @dataclasses.dataclass
-class Crew:
+class Workers:
     """What a pool owns, and hands on in `take`."""
 
     name: str
@@ -42,20 +43,20 @@ class Crew:
             self.runners, self.descriptor = [], None
 
 
-class Pool(HostEnvs):
-    """Envs that are already built. A board with `restarted` means that failed ones are replaced."""
+class WorkerPool(HostEnvs):
+    """Envs that are already built. If the results have `restarted`, failed ones are replaced."""
 
-    def __init__(self, crew: Crew, memory: Memory, spills: Spills) -> None:
-        super().__init__(memory.board)
-        self._crew, self._memory, self._spills = crew, memory, spills
-        self._action_columns = jax.tree.leaves(memory.actions)
-        self._seeds = np.zeros(self.board.num_envs, np.uint32)
+    def __init__(self, workers: Workers, buffers: SharedBuffers, spills: Spills) -> None:
+        super().__init__(buffers.results)
+        self._workers, self._buffers, self._spilled = workers, buffers, spills
+        self._action_columns = jax.tree.leaves(buffers.actions)
+        self._seeds = np.zeros(self.results.num_envs, np.uint32)
         self._streaks: dict[int, tuple[int, int]] = {}  # A row's last failed episode, and run.
         self._notices = spills.notices
         self._limit_was_noted = False
-        for slot, runner in enumerate(crew.runners):
-            runner.attach(memory, slot, crew.own_limit)
-        for runner in crew.runners:
+        for slot, runner in enumerate(workers.runners):
+            runner.attach(buffers, slot, workers.own_limit)
+        for runner in workers.runners:
             self._collect_all(runner)
 
     def _warn(self) -> None:
@@ -66,14 +67,13 @@ class Pool(HostEnvs):
     def reset(self, seeds: np.ndarray) -> None:
         # 31 bits, since envs hand seeds on to `np.random.seed` and to C code.
         self._seeds[:] = seeds[:, 0] >> 1
-        for runner in self._crew.runners:
+        for runner in self._workers.runners:
             self._post_repairs(runner)
-        for runner in self._crew.runners:
+        for runner in self._workers.runners:
             self._raise_any(self._collect_all(runner))
-        self._memory.episodes[:] = -1
-        self._spills.note_reset()
+        self._buffers.episodes[:] = -1
         self._streaks.clear()
-        for runner in self._crew.runners:
+        for runner in self._workers.runners:
             runner.post("reset", runner.rows, self._seeds[runner.rows].tolist())
         self._settle_all()
         self._warn()
@@ -82,10 +82,10 @@ class Pool(HostEnvs):
         """Bring a runner back, with an env for each of its rows."""
         runner.revive()
         runner.post("build", runner.rows)
-        runner.attach(self._memory, self._crew.runners.index(runner), self._crew.own_limit)
+        runner.attach(self._buffers, self._workers.runners.index(runner), self._workers.own_limit)
 
     def reset_where(self, mask: np.ndarray) -> None:
-        for runner in self._crew.runners:
+        for runner in self._workers.runners:
             if rows := [row for row in runner.rows if mask[row]]:
                 runner.post("reset", rows, [None] * len(rows))
         self._settle_all()
@@ -94,19 +94,19 @@ class Pool(HostEnvs):
     def send(
         self, actions: PyTree, active: np.ndarray, at_limit: np.ndarray, autoreset: bool
     ) -> None:
-        for runner in self._crew.runners:
+        for runner in self._workers.runners:
             while len(runner.pending) >= _MOST_PENDING:
                 self._settle(runner)
         self._post_steps(actions, active, at_limit, autoreset, active)
         self._warn()
 
     def recv(self, mask: np.ndarray) -> None:
-        for runner in self._crew.runners:
+        for runner in self._workers.runners:
             while any(mask[arguments[0]].any() for _, arguments in runner.pending):
                 self._settle(runner)
         self._warn()
 
-    def step(
+    def _step(
         self, actions: PyTree, active: np.ndarray, at_limit: np.ndarray, autoreset: bool
     ) -> None:
         self._post_steps(actions, active, at_limit, autoreset, slice(None))
@@ -124,16 +124,18 @@ class Pool(HostEnvs):
         leaves = [actions] if type(actions) is np.ndarray else jax.tree.leaves(actions)
         for column, leaf in zip(self._action_columns, leaves, strict=True):
             column[idle] = leaf[idle]
-        self._memory.at_limit[idle] = at_limit[idle]
-        if self.board.restarted is not None:
-            active = active & ~self.board.restarted  # The action was meant for the env that failed.
+        self._buffers.at_limit[idle] = at_limit[idle]
+        if self.results.restarted is not None:
+            active = (
+                active & ~self.results.restarted
+            )  # The action was meant for the env that failed.
         is_active = active.tolist()
-        for runner in self._crew.runners:
+        for runner in self._workers.runners:
             if rows := runner.rows if all(is_active) else [r for r in runner.rows if is_active[r]]:
                 runner.post("step", rows, autoreset)
 
     def _settle_all(self) -> None:
-        for runner in self._crew.runners:
+        for runner in self._workers.runners:
             while runner.pending:
                 self._settle(runner)
 
@@ -142,14 +144,14 @@ class Pool(HostEnvs):
         failed = self._collect(runner)
         if not failed:
             return
-        if self.board.restarted is None:
+        if self.results.restarted is None:
             self._raise_any(failed)
         failed |= self._collect_all(runner)
         self._count_failures(failed)
         causes = dict(failed)
         for _ in range(_TRIES):
             rows = sorted(failed)
-            self.board.restarted[rows] = True
+            self.results.restarted[rows] = True
             self._seeds[rows] = [_next_seed(seed) for seed in self._seeds[rows].tolist()]
             self._post_repairs(runner)
             if trouble := self._collect_all(runner):
@@ -167,7 +169,7 @@ class Pool(HostEnvs):
     def _count_failures(self, failed: dict[int, str]) -> None:
         """Give up on an env that never finishes an episode: a loop might wait for one for ever."""
         for row, cause in failed.items():
-            episode = int(self._memory.episodes[row])
+            episode = int(self._buffers.episodes[row])
             last, streak = self._streaks.get(row, (episode, 0))
             self._streaks[row] = episode, streak + 1 if episode <= last + 1 else 1
             if self._streaks[row][1] >= _MOST_FAILED_EPISODES:
@@ -177,9 +179,9 @@ class Pool(HostEnvs):
         if not failed:
             return
         advice = "Call reset to go on."
-        if self.board.restarted is None:
+        if self.results.restarted is None:
             advice += " To replace an env that fails, pass on_error='restart' to make_vec."
-        if self._crew.descriptor is None:
+        if self._workers.descriptor is None:
             advice += " If the env must stay on one thread, pass workers=1."
         raise EnvError(f"{_summary(failed)}\n{advice}")
 
@@ -197,12 +199,10 @@ class Pool(HostEnvs):
             return dict.fromkeys(runner.rows, self._describe_loss(runner, lost))
         failed: dict[int, str] = {}
         for kind, row, *rest in events:
-            if kind == "text":
-                episode, step, path, text, name = rest
-                self._spills.write_text(getattr(self.board, name), (row, episode, step), path, text)
-            elif kind == "spill":
-                episode, step, *value = rest
-                self._spills.add((row, episode, step), *value)
+            if kind in ("text", "spill"):
+                episode, step, name, *value = rest
+                keep = self._spilled.write_text if kind == "text" else self._spilled.add
+                keep(getattr(self.results, name), (row, episode, step), *value)
             elif kind == "limit":
                 self._note_limit()
             else:
@@ -211,7 +211,7 @@ class Pool(HostEnvs):
         return failed
 
     def _name(self, rows: list[int]) -> str:
-        return f"{name_envs(self.rows[rows])} of {self._crew.name}"
+        return f"{name_envs(self.rows[rows])} of {self._workers.name}"
 
     def _describe_loss(self, runner: Runner, lost: WorkerLostError) -> str:
         rows = runner.rows if lost.row is None else [lost.row]
@@ -223,29 +223,31 @@ class Pool(HostEnvs):
         if not self._limit_was_noted:
             self._limit_was_noted = True
             self._notices.append(
-                f"{self._crew.name} has a TimeLimit of its own, which ends episodes after "
-                f"{self._crew.own_limit} steps, before max_episode_steps. Raise that one in the "
+                f"{self._workers.name} has a TimeLimit of its own, which ends episodes after "
+                f"{self._workers.own_limit} steps, before max_episode_steps. Raise that one in the "
                 "factory, or pass an id to make_vec."
             )
 
-    def take(self, indices: np.ndarray) -> "Pool":
+    def take(self, indices: np.ndarray) -> "WorkerPool":
         new_rows = {old: new for new, old in enumerate(indices.tolist())}
-        kept = [one for one in self._crew.runners if any(row in new_rows for row in one.rows)]
-        stop_all([runner for runner in self._crew.runners if runner not in kept])
+        kept = [one for one in self._workers.runners if any(row in new_rows for row in one.rows)]
+        stop_all([runner for runner in self._workers.runners if runner not in kept])
         for runner in kept:
             runner.post("renumber", {row: new_rows[row] for row in runner.rows if row in new_rows})
         for runner in kept:
             self._collect_all(runner)  # A worker that is lost here is reported at its next step.
             runner.rows = [new_rows[row] for row in runner.rows if row in new_rows]
-        crew = dataclasses.replace(self._crew, runners=kept)
-        heir = Pool(crew, self._memory.take(indices, len(kept)), self._spills.take(new_rows))
+        workers = dataclasses.replace(self._workers, runners=kept)
+        heir = WorkerPool(
+            workers, self._buffers.take(indices, len(kept)), self._spilled.take(new_rows)
+        )
         heir._seeds[:] = self._seeds[indices]
-        self._crew = Crew(crew.name)
-        self._release_memory()
+        self._workers = Workers(workers.name)
+        self._release_buffers()
         return heir
 
     def render(self, index: int) -> np.ndarray:
-        runner = next(runner for runner in self._crew.runners if index in runner.rows)
+        runner = next(runner for runner in self._workers.runners if index in runner.rows)
         try:
             frame, events = runner.call("render", index)
         except WorkerLostError as lost:
@@ -259,20 +261,17 @@ class Pool(HostEnvs):
             )
         return frame
 
-    def latest_run(self) -> tuple[int, list[SpilledInfo]]:
-        return self._spills.latest_run(self.rows)
-
-    def spilled_infos(self) -> list[SpilledInfo]:
-        return self._spills.read(self.rows)
+    def _spills(self) -> list[Spill]:
+        return self._spilled.read(self.rows)
 
     def close(self) -> None:
-        self._crew.close()
-        self._release_memory()
+        self._workers.close()
+        self._release_buffers()
 
-    def _release_memory(self) -> None:
+    def _release_buffers(self) -> None:
         """A mapping goes with its last view, and compiled code may hold this pool for long."""
-        self.board = self.board.take(np.zeros(0, np.intp))
-        del self._memory, self._action_columns
+        self.results = self.results.take(np.zeros(0, np.intp))
+        del self._buffers, self._action_columns
 
 
 def _next_seed(seed: int) -> int:

@@ -1,48 +1,60 @@
-"""What `CallbackBackend` needs from a set of envs: plain NumPy methods that write on a `Board`."""
+"""What `CallbackBackend` needs from a set of envs: NumPy methods that fill `HostResults`."""
 
 import abc
 import copy
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any, Self
 
 import jax
 import numpy as np
 from gymnasium import Space
+from jaxtyping import Bool, Float32, Int, PyTree, Shaped, UInt8, UInt32
 
 from jaxenvs.core import spaces
-from jaxenvs.core.backend import SpilledInfo
+from jaxenvs.core.backend import Spill
+from jaxenvs.core.errors import UsageError, check_choice
 from jaxenvs.core.info import Info
-from jaxenvs.core.trees import PyTree
+from jaxenvs.core.trees import with_axes
 
+from . import schema
 from .packing import Packing
 
 
-class Board:
+class HostResults:
     """The envs' latest results: NumPy arrays with a row for each env, in JAX's dtypes.
 
-    Write into the arrays (`board.reward[i] = r`, `board.info["lives"][i] = n`), and never rebind
-    them. All start as zeros, masks too, and a row keeps its values until it is written again.
+    Write into the arrays (`results.reward[i] = r`), and never rebind them. All start as zeros, and
+    a row keeps its values until it is written again. Nothing checks what is written.
 
     Args:
+        num_envs: the rows.
+        observation_space: one env's observations.
+        info_spec: `{"key": example}`, with an example number for each info key.
         optional: which of "obs_mask", "score", "life_lost" and "restarted" to hold. The others
             are None.
 
     Attributes:
-        obs: where each env now stands, after any reset.
+        obs: where each env now stands, after any reset: an array `[envs, ...]`, or dicts and
+            tuples of them, as the space has.
         final_obs: the last observation of an episode. Write it whenever a step terminates or
             truncates, with or without `autoreset`. Elsewhere `obs` serves as the step's result.
-        reward, terminated, truncated, info: of the env's latest step.
-        reset_info: of the env's latest reset. Like `info`, it must be zero where its mask is false.
+        reward: of the env's latest step.
+        terminated: likewise.
+        truncated: likewise.
+        info: likewise. Write `info["key"][i]`, and set `info.mask["key"][i]`. A value must be zero
+            where its mask is false.
+        reset_info: the same, for the env's latest reset.
         obs_mask: a tree like `obs` of one bool for each env: the env gave that part.
-        score, life_lost: as in `Outcome`.
-        restarted: as in `View`. The envs set it, and the backend clears it once it is reported.
+        score: the reward before clipping, for the totals.
+        life_lost: the step is done, but the game and its totals go on.
+        restarted: the env failed and was replaced. The backend clears it once it is reported.
     """
 
     obs: PyTree
     final_obs: PyTree
-    reward: np.ndarray
-    terminated: np.ndarray
-    truncated: np.ndarray
+    reward: Float32[np.ndarray, " envs"]
+    terminated: Bool[np.ndarray, " envs"]
+    truncated: Bool[np.ndarray, " envs"]
     info: Info
     reset_info: Info
     obs_mask: PyTree = None
@@ -54,14 +66,18 @@ class Board:
         self,
         num_envs: int,
         observation_space: Space[Any],
-        info_template: Info,
+        info_spec: Mapping[str, Any] | None = None,
         optional: Collection[str] = (),
     ) -> None:
         obs = spaces.layout(observation_space, "observation_space")
         number, flag = jax.ShapeDtypeStruct((), np.float32), jax.ShapeDtypeStruct((), np.bool_)
         extras = {"score": number, "life_lost": flag, "restarted": flag}
         extras["obs_mask"] = jax.tree.map(lambda _: flag, obs)
-        self.info_template = info_template
+        if not isinstance(info_spec, Info):
+            info_spec = schema.template_of(schema.declared_forms(info_spec or {}))
+        self.info_template = info_template = info_spec
+        for name in optional:
+            check_choice("An optional column", name, extras)
         self._row = {"obs": obs, "final_obs": obs, "reward": number}
         self._row |= {"terminated": flag, "truncated": flag}
         self._row |= {"info": info_template, "reset_info": info_template}
@@ -69,15 +85,12 @@ class Board:
         self._lay_out(num_envs)
 
     def _lay_out(self, num_envs: int) -> None:
-        def column(leaf: Any) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct((num_envs, *leaf.shape), leaf.dtype)
-
         self.num_envs = num_envs
-        self.packing = Packing(jax.tree.map(column, self._row))
+        self.packing = Packing(with_axes(self._row, num_envs))
         self.blocks, self._columns = self.packing.views()
         vars(self).update(self._columns)
 
-    def move_to(self, memory: Any) -> None:
+    def _move_to(self, memory: np.ndarray) -> None:
         """Keep the values in this buffer, of at least `packing.nbytes`, from now on."""
         blocks, self._columns = self.packing.views(memory)
         for new, old in zip(blocks, self.blocks, strict=True):
@@ -86,74 +99,104 @@ class Board:
         vars(self).update(self._columns)
 
     def take(self, indices: np.ndarray) -> Self:
-        """A new board with copies of these rows."""
-        board = copy.copy(self)
-        board._lay_out(len(indices))
-        jax.tree.map(lambda new, old: np.copyto(new, old[indices]), board._columns, self._columns)
-        return board
+        """New results with copies of some rows.
+
+        Args:
+            indices: the rows, in their new order.
+        """
+        results = copy.copy(self)
+        results._lay_out(len(indices))
+        jax.tree.map(lambda new, old: np.copyto(new, old[indices]), results._columns, self._columns)
+        return results
 
 
 class HostEnvs(abc.ABC):
-    """Some envs that run outside XLA. There may be none.
+    """Some envs that run outside XLA. A subclass defines `reset`, `reset_where` and `send`.
 
     The methods run inside callbacks, one at a time, on any thread, and must not compute with JAX.
     Their array arguments are reused after the call, so copy what is kept. After one raises, the
-    next call is `reset` or `close`. No env is in flight during `step`, `reset_where`, `take` or
+    next call is `reset` or `close`. No env is in flight during `reset_where`, `take` or
     `render`.
 
+    Args:
+        results: where the methods write.
+
     Attributes:
-        board: where results are written.
+        results: where the methods write.
         rows: each env's index in the whole batch, for messages. The backend keeps it up to date.
     """
 
-    def __init__(self, board: Board) -> None:
-        self.board = board
-        self.rows = np.arange(board.num_envs)
+    def __init__(self, results: HostResults) -> None:
+        self.results = results
+        self.rows = np.arange(results.num_envs)
 
     @abc.abstractmethod
-    def reset(self, seeds: np.ndarray) -> None:
-        """Discard steps in flight, and start every env afresh from its uint32 seed `[N, 2]`."""
+    def reset(self, seeds: UInt32[np.ndarray, "envs 2"]) -> None:
+        """Discard steps in flight, start every env afresh, and write `obs`.
 
-    @abc.abstractmethod
-    def reset_where(self, mask: np.ndarray) -> None:
-        """Start the next episode of the envs in `mask`, with no new seed."""
-
-    @abc.abstractmethod
-    def send(
-        self, actions: PyTree, active: np.ndarray, at_limit: np.ndarray, autoreset: bool
-    ) -> None:
-        """Start a step of the `active` envs, which are idle. The arguments are a `Command`'s."""
-
-    @abc.abstractmethod
-    def recv(self, mask: np.ndarray) -> None:
-        """Return once the envs in `mask`, which are all in flight, have results on the board."""
-
-    def step(
-        self, actions: PyTree, active: np.ndarray, at_limit: np.ndarray, autoreset: bool
-    ) -> None:
-        """Step the `active` envs and wait for them."""
-        self.send(actions, active, at_limit, autoreset)
-        self.recv(active)
-
-    @abc.abstractmethod
-    def take(self, indices: np.ndarray) -> "HostEnvs":
-        """Hand these envs, as they stand, to a new set (see `Board.take`), and close the others.
-
-        This set is then dropped without a call of `close`; only `spilled_infos` may follow.
+        Args:
+            seeds: two random words for each env.
         """
 
     @abc.abstractmethod
-    def render(self, index: int) -> np.ndarray:
-        """One env as a uint8 RGB image."""
+    def reset_where(self, mask: Bool[np.ndarray, " envs"]) -> None:
+        """Start the next episode of some envs, with no new seed, and write their `obs`.
 
-    def latest_run(self) -> tuple[int, list[SpilledInfo]]:
-        """As `Backend.latest_run`."""
-        return 0, []
-
-    def spilled_infos(self) -> list[SpilledInfo]:
-        """The info values that did not fit, oldest first. It must work after `close` too."""
-        return []
+        Args:
+            mask: the envs to reset.
+        """
 
     @abc.abstractmethod
-    def close(self) -> None:
-        """Release everything, whatever is in flight. It is called at most once."""
+    def send(
+        self,
+        actions: PyTree[Shaped[np.ndarray, "envs ..."]],
+        active: Bool[np.ndarray, " envs"],
+        at_limit: Bool[np.ndarray, " envs"],
+        autoreset: bool,
+    ) -> None:
+        """Step some envs, or only start their steps and let `recv` wait for them.
+
+        Args:
+            actions: a valid one for each env, in JAX's dtypes for the space.
+            active: the envs to step. Leave the others, and their rows, exactly as they are.
+            at_limit: the envs for which this step is the last allowed: set `truncated`.
+            autoreset: whether to reset an env in the step that ends it.
+        """
+
+    def recv(self, mask: Bool[np.ndarray, " envs"]) -> None:  # noqa: B027 (`send` may do it all)
+        """Return once the steps in flight of some envs are written.
+
+        Args:
+            mask: the envs to wait for. Some may have no step in flight.
+        """
+
+    def _step(
+        self, actions: PyTree, active: np.ndarray, at_limit: np.ndarray, autoreset: bool
+    ) -> None:
+        self.send(actions, active, at_limit, autoreset)
+        self.recv(active)
+
+    def take(self, indices: Int[np.ndarray, " kept"]) -> "HostEnvs":
+        """Optional: hand some envs to a new set, with `results.take(indices)`, and close the rest.
+
+        This set is then dropped without a call of `close`.
+
+        Args:
+            indices: the envs to keep, in their new order. There may be none.
+        """
+        raise UsageError(f"{type(self).__name__} does not define take. Pause envs with active=.")
+
+    def render(self, index: int) -> UInt8[np.ndarray, "height width 3"]:
+        """Optional: draw one env.
+
+        Args:
+            index: its row in `results`.
+        """
+        raise UsageError(f"{type(self).__name__} does not define render(self, index).")
+
+    def _spills(self) -> list[Spill]:
+        """As `Backend.spills`. It must work after `close` and `take` too."""
+        return []
+
+    def close(self) -> None:  # noqa: B027 (some envs hold nothing)
+        """Optional: release everything, whatever is in flight. It is called at most once."""

@@ -11,7 +11,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from jaxenvs.core.errors import UsageError
 
 from . import worker
 from .channel import Channel
-from .memory import Memory
+from .shared_buffers import SharedBuffers
 from .stepping import IDLE, Event, Stepper
 
 _BUILD_SECONDS = 120  # The least that `timeout` allows for starting Python and building one env.
@@ -61,9 +61,9 @@ class Runner(abc.ABC):
         self.post(method, *arguments)
         return self.collect()
 
-    def attach(self, memory: Memory, slot: int, own_limit: int | None) -> None:
-        """Post the call that has the stepper write in `memory`."""
-        self.post("attach", memory.columns(), memory.progress[slot : slot + 1], own_limit)
+    def attach(self, buffers: SharedBuffers, slot: int, own_limit: int | None) -> None:
+        """Post the call that has the stepper write in `buffers`."""
+        self.post("attach", buffers.columns(), buffers.progress[slot : slot + 1], own_limit)
 
     @abc.abstractmethod
     def revive(self) -> None:
@@ -80,9 +80,9 @@ class Runner(abc.ABC):
 class LocalRunner(Runner):
     """Runs a call when it is collected, so that other tasks' workers can be started first."""
 
-    def __init__(self, rows: list[int], factory: Callable[[], Any]) -> None:
+    def __init__(self, rows: list[int], stepper: Stepper) -> None:
         super().__init__(rows)
-        self._stepper = Stepper(factory)
+        self._stepper = stepper
 
     def collect(self) -> tuple[Any, list[Event]]:
         return self._stepper.call(*self.pending.popleft())
@@ -97,12 +97,12 @@ class LocalRunner(Runner):
 class _ViewPickler(pickle.Pickler):
     """Sends each array as its place in the shared memory."""
 
-    def __init__(self, file: io.BytesIO, memory: Memory) -> None:
+    def __init__(self, file: io.BytesIO, buffers: SharedBuffers) -> None:
         super().__init__(file)
-        self._memory = memory
+        self._buffers = buffers
 
     def persistent_id(self, value: Any) -> Any:
-        return self._memory.locate(value) if isinstance(value, np.ndarray) else None
+        return self._buffers.locate(value) if isinstance(value, np.ndarray) else None
 
 
 class WorkerRunner(Runner):
@@ -128,7 +128,7 @@ class WorkerRunner(Runner):
         self._start()
 
     def _start(self) -> None:
-        self._progress: Sequence[int] | np.ndarray = [IDLE]
+        self._progress: list[int] | np.ndarray = [IDLE]
         self._hung_up_at: float | None = None
         self._was_killed = False
         ours, theirs = socket.socketpair()
@@ -161,12 +161,12 @@ class WorkerRunner(Runner):
         super().post(method, *arguments)
         self._send(pickle.dumps((method, arguments)))
 
-    def attach(self, memory: Memory, slot: int, own_limit: int | None) -> None:
-        self._progress = memory.progress[slot : slot + 1]
+    def attach(self, buffers: SharedBuffers, slot: int, own_limit: int | None) -> None:
+        self._progress = buffers.progress[slot : slot + 1]
         self._progress[0] = IDLE
         message = io.BytesIO()
-        _ViewPickler(message, memory).dump(
-            ("attach", (memory.columns(), self._progress, own_limit))
+        _ViewPickler(message, buffers).dump(
+            ("attach", (buffers.columns(), self._progress, own_limit))
         )
         self.pending.append(("attach", ()))
         self._send(message.getvalue())

@@ -6,9 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxenvs.core import info_padding
 from jaxenvs.core.errors import UsageError
-from jaxenvs.core.info import Info, Ragged, Text
+from jaxenvs.core.info import Info, Ragged, Text, padding
 
 from .info_writing import Form, Path, form_of
 
@@ -33,12 +32,13 @@ def declared_forms(info_spec: Any, path: Path = ()) -> Iterator[tuple[Path, Form
             yield from declared_forms(value, (*path, key))
 
 
-def template_of(forms: Iterable[tuple[Path, Form]]) -> Info:
+def template_of(forms: Iterable[tuple[Path, Form]], *, can_spill: bool = False) -> Info:
     """The template for all these forms. Where two cannot share a key, the earlier has it."""
     by_key: dict[str, list[tuple[Path, Form]]] = {}
     for path, form in forms:
         by_key.setdefault(path[0], []).append((path[1:], form))
-    return info_padding.template({key: _column(found) for key, found in by_key.items()})
+    columns = {key: _column(found) for key, found in by_key.items()}
+    return padding.template(columns, can_spill=can_spill)
 
 
 def _column(found: list[tuple[Path, Form]]) -> Any:
@@ -51,7 +51,7 @@ def _column(found: list[tuple[Path, Form]]) -> Any:
     rank = len(next((f for f in own if f[0] == "array" and f != form_of([])), own[0])[1])
     arrays = [form for form in own if form[0] == "array" and len(form[1]) == rank]
     shape = tuple(map(max, zip(*(form[1] for form in arrays), strict=True)))
-    values = jax.ShapeDtypeStruct(shape, info_padding.join_dtypes(_held(f[2]) for f in arrays))
+    values = jax.ShapeDtypeStruct(shape, padding.join_dtypes(_held(f[2]) for f in arrays))
     # Any array may yet come shorter, so each keeps its true shape.
     return Ragged(values, jax.ShapeDtypeStruct((rank,), np.int32)) if rank else values
 

@@ -1,47 +1,51 @@
 """What a worker needs in order to build envs as this process would."""
 
-import contextlib
 import pickle
 import sys
 import types
 from collections.abc import Callable
-from typing import Any
 
 import cloudpickle
-import gymnasium
 
 from jaxenvs.core.errors import UsageError
 
+_HOST_MODULES = ("channel", "info_writing", "stepping", "writing")
+LIGHT_MODULES = tuple(f"{__package__}.{name}" for name in _HOST_MODULES)
 
-def can_ship(factory: Callable[[], Any]) -> bool:
+
+def can_ship(factory: Callable[[], object]) -> bool:
     """Whether the factory can be pickled."""
     try:
-        cloudpickle.dumps(factory)
-    except Exception:
+        pack_factory(factory)
+    except UsageError:
         return False
     return True
 
 
-def pack_setup(factory: Callable[[], Any], *, spins: bool) -> bytes:
-    """A worker's first message. Lambdas, and classes from a script or notebook, go by value."""
+def pack_factory(factory: Callable[[], object]) -> bytes:
+    """Lambdas, and classes from a script or a notebook, go by value."""
     try:
-        pickled = cloudpickle.dumps(factory)
+        return cloudpickle.dumps(factory)
     except Exception as error:
         raise UsageError(
             f"The factory cannot be sent to a worker ({error!r}). Create such objects inside "
             "the factory, or pass workers=0."
         ) from error
-    setup = {"factory": pickled, "specs": _specs(), "spins": spins}
-    return pickle.dumps(setup | {"path": list(map(str, sys.path)), "modules": _own_modules()})
 
 
-def _specs() -> dict[str, bytes]:
-    """Gymnasium's registry, since a factory may use an id that only this process registered."""
-    specs = {}
-    for name, spec in list(gymnasium.registry.items()):
-        with contextlib.suppress(Exception):  # An unrelated id must not stop this batch.
-            specs[name] = cloudpickle.dumps(spec)
-    return specs
+def pack_setup(
+    make_stepper: Callable[..., object], light_modules: tuple[str, ...], *, spins: bool
+) -> bytes:
+    """A worker's first message.
+
+    Args:
+        make_stepper: is called in the worker, with the function that unpickles there.
+        light_modules: those of the adapter that the worker can load without `jaxenvs`.
+        spins: whether the worker has a core to itself, and so may spin while it waits.
+    """
+    setup = {"make_stepper": pickle.dumps(make_stepper), "spins": spins}
+    setup |= {"light_modules": LIGHT_MODULES + light_modules, "modules": _own_modules()}
+    return pickle.dumps(setup | {"path": list(map(str, sys.path))})
 
 
 def _own_modules() -> dict[str, tuple[str | None, list[str] | None]]:

@@ -1,15 +1,16 @@
 """The parent's part in infos: codes for strings, and a bounded store for what does not fit."""
 
 import collections
+import copy
+import functools
+import operator
 import pickle
-from typing import Any
 
 import numpy as np
 
-from jaxenvs.core import strings
-from jaxenvs.core.backend import SpilledInfo
+from jaxenvs.core.backend import Spill
 from jaxenvs.core.errors import UsageError
-from jaxenvs.core.info import Info
+from jaxenvs.core.info import Info, spill_ids_of, strings
 
 from .info_writing import Form, Path
 
@@ -18,6 +19,7 @@ MOST_SPILLED_BYTES = 2**26
 MOST_STRINGS = 2**14  # Distinct ones for each key. A code must stay readable, so none is forgotten.
 MOST_CHARACTERS = 2**22
 MOST_WARNINGS = 64
+_LARGEST_ID = 2**31 - 1
 
 _Place = tuple[int, int, int]  # Row, episode and step.
 
@@ -31,9 +33,9 @@ class Spills:
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._kept: collections.deque[tuple[int, int, int, str, bytes]] = collections.deque()
+        self._kept: collections.deque[Spill] = collections.deque()
         self._bytes, self._has_dropped = 0, False
-        self._resets = self._since_reset = 0  # The second counts values.
+        self._last_ids: collections.Counter[int] = collections.Counter()  # By row.
         self._warned: set[str] = set()
         self._codes: dict[Path, dict[str, int]] = {}
         self._characters: collections.Counter[Path] = collections.Counter()
@@ -42,12 +44,11 @@ class Spills:
     def write_text(self, info: Info, place: _Place, path: Path, text: str) -> None:
         """Put a string's code in its column, or else spill the string."""
         code = self._code(path, text)
-        for key in path[:-1]:
-            info = info[key]
-        info[path[-1]][place[0]] = code or 0
-        info.mask[path[-1]][place[0]] = code is not None
+        parent = functools.reduce(operator.getitem, path[:-1], info)
+        parent[path[-1]][place[0]] = code or 0
+        parent.mask[path[-1]][place[0]] = code is not None
         if code is None:
-            self.add(place, path, pickle.dumps(text), ("many strings",))
+            self.add(info, place, path, pickle.dumps(text), ("many strings",))
 
     def _code(self, path: Path, text: str) -> int | None:
         codes = self._codes.setdefault(path, {})
@@ -61,12 +62,13 @@ class Spills:
             self._characters[path] += len(text)
         return codes[text]
 
-    def add(self, place: _Place, path: Path, pickled: bytes, form: Form) -> None:
-        """Keep one value, and drop the oldest past the bounds."""
-        key = "/".join(path)
-        self._kept.append((*place, key, pickled))
+    def add(self, info: Info, place: _Place, path: Path, pickled: bytes, form: Form) -> None:
+        """Keep one value of a row of `info`, mark that row, and drop the oldest past the bounds."""
+        key, row, ids = "/".join(path), place[0], spill_ids_of(info)
+        if not ids[row]:  # The stepper clears it with each new info.
+            ids[row] = self._last_ids[row] = self._last_ids[row] % _LARGEST_ID + 1
+        self._kept.append(Spill(*place, int(ids[row]), path, pickled))
         self._bytes += len(pickled)
-        self._since_reset += 1
         if key not in self._warned and len(self._warned) < MOST_WARNINGS:
             self._warned.add(key)
             is_last = len(self._warned) == MOST_WARNINGS
@@ -78,7 +80,7 @@ class Spills:
         while len(self._kept) > MOST_SPILLS or (
             self._bytes > MOST_SPILLED_BYTES and len(self._kept) > 1
         ):
-            self._bytes -= len(self._kept.popleft()[-1])
+            self._bytes -= len(self._kept.popleft().pickled)
             if not self._has_dropped:
                 self._has_dropped = True
                 self.notices.append(
@@ -87,38 +89,20 @@ class Spills:
                     "MiB. Declare their keys in info_spec, or copy them out more often."
                 )
 
-    def read(self, rows: np.ndarray) -> list[SpilledInfo]:
-        """Copies of the values, oldest first, with each row's index in the whole batch."""
-        return [
-            SpilledInfo(int(rows[row]), episode, step, key, _unpickle(pickled))
-            for row, episode, step, key, pickled in self._kept.copy()
-        ]
-
-    def note_reset(self) -> None:
-        """Mark the point from which episodes count from 0 again."""
-        self._resets, self._since_reset = self._resets + 1, 0
-
-    def latest_run(self, rows: np.ndarray) -> tuple[int, list[SpilledInfo]]:
-        """The count of resets, and what `read` gives for the time since the last."""
-        return self._resets, self.read(rows)[-self._since_reset :] if self._since_reset else []
+    def read(self, rows: np.ndarray) -> list[Spill]:
+        """The values, oldest first, with each row's index in the whole batch."""
+        return [spill._replace(env=int(rows[spill.env])) for spill in self._kept.copy()]
 
     def take(self, new_rows: dict[int, int]) -> "Spills":
         """A store with the values of these rows, renumbered. It repeats no warning."""
-        heir = Spills(self._name)
-        heir._kept.extend((new_rows[x[0]], *x[1:]) for x in self._kept if x[0] in new_rows)
-        latest = list(self._kept)[max(len(self._kept) - self._since_reset, 0) :]
-        heir._since_reset = sum(spill[0] in new_rows for spill in latest)
-        heir._bytes = sum(len(spill[-1]) for spill in heir._kept)
-        heir._warned, heir._has_dropped = self._warned, self._has_dropped
-        heir._codes, heir._characters = self._codes, self._characters
+        heir = copy.copy(self)
+        kept = (spill for spill in self._kept if spill.env in new_rows)
+        heir._kept = collections.deque(spill._replace(env=new_rows[spill.env]) for spill in kept)
+        heir._bytes = sum(len(spill.pickled) for spill in heir._kept)
+        heir._last_ids = collections.Counter(
+            {new: self._last_ids[old] for old, new in new_rows.items()}
+        )
         return heir
-
-
-def _unpickle(pickled: bytes) -> Any:
-    try:
-        return pickle.loads(pickled)
-    except Exception as error:  # One such value must not hide the others.
-        return f"<a value that could not be unpickled: {error!r}>"
 
 
 def _remedy(path: Path, form: Form) -> str:

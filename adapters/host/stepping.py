@@ -1,43 +1,69 @@
 """`Stepper`: runs some envs one after another, in a worker or in the parent.
 
-Numbers go straight onto the board. All else is reported as *events*, tuples of built-in types:
+Numbers go straight into the results. All else is reported as *events*, tuples of built-in types:
 
 - `("failure", row, error's class name, text)`: the env raised, and has been dropped.
-- `("text", row, episode, step, path, string, "info" or "reset_info")`
-- `("spill", row, episode, step, path, pickled value, form)`
+- `("text", row, episode, step, "info" or "reset_info", path, string)`
+- `("spill", row, episode, step, "info" or "reset_info", path, pickled value, form)`
 - `("limit", row)`: the env's own time limit came before the batch's.
 """
 
+import abc
 import contextlib
 import functools
 import pickle
 import traceback
-from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
-from . import old_api, sources
 from .info_writing import InfoWriter, Path, form_of
-from .probing import Probe
 from .writing import ContractError, action_reader, as_reward, obs_writer, with_undeclared
 
-SPARE = -1  # The row of the spare env, which has no place on the board.
+SPARE = -1  # The row of the spare env, which has no place in the results.
 IDLE = -1  # Otherwise the progress marker is twice the row being stepped, plus 1 in a reset.
 _LARGEST = 2**31 - 1  # The counters only label spilled infos, so they may start again.
 
 Event = tuple[Any, ...]
 
 
-class Stepper:
-    """Its methods are called by name, through `call`."""
+class RefusalError(Exception):
+    """The user gave something that cannot work. The parent raises it as a `UsageError`."""
 
-    def __init__(self, factory: Callable[[], Any]) -> None:
-        self._factory = factory
+
+class Stepper(abc.ABC):
+    """Its methods are called by name, with `call`. A subclass knows one library's envs.
+
+    An env has `close`, and a `step` that gives observation, reward, both flags and an info dict.
+    """
+
+    action_space: Any  # Known once an env is built.
+
+    def __init__(self) -> None:
         self._envs: dict[int, Any] = {}
         self._events: list[Event] = []
         self._progress: Any = [IDLE]
+
+    @abc.abstractmethod
+    def make_env(self) -> tuple[Any, tuple[Any, ...]]:
+        """A new env, and what the parent needs to know of it."""
+
+    @abc.abstractmethod
+    def reset_env(self, env: Any, seed: int | None) -> tuple[Any, Any]:
+        """Start an episode: its first observation and its info."""
+
+    @abc.abstractmethod
+    def announce_limit(self, env: Any) -> None:
+        """Say that the next step is the last that the batch allows."""
+
+    @abc.abstractmethod
+    def five_values(self, result: Any) -> tuple[Any, Any, bool, bool, Any]:
+        """The usual five values, from a step that gave four."""
+
+    @abc.abstractmethod
+    def draw(self, env: Any) -> Any:
+        """The env's picture, or None."""
 
     def call(self, method: str, arguments: tuple[Any, ...]) -> tuple[Any, list[Event]]:
         """A method's result, and the events on the way."""
@@ -57,27 +83,24 @@ class Stepper:
     def build(self, rows: list[int]) -> list[tuple[Any, ...]]:
         """Make the envs that these rows lack, and give their traits."""
         built = []
-        cores = {id(sources.core_of(env)) for env in self._envs.values()}
         for row in [row for row in rows if row not in self._envs]:
             try:
-                self._envs[row] = env = sources.build(self._factory)
-                if id(sources.core_of(env)) in cores:
-                    raise sources.RefusalError(
-                        "The factory returned the same env twice. Make a new one in each call."
-                    )
-                cores.add(id(sources.core_of(env)))
-                self._traits = sources.traits_of(env)
+                self._envs[row], traits = self.make_env()
             except Exception as error:
                 self._fail(row, error)
                 break
-            built.append(tuple(self._traits))
+            built.append(traits)
         return built
 
     def drop(self, rows: list[int]) -> None:
         """Close these envs."""
         for env in [self._envs.pop(row) for row in rows if row in self._envs]:
-            with contextlib.suppress(Exception):  # Old envs have no `close`; broken ones may raise.
-                env.close()
+            self.close_env(env)
+
+    def close_env(self, env: Any) -> None:
+        """Close one env, if it can be closed."""
+        with contextlib.suppress(Exception):  # Old envs have no `close`; broken ones may raise.
+            env.close()
 
     def close(self) -> None:
         """Close every env."""
@@ -88,15 +111,8 @@ class Stepper:
         self.drop([row for row in self._envs if row not in new_rows])
         self._envs = {new_rows[row]: env for row, env in self._envs.items()}
 
-    def probe(self, method: str, *arguments: Any) -> Any:
-        """Call the spare env's `Probe`."""
-        if not hasattr(self, "_probe"):
-            self._probe = Probe(self._envs[SPARE], self._traits)
-        return getattr(self._probe, method)(*arguments)
-
     def attach(self, columns: dict[str, Any], progress: np.ndarray, own_limit: int | None) -> None:
-        """Write on these arrays from now on. `memory.Memory.columns` lists them."""
-        vars(self).pop("_probe", None)
+        """Write in these arrays from now on. `SharedBuffers.columns` lists them."""
         self._actions, self._own_limit = columns["actions"], own_limit
         self._obs = obs_writer(columns["obs"], columns["obs_mask"])
         self._final_obs = obs_writer(columns["final_obs"])
@@ -107,6 +123,7 @@ class Stepper:
         # A memoryview reads and writes one number several times faster than an array.
         self._progress = progress.data
         self._episodes, self._steps = columns["episodes"].data, columns["steps"].data
+        self._step_ids, self._reset_ids = (ids.data for ids in columns["spill_ids"])
         names = ("at_limit", "reward", "terminated", "truncated")
         self._cells = [columns[name].data for name in names]
 
@@ -120,9 +137,9 @@ class Stepper:
 
     def _reset(self, row: int, seed: int | None) -> None:
         self._progress[0] = 2 * row + 1
-        obs, info = old_api.reset(self._envs[row], seed, self._traits.observation_space)
+        obs, info = self.reset_env(self._envs[row], seed)
         self._episodes[row] = (self._episodes[row] + 1) & _LARGEST
-        self._steps[row] = 0
+        self._steps[row] = self._reset_ids[row] = 0
         undeclared = self._obs.write(row, obs)
         if undeclared or type(info) is not dict:
             info = with_undeclared(info, undeclared)
@@ -130,20 +147,20 @@ class Stepper:
 
     def step(self, rows: list[int], autoreset: bool) -> None:
         """Step these envs with the actions in memory. This loop is the hot path."""
-        read_action = action_reader(self._actions, self._traits.action_space)
-        envs, progress, steps = self._envs, self._progress, self._steps
+        read_action = action_reader(self._actions, self.action_space)
+        envs, progress, steps, spill_ids = self._envs, self._progress, self._steps, self._step_ids
         write_obs, write_info = self._obs.write, self._info.write
         with_info = self._info.has_columns  # With none, an empty info has nothing to clear.
         at_limit, rewards, terminations, truncations = self._cells
         for row in rows:
-            progress[0] = 2 * row
+            progress[0], spill_ids[row] = 2 * row, 0
             try:
                 is_last = at_limit[row]
                 if is_last:
-                    sources.announce_limit(envs[row])
+                    self.announce_limit(envs[row])
                 result = envs[row].step(read_action(row))
                 if len(result) == 4:
-                    result = old_api.five_values(result)
+                    result = self.five_values(result)
                 obs, reward, terminated, truncated, info = result
                 steps[row] = (steps[row] + 1) & _LARGEST
                 rewards[row] = reward if type(reward) is float else as_reward(reward)
@@ -168,13 +185,13 @@ class Stepper:
     def render(self, row: int) -> np.ndarray | None:
         """One env's picture, if it gives one."""
         self._progress[0] = 2 * row
-        frame = sources.draw(self._envs[row])
+        frame = self.draw(self._envs[row])
         return None if frame is None else np.array(frame)
 
     def _hand_over(self, name: str, row: int, path: Path, value: Any, is_text: bool) -> None:
-        place = row, self._episodes[row], self._steps[row]
+        place = row, self._episodes[row], self._steps[row], name
         if is_text:
-            self._events.append(("text", *place, path, str.__str__(value), name))
+            self._events.append(("text", *place, path, str.__str__(value)))
         else:
             form = form_of(value) if all(isinstance(key, str) for key in path) else ("object",)
             self._events.append(("spill", *place, tuple(map(str, path)), _snapshot(value), form))
@@ -189,6 +206,6 @@ def _snapshot(value: Any) -> bytes:
 
 
 def _describe(error: Exception) -> tuple[str, str]:
-    if isinstance(error, sources.RefusalError | ContractError):
+    if isinstance(error, RefusalError | ContractError):
         return type(error).__name__, str(error)
     return type(error).__name__, "".join(traceback.format_exception(error)).rstrip()

@@ -18,30 +18,21 @@ import sys
 import threading
 import time
 import types
-import warnings
-from collections.abc import Callable
 from typing import Any
 
-LIGHT_MODULES = (
-    *("from_crafter", "host.channel", "host.info_writing", "host.old_api", "host.probing"),
-    *("host.sources", "host.stepping", "host.writing"),
-)
 _PACKAGE = "_jaxenvs_worker"
-
-
-def _light(name: str) -> Any:
-    return importlib.import_module(f"{_PACKAGE}.{name}")
 
 
 class _Unpickler(pickle.Unpickler):
     """Finds our own functions in their light copies, and arrays in the shared memory."""
 
     descriptor: int
+    light_modules: tuple[str, ...] = ()
     memory: Any = None
 
     def find_class(self, module: str, name: str) -> Any:
-        if (short := module.removeprefix("jaxenvs.adapters.")) in LIGHT_MODULES and short != module:
-            module = f"{_PACKAGE}.{short}"
+        if module in self.light_modules:
+            module = module.replace("jaxenvs.adapters", _PACKAGE, 1)
         return super().find_class(module, name)
 
     def persistent_load(self, place: Any) -> Any:
@@ -76,40 +67,6 @@ class _ParentsModules:
         return spec
 
 
-def _factory(pickled: bytes, specs: dict[str, bytes]) -> Callable[[], Any]:
-    """The parent's factory, with the ids that are registered there."""
-    import gymnasium
-
-    def register(ids: list[str]) -> None:
-        for name in ids:
-            with contextlib.suppress(Exception):  # It shows as a missing id, if it is needed.
-                gymnasium.registry[name] = _load(specs.pop(name))
-
-    # The rest wait until one is missed, since loading a spec may import a heavy package.
-    register([name for name in specs if name in gymnasium.registry])
-    warnings.filterwarnings("ignore", ".*Overriding environment")
-    loaded: list[Callable[[], Any]] = []
-
-    def make() -> Any:
-        if not loaded:
-            try:
-                loaded.append(_load(pickled))
-            except Exception as error:
-                raise _light("host.sources").RefusalError(
-                    f"A worker could not load the factory ({error!r}). Make its modules "
-                    "importable, or pass workers=0."
-                ) from error
-        try:
-            return loaded[0]()
-        except (gymnasium.error.UnregisteredEnv, gymnasium.error.DeprecatedEnv):
-            if not specs:
-                raise
-        register(list(specs))
-        return loaded[0]()
-
-    return make
-
-
 def _leave_with(parent: int) -> None:
     """An idle worker sees its socket close. This is for one that is stuck in an env."""
     while os.getppid() == parent:
@@ -125,13 +82,16 @@ def _serve() -> None:
     os.set_inheritable(_Unpickler.descriptor, False)
     package = sys.modules[_PACKAGE] = types.ModuleType(_PACKAGE)
     package.__path__ = [os.path.dirname(os.path.dirname(os.path.abspath(__file__)))]
-    channel = _light("host.channel").Channel(socket.socket(fileno=connection))
+    channel = importlib.import_module(f"{_PACKAGE}.host.channel").Channel(
+        socket.socket(fileno=connection)
+    )
     setup = pickle.loads(channel.receive())
     sys.path[:] = setup["path"]
     sys.meta_path.append(_ParentsModules(setup["modules"]))
     import cloudpickle
 
-    stepper = _light("host.stepping").Stepper(_factory(setup["factory"], setup["specs"]))
+    _Unpickler.light_modules = setup["light_modules"]
+    stepper = _load(setup["make_stepper"])(_load)
     receive = channel.receive_eagerly if setup["spins"] else channel.receive
     try:
         while True:

@@ -1,4 +1,4 @@
-"""Moving observations onto the board and actions off it, with no value changed in silence."""
+"""Writing observations and reading actions, with no value changed in silence."""
 
 from collections.abc import Callable, Mapping
 from typing import Any

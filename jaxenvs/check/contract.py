@@ -7,15 +7,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import PyTree
 
-from jaxenvs.core import info_padding, spaces
+from jaxenvs.core import spaces
 from jaxenvs.core.env import Env
-from jaxenvs.core.errors import Error
-from jaxenvs.core.info_stacking import from_dict
-from jaxenvs.core.keys import is_key
+from jaxenvs.core.errors import Error, locate
+from jaxenvs.core.info import padding
+from jaxenvs.core.info.stacking import from_dict
 from jaxenvs.core.timestep import TimeStep
-from jaxenvs.core.trees import PyTree, fresh_containers
-from jaxenvs.vector import signature
+from jaxenvs.core.trees import fresh_containers
+from jaxenvs.numerics.threefry import is_key
+from jaxenvs.vector.native import signature
 
 
 class _Problems(list[str]):
@@ -28,7 +30,7 @@ class _Problems(list[str]):
         except Error as error:
             self.append(str(error))
         except Exception as error:
-            self.append(f"{where} raised {type(error).__name__}{signature.locate(error)}: {error}")
+            self.append(f"{where} raised {type(error).__name__}{locate(error)}: {error}")
 
 
 def contract_problems(env: Env) -> list[str]:
@@ -54,7 +56,7 @@ def contract_problems(env: Env) -> list[str]:
     with contextlib.suppress(Error):  # An info that cannot be read was noted above.
         infos = [from_dict(ts.info) for _, ts in (reset, step)]
         with problems.catching(name):
-            info_padding.unite(infos)
+            padding.unite(infos)
     return problems
 
 

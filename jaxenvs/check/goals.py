@@ -9,11 +9,11 @@ import numpy as np
 from gymnasium.spaces import Dict
 
 from jaxenvs.core import trees
-from jaxenvs.core.dependence import inputs_read
 from jaxenvs.core.errors import EnvError
 from jaxenvs.core.goal import GOAL_FIELDS, GoalEnv, defines, for_each_pair, goal_mismatch
 from jaxenvs.core.info import Info
 from jaxenvs.core.timestep import TimeStep
+from jaxenvs.numerics.jaxprs import inputs_read
 
 _KEYS = ("observation", "achieved_goal", "desired_goal")
 

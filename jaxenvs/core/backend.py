@@ -6,27 +6,39 @@ Every array here has one row for each of the backend's envs.
 
 import abc
 import dataclasses
+import pickle
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
 from flax import struct
 from gymnasium import Space
+from jaxtyping import PyTree
 
+from jaxenvs.core.capabilities import Capabilities
 from jaxenvs.core.goal import Goals
 from jaxenvs.core.info import Info
-from jaxenvs.core.trees import PyTree
 
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """One kind of env in a batch."""
+    """One kind of env in a batch.
+
+    Attributes:
+        name: for messages, and for `envs.task_names`.
+        observation_space: one env's observations.
+        action_space: one env's actions.
+        max_episode_steps: its time limit, or None. The batch counts the steps, and
+            `make_vec(max_episode_steps=)` replaces it.
+        ends_by_itself: every episode ends even with no such limit, so `evaluate` needs none.
+    """
 
     name: str
     observation_space: Space[Any]
     action_space: Space[Any]
-    max_episode_steps: int | None = None  # The batch enforces it, through `Command.at_limit`.
-    ends_by_itself: bool = False  # The env has a time limit of its own, inside.
+    max_episode_steps: int | None = None
+    ends_by_itself: bool = False
 
 
 class Command(struct.PyTreeNode):
@@ -44,7 +56,7 @@ class View(struct.PyTreeNode):
     obs: PyTree
     reset_info: Info  # Of the env's latest reset. It is read only until the env next steps.
     obs_mask: PyTree = None
-    restarted: Any = None  # The env failed in this call, and its replacement has just started.
+    restarted: jax.Array | None = None  # The env failed, and its replacement has just started.
 
 
 class Outcome(struct.PyTreeNode):
@@ -56,8 +68,8 @@ class Outcome(struct.PyTreeNode):
     terminated: jax.Array
     truncated: jax.Array
     info: Info
-    score: Any = None  # The reward before clipping, if the backend clips.
-    life_lost: Any = None  # Done, but the game and its totals go on. Needs `Backend.has_lives`.
+    score: jax.Array | None = None  # The reward before clipping, if the backend clips.
+    life_lost: jax.Array | None = None  # Done, but the game goes on. Needs `has_lives`.
 
 
 class SpilledInfo(NamedTuple):
@@ -67,17 +79,40 @@ class SpilledInfo(NamedTuple):
     episode: int
     step: int
     key: str
-    value: Any
+    value: object
+
+
+class Spill(NamedTuple):
+    """A spilled value as it is kept. `id` is what its step's `Info` holds in `spill_ids`."""
+
+    env: int
+    episode: int
+    step: int
+    id: int
+    path: tuple[str, ...]
+    pickled: bytes
+
+    def value(self) -> object:
+        """A copy of the value."""
+        try:
+            return pickle.loads(self.pickled)
+        except Exception as error:  # One such value must not hide the others.
+            return f"<a value that could not be unpickled: {error!r}>"
 
 
 class Backend(abc.ABC):
-    """Some envs that step together. Methods that take a state are traced, unless they say not."""
+    """Some envs that step together. Methods that take a state are traced, unless they say not.
 
-    name: str  # "jax", "gymnasium" or "ale".
+    One that `can_overlap` also has `send`, `recv` and `refuse`, and its `step` equals `send` and
+    then `recv`. The batch knows which envs are in flight, and meanwhile makes no other call but
+    `reset`, which discards their steps.
+    """
+
+    name: str  # What it is registered as. `make_vec` sets it.
     tasks: tuple[Task, ...]
-    info_template: Info  # The structure of every `info` and `reset_info`; see `info_padding`.
+    info_template: Info  # The structure of every `info` and `reset_info`; see `info.padding`.
+    capabilities: Capabilities  # The batch adds what its own options decide.
     constants: PyTree = None  # Values for each env that `reset` needs; a mesh shards them.
-    has_lives: bool = False
     goals: Goals | None = None  # A goal env's `compute_reward` and `compute_terminated`.
 
     def __init__(self, num_envs: int) -> None:
@@ -104,6 +139,14 @@ class Backend(abc.ABC):
         """Step the active envs once."""
 
     @abc.abstractmethod
+    def save(self, state: PyTree) -> PyTree:
+        """What `state` means, in a tree that no choice of speed or device shapes."""
+
+    @abc.abstractmethod
+    def load(self, saved: PyTree) -> PyTree:
+        """Undo `save`. Unless it `can_snapshot`, a `reset_where` of all the envs comes next."""
+
+    @abc.abstractmethod
     def take(self, state: PyTree, indices: np.ndarray) -> tuple[Self, PyTree]:
         """Not traced: a backend of just these distinct envs (perhaps none), in this order."""
 
@@ -111,40 +154,29 @@ class Backend(abc.ABC):
     def render(self, state: PyTree, index: int) -> np.ndarray:
         """Not traced: one env as a uint8 RGB image."""
 
+    def send(self, state: PyTree, command: Command) -> PyTree:
+        """Start a step of the active envs, and return at once."""
+        raise NotImplementedError
+
+    def recv(self, state: PyTree, mask: jax.Array) -> tuple[PyTree, Outcome]:
+        """Wait for any steps in flight among `mask`. Only the rows in `mask` are read."""
+        raise NotImplementedError
+
+    def refuse(self, state: PyTree, culprits: jax.Array, why: Callable[[int], str]) -> PyTree:
+        """`state` for one next call, which raises `why(index)` if any of the bools is true."""
+        raise NotImplementedError
+
+    def settings(self) -> dict[str, str]:
+        """What a checkpoint's envs must have in common with these, beyond their spaces."""
+        return {"the env": self.tasks[0].name}
+
     def bind(self, state: PyTree) -> PyTree:
         """`state` with this backend's `constants`, since a twin with others may have made it."""
         return state
 
-    def latest_run(self) -> tuple[int, list[SpilledInfo]]:
-        """A number that each `reset` changes, and the info values spilled since the last."""
-        return 0, []
-
-    def spilled_infos(self) -> list[SpilledInfo]:
+    def spills(self) -> list[Spill]:
         """The info values that did not fit, oldest first, with `env` taken from `rows`."""
         return []
 
     def close(self) -> None:  # noqa: B027 (most backends hold nothing)
         """Release processes and memory. Calling it again does nothing."""
-
-
-class HostBackend(Backend):
-    """A backend whose envs run outside XLA, and so can work while the caller does.
-
-    `step` equals `send` and then `recv`. `step`, `reset_where` and `take` must refuse while any
-    env is sent and not yet received; `reset` discards such steps.
-    """
-
-    @abc.abstractmethod
-    def send(self, state: PyTree, command: Command) -> PyTree:
-        """Start a step of the active envs, none of which is in flight, and return at once."""
-
-    @abc.abstractmethod
-    def recv(self, state: PyTree, mask: jax.Array) -> tuple[PyTree, Outcome]:
-        """Wait for the steps in flight among `mask`. Only the rows in `mask` are read.
-
-        An env in `mask` with no step in flight is reported as a paused one.
-        """
-
-    @abc.abstractmethod
-    def refuse(self, state: PyTree, condition: jax.Array, message: str) -> PyTree:
-        """Raise a `UsageError` on the host if the scalar `condition` holds, before later calls."""

@@ -1,11 +1,22 @@
 """The errors and warnings that jaxenvs raises, and helpers that word them."""
 
+import contextlib
 import difflib
 import importlib
 import numbers
-from collections.abc import Iterable
+import traceback
+from collections.abc import Collection, Iterable, Iterator
 from types import ModuleType
 from typing import Any
+
+import jax
+
+TRACER_ERRORS = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+    jax.errors.NonConcreteBooleanIndexError,
+)
 
 
 class Error(Exception):
@@ -68,3 +79,33 @@ def import_extra(module: str, extra: str) -> ModuleType:
             f"This needs {module}, which could not be imported ({error}). "
             f"Install the extra jaxenvs[{extra}]: in a clone, pip install '.[{extra}]'."
         ) from error
+
+
+def locate(error: BaseException) -> str:
+    """The innermost line of the user's code in a traceback, in brackets after a space."""
+    place = ""
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package not in ("jax", "jaxenvs", "numpy", "gymnasium", "contextlib"):
+            place = f" ({frame.f_code.co_filename}, line {line})"
+    return place
+
+
+@contextlib.contextmanager
+def explaining(where: str, kind: type[Error] = EnvError, advice: str = "") -> Iterator[None]:
+    """Turn JAX's errors about traced values into advice for the author of `where`."""
+    try:
+        yield
+    except TRACER_ERRORS as error:
+        raise kind(
+            f"{where} uses a traced value in Python{locate(error)}: an if, while, and, or, "
+            "float(), a shape or a NumPy call. Write it with jax.numpy, and branch with jnp.where "
+            f"or jax.lax.cond.{advice}"
+        ) from error
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    """Refuse a value that is not one of the choices."""
+    if not isinstance(value, str) or value not in choices:
+        hint = suggest(str(value), choices)
+        raise UsageError(f"{name} is {value!r}, not one of {list(choices)}.{hint}")

@@ -3,6 +3,8 @@
 import enum
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxenvs.core.errors import FaultError
@@ -54,3 +56,13 @@ def raise_any(faults: Any, name: str, *, ignore: int = 0, result: Any = None) ->
         if (flags & fault).any()
     ]
     raise FaultError("\n".join([f"Faults in {name}:", *lines]), flags, result)
+
+
+def flag(fault: int, condition: jax.Array) -> jax.Array:
+    """`fault` where the condition holds, and 0 elsewhere."""
+    return jnp.where(condition, np.int32(fault), np.int32(0))
+
+
+def has(flags: jax.Array, fault: int) -> jax.Array:
+    """Where `fault` is among the flags."""
+    return (flags & int(fault)) != 0

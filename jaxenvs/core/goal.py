@@ -2,23 +2,27 @@
 
 import abc
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from gymnasium.spaces import Dict, Space
+from jaxtyping import PyTree
 
-from jaxenvs.core import spaces
-from jaxenvs.core.dependence import inputs_read
+from jaxenvs.core import conform, spaces
 from jaxenvs.core.env import Env
-from jaxenvs.core.errors import EnvError, UsageError
+from jaxenvs.core.errors import EnvError, UsageError, explaining
 from jaxenvs.core.info import Info
-from jaxenvs.core.info_stacking import stack_infos
-from jaxenvs.core.trees import PyTree, describe
+from jaxenvs.core.info.stacking import stack_infos
+from jaxenvs.core.trees import describe
+from jaxenvs.numerics.jaxprs import inputs_read
+from jaxenvs.numerics.placement import vmap_over
 
 # `(achieved_goal, desired_goal, info) -> scalar`, for one pair.
 PairFunction = Callable[[PyTree, PyTree, Any], Any]
+
+InfoLike: TypeAlias = Mapping[str, Any] | Sequence[Any] | np.ndarray | None
 
 # The fields of a step that depend on the goal. An env gives each by `compute_<field>`.
 GOAL_FIELDS: dict[str, type] = {"reward": np.float32, "terminated": np.bool_}
@@ -155,16 +159,8 @@ def for_each_pair(
             )
         return jnp.asarray(value).astype(GOAL_FIELDS[field])
 
-    batched = one
-    for _ in info.shape:
-        batched = jax.vmap(batched)
-    try:
-        return batched(achieved, desired, info)
-    except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError) as error:
-        raise EnvError(
-            f"{name} uses a traced value in Python: an if, float() or a NumPy call. "
-            "Write it with jax.numpy, and branch with jnp.where."
-        ) from error
+    with explaining(name):
+        return vmap_over(one, len(info.shape))(achieved, desired, info)
 
 
 def compute_field(
@@ -191,21 +187,17 @@ def compute_field(
 
 def _as_goals(space: Any, name: str, goals: PyTree) -> tuple[PyTree, tuple[int, ...]]:
     """The goals as arrays, and their leading axes."""
-    found = set()
+    found: list[tuple[int, ...]] = []
 
-    def as_array(path: str, leaf: Any, value: Any) -> jax.Array:
-        array = jnp.asarray(value)
-        lead = array.ndim - len(leaf.shape)
-        found.add(array.shape[:lead])
-        if lead < 0 or array.shape[lead:] != leaf.shape or len(found) > 1:
-            raise UsageError(
-                f"{path} has shape {array.shape}, but one goal has shape {leaf.shape}. "
-                "Put the batch's axes first, the same ones in every part of a goal."
-            )
-        dtype = spaces.dtype_of(leaf)
+    def as_array(path: str, leaf: Any, value: object) -> jax.Array:
+        shape, dtype = conform.as_array(value).shape, spaces.dtype_of(leaf)
+        found.append(shape[: max(len(shape) - len(leaf.shape), 0)])
+        wanted = jax.ShapeDtypeStruct(found[0] + leaf.shape, dtype)
+        remedy = f"One goal has shape {leaf.shape}. Put the same batch axes first in every part."
+        array = jnp.asarray(conform.checked(value, wanted, path, remedy=remedy, kinds="biuf"))
         return array if array.dtype.kind == "f" and dtype.kind != "f" else array.astype(dtype)
 
-    return spaces.map_space(as_array, space[name], goals, path=name), found.pop()
+    return spaces.map_space(as_array, space[name], goals, path=name), found[0]
 
 
 def _broadcast(tree: PyTree, have: tuple[int, ...], want: tuple[int, ...]) -> PyTree:

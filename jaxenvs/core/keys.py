@@ -4,14 +4,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import PyTree
 
 from jaxenvs.core.errors import UsageError
-from jaxenvs.core.trees import PyTree, describe, flatten
-
-
-def is_key(leaf: Any) -> bool:
-    """Whether `leaf` is an array of typed keys."""
-    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+from jaxenvs.core.trees import describe, flatten
+from jaxenvs.numerics.threefry import is_key
 
 
 def as_key(key: Any) -> jax.Array:

@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
+from jaxtyping import PyTree
 
-from jaxenvs.core import threefry
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.keys import as_key
-from jaxenvs.core.trees import PyTree, flatten
+from jaxenvs.core.trees import flatten
+from jaxenvs.numerics import threefry
 
 _LEAF_SPACES = (Box, Discrete, MultiDiscrete, MultiBinary)
 

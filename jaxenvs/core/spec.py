@@ -10,8 +10,8 @@ import jax
 import numpy as np
 
 from jaxenvs.core.errors import UsageError, suggest
-from jaxenvs.core.keys import is_key
 from jaxenvs.core.trees import is_traced
+from jaxenvs.numerics.threefry import is_key
 
 FORMAT_VERSION = 1
 _FIELDS = ("format_version", "ids", "num_envs", "backends", "env_kwargs", "options")

@@ -6,9 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import struct
+from jaxtyping import PyTree
 
 from jaxenvs.core.info import Info
-from jaxenvs.core.trees import PyTree, summarize
+from jaxenvs.core.trees import summarize
 
 
 class _Step(struct.PyTreeNode):

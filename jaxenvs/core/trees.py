@@ -1,12 +1,13 @@
 """Operations on pytrees whose leaves share leading batch axes."""
 
-from typing import Any, TypeAlias
+import operator
+from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
-
-PyTree: TypeAlias = Any
+from jaxtyping import PyTree
 
 
 def flatten(tree: PyTree, is_leaf: Any = None) -> tuple[list[Any], Any]:
@@ -17,6 +18,30 @@ def flatten(tree: PyTree, is_leaf: Any = None) -> tuple[list[Any], Any]:
 def same_structure(one: PyTree, other: PyTree) -> bool:
     """Whether two trees have the same containers and keys."""
     return flatten(one)[1] == flatten(other)[1]
+
+
+def same_shapes(one: PyTree, other: PyTree) -> bool:
+    """Whether two trees have the same structure, and leaves of the same shapes."""
+    try:
+        chex.assert_trees_all_equal_shapes(*jax.tree.map(jax.typeof, (one, other)))
+    except AssertionError:
+        return False
+    return True
+
+
+def is_same(one: PyTree, other: PyTree) -> bool:
+    """Whether two trees hold the very same arrays, so that nothing was computed between them."""
+    return same_structure(one, other) and jax.tree.all(jax.tree.map(operator.is_, one, other))
+
+
+def with_axes(tree: PyTree, *axes: int) -> PyTree:
+    """The shapes and dtypes of `tree`, with these axes in front."""
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((*axes, *leaf.shape), leaf.dtype), tree)
+
+
+def without_axes(tree: PyTree, count: int) -> PyTree:
+    """The shapes and dtypes of `tree`, less its first `count` axes."""
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[count:], leaf.dtype), tree)
 
 
 def fresh_containers(tree: PyTree) -> PyTree:

@@ -2,18 +2,45 @@
 
 import abc
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import jax
 import numpy as np
 from gymnasium import Space
+from jaxtyping import (
+    Array,
+    ArrayLike,
+    Bool,
+    Float32,
+    Int,
+    Int32,
+    PRNGKeyArray,
+    PyTree,
+    Shaped,
+    UInt8,
+)
 
 from jaxenvs.core.backend import SpilledInfo
-from jaxenvs.core.goal import Goals, compute_field
+from jaxenvs.core.capabilities import Capabilities
+from jaxenvs.core.errors import UsageError
+from jaxenvs.core.goal import Goals, InfoLike, compute_field
 from jaxenvs.core.spec import Spec
+from jaxenvs.core.state_dicts import StateDict
 from jaxenvs.core.timestep import VecTimeStep
-from jaxenvs.core.trees import PyTree
+
+# The capabilities that are attributes of a batch too.
+SHORTHANDS = ("has_time_limit", "has_lives", "is_learning", "relabel_obstacle", "copies_goal")
+
+
+class Forwarded:
+    """An attribute that is read from another attribute's value, unless it is set."""
+
+    def __init__(self, source: str, name: str) -> None:
+        self._source, self._name = source, name
+
+    def __get__(self, instance: object, owner: type) -> object:
+        return self if instance is None else getattr(getattr(instance, self._source), self._name)
 
 
 class VecEnv(abc.ABC):
@@ -32,19 +59,25 @@ class VecEnv(abc.ABC):
         action_space: the whole batch's actions.
         task_ids: for each env, the position of its entry in the list given to `make_vec`.
         task_names: the name of each entry.
-        action_mask: for discrete actions, bools `[N, widest]`: those each env has. Else None.
+        action_mask: for discrete actions, those that each env has. Else None.
         autoreset: whether an env that ends starts again in the same step.
         action_repeat: the inner steps in one call of `step`.
-        has_time_limit: whether every episode is known to end.
-        has_lives: whether a lost life sets `done` while the game goes on, as in `episodic_life`.
-        is_learning: whether stepping changes statistics that shape observations or rewards.
         goals: for a goal env, what `compute_reward` and `jaxenvs.her` call. Else None.
-        relabel_obstacle: why the env's own goal functions would give this batch wrong rewards
-            in hindsight, as a clause such as "it repeats actions"; or None. The clause
-            mentions goals if those change too.
-        copies_goal: whether a wrapper computes other parts of an observation from the desired
-            goal, which hindsight could then not replace.
         mesh: the mesh that the batch is sharded over, or None.
+        has_time_limit: as in `capabilities`, like the four below. A subclass may set them.
+        has_lives: whether a lost life sets `done` while the game goes on.
+        is_learning: whether stepping changes statistics that shape observations or rewards.
+        relabel_obstacle: why the env's goal functions would be wrong in hindsight, or None. A
+            clause that you set must mention goals if those change too.
+        copies_goal: whether other parts of an observation are computed from the desired goal.
+
+    Examples:
+        >>> import jaxenvs
+        >>> envs = jaxenvs.make_vec("CartPole-v1", 3)
+        >>> state, ts = envs.reset(jax.random.key(0))
+        >>> state, ts = envs.step(state, np.array([0, 1, 0]), active=np.array([True, True, False]))
+        >>> ts.obs.shape, ts.reward.tolist()
+        ((3, 4), [1.0, 1.0, 0.0])
     """
 
     num_envs: int
@@ -54,56 +87,140 @@ class VecEnv(abc.ABC):
     single_action_space: Space[Any] | None
     observation_space: Space[Any]
     action_space: Space[Any]
-    task_ids: np.ndarray
+    task_ids: Int32[np.ndarray, " envs"]
     task_names: tuple[str, ...]
-    action_mask: np.ndarray | None
+    action_mask: Bool[np.ndarray, "envs widest"] | None
     autoreset: bool
     action_repeat: int
+    goals: Goals | None
+    mesh: jax.sharding.Mesh | None
     has_time_limit: bool
     has_lives: bool
     is_learning: bool
-    goals: Goals | None
     relabel_obstacle: str | None
     copies_goal: bool
-    mesh: jax.sharding.Mesh | None
+
+    _capabilities = Capabilities()
+    _takes_screened = False  # Whether `step` and `send` accept a `guards.Screened` for actions.
+
+    @property
+    def capabilities(self) -> Capabilities:
+        """What this batch can do."""
+        own = self._capabilities
+        given = {name: getattr(self, name) for name in SHORTHANDS}
+        if (clause := given["relabel_obstacle"]) != own.relabel_obstacle:
+            # A subclass set it, and says by its words whether the goals change too.
+            inner = next((envs.capabilities for envs in layers(self)[1:]), Capabilities())
+            is_about_goals = clause != inner.relabel_obstacle and "goal" in (clause or "")
+            given["goal_obstacle"] = clause if is_about_goals or not clause else inner.goal_obstacle
+        return own.replace(**given)
 
     @abc.abstractmethod
-    def reset(self, key: jax.Array) -> tuple[PyTree, VecTimeStep]:
-        """Start every env from one key, typed or legacy."""
+    def reset(self, key: PRNGKeyArray) -> tuple[PyTree, VecTimeStep]:
+        """Start every env.
 
-    @abc.abstractmethod
-    def step(
-        self, state: PyTree, actions: PyTree, active: Any = None
-    ) -> tuple[PyTree, VecTimeStep]:
-        """Step the envs. Those where the bools `active` are false are paused.
+        Args:
+            key: one key, typed or legacy. Each env's seed derives from it and the env's index.
 
-        Called directly, it refuses an out-of-range or non-finite action. Under a transformation
-        it replaces the action and sets `fault`.
+        Returns:
+            The state, and a time step in which every row is `first`.
         """
 
     @abc.abstractmethod
-    def reset_where(self, state: PyTree, mask: Any) -> tuple[PyTree, VecTimeStep]:
-        """Start a new episode in the envs where the bools `mask` are true, and in no other."""
+    def step(
+        self,
+        state: PyTree,
+        actions: PyTree[Shaped[ArrayLike, "envs ..."]],
+        active: Bool[ArrayLike, " envs"] | Sequence[bool] | None = None,
+    ) -> tuple[PyTree, VecTimeStep]:
+        """Step the envs.
+
+        Called directly, it refuses an out-of-range or non-finite action. Under a transformation
+        it replaces the action and sets `fault`.
+
+        Args:
+            state: what this batch last returned.
+            actions: a value of `action_space`.
+            active: the envs to step. The others are paused. By default, all.
+
+        Returns:
+            The next state and time step.
+        """
 
     @abc.abstractmethod
-    def send(self, state: PyTree, actions: PyTree, env_ids: Any) -> PyTree:
-        """Host batches: start a step of the envs `env_ids`, one action each, and return at once."""
+    def reset_where(
+        self, state: PyTree, mask: Bool[ArrayLike, " envs"] | Sequence[bool]
+    ) -> tuple[PyTree, VecTimeStep]:
+        """Start a new episode in some envs, and in no other.
+
+        Args:
+            state: what this batch last returned.
+            mask: the envs to reset.
+
+        Returns:
+            The next state, and a time step in which no row is `valid`.
+        """
 
     @abc.abstractmethod
-    def recv(self, state: PyTree, batch_size: int) -> tuple[PyTree, VecTimeStep, jax.Array]:
-        """Host batches: the rows and the ids of the `batch_size` envs sent longest ago."""
+    def send(
+        self,
+        state: PyTree,
+        actions: PyTree[Shaped[ArrayLike, "sent ..."]],
+        env_ids: Int[ArrayLike, " sent"] | Sequence[int],
+    ) -> PyTree:
+        """Host batches: start a step of some envs, and return the next state at once.
+
+        Args:
+            state: what this batch last returned.
+            actions: one for each of `env_ids`.
+            env_ids: distinct envs, none of which is in flight.
+        """
 
     @abc.abstractmethod
-    def take(self, state: PyTree, indices: Any) -> tuple["VecEnv", PyTree]:
-        """Keep these envs and their seeds, in this order, as a smaller batch. Not under `jit`."""
+    def recv(
+        self, state: PyTree, batch_size: int
+    ) -> tuple[PyTree, VecTimeStep, Int32[Array, " batch_size"]]:
+        """Host batches: wait for the envs that were sent longest ago.
+
+        Args:
+            state: what this batch last returned.
+            batch_size: how many to wait for.
+
+        Returns:
+            The next state, a time step of `batch_size` rows, and the env of each row.
+        """
 
     @abc.abstractmethod
-    def render(self, state: PyTree, index: int = 0) -> np.ndarray:
-        """One env as a uint8 RGB image. Not under `jit`."""
+    def take(
+        self, state: PyTree, indices: Int[ArrayLike, " kept"] | Sequence[int]
+    ) -> tuple["VecEnv", PyTree]:
+        """Keep some envs, with their seeds, as a smaller batch. Not under `jit`.
+
+        Args:
+            state: what this batch last returned.
+            indices: the envs to keep, in their new order, or a mask of bools.
+
+        Returns:
+            The smaller batch and its state. A host batch hands its envs over to it.
+        """
+
+    @abc.abstractmethod
+    def render(self, state: PyTree, index: int = 0) -> UInt8[np.ndarray, "height width 3"]:
+        """Draw one env. Not under `jit`.
+
+        Args:
+            state: what this batch last returned.
+            index: the env to draw.
+        """
 
     @abc.abstractmethod
     def raise_faults(self, state: PyTree, *, ignore: int = 0) -> None:
-        """Raise a `FaultError` for all faults since `reset`, but for the flags in `ignore`."""
+        """Raise a `FaultError` for all faults since `reset`. Not under `jit`.
+
+        Args:
+            state: what this batch last returned.
+            ignore: `Fault` flags to let pass.
+        """
 
     @abc.abstractmethod
     def spilled_infos(self) -> list[SpilledInfo]:
@@ -113,17 +230,73 @@ class VecEnv(abc.ABC):
     def close(self) -> None:
         """Release the batch's processes and memory. Calling it again does nothing."""
 
-    def compute_reward(self, achieved_goal: Any, desired_goal: Any, info: Any = None) -> jax.Array:
-        """A goal env's own rewards, before any wrapper, for goals with any leading axes.
+    def state_dict(self, state: PyTree, ts: VecTimeStep) -> StateDict:
+        """A checkpoint that depends on no reset strategy, device or mesh. Not under `jit`.
 
-        `info` has those axes too: an `Info`, a dict of arrays or a list of dicts. Or it is None.
+        Args:
+            state: what this batch last returned, or the stacked states of vmapped runs.
+            ts: the time step that came with it.
+
+        Returns:
+            Nested dicts with string keys and NumPy arrays, for Orbax, flax's msgpack or pickle.
+
+        Examples:
+            >>> import jaxenvs
+            >>> envs = jaxenvs.make_vec("CartPole-v1", 2)
+            >>> saved = envs.state_dict(*envs.reset(jax.random.key(0)))
+            >>> other = jaxenvs.make_vec("CartPole-v1", 2, reset_strategy="gather")
+            >>> state, ts = other.load_state_dict(saved)
+        """
+        raise UsageError(f"{self!r} was not made by make_vec, and does not define state_dict.")
+
+    def load_state_dict(
+        self, saved: StateDict, *, restart_episodes: bool = False, strict: bool = True
+    ) -> tuple[PyTree, VecTimeStep]:
+        """Resume from a checkpoint. Not under `jit`.
+
+        Args:
+            saved: what `state_dict` gave.
+            restart_episodes: start a new episode in every env, on a seed that the run has not
+                used. Statistics go on. Host envs need it, as their episodes cannot be saved.
+            strict: with False, only the arrays must fit: the env's fields, the time limit and
+                the other settings may differ.
+
+        Returns:
+            The state and its time step, sharded as the batch is.
+
+        Raises:
+            UsageError: if the checkpoint does not match the batch, naming what differs.
+        """
+        raise UsageError(f"{self!r} was not made by make_vec, and does not define load_state_dict.")
+
+    def compute_reward(
+        self,
+        achieved_goal: PyTree[Shaped[ArrayLike, "*pairs goal"]],
+        desired_goal: PyTree[Shaped[ArrayLike, "*pairs goal"]],
+        info: InfoLike = None,
+    ) -> Float32[Array, "*pairs"]:
+        """A goal env's own rewards, before any wrapper.
+
+        Args:
+            achieved_goal: goals, with any leading axes.
+            desired_goal: likewise, or one for all.
+            info: an `Info`, a dict of arrays or a list of dicts, with those axes too; or None.
         """
         return compute_field(self.goals, repr(self), "reward", achieved_goal, desired_goal, info)
 
     def compute_terminated(
-        self, achieved_goal: Any, desired_goal: Any, info: Any = None
-    ) -> jax.Array:
-        """Whether a goal env terminates at these goals, with the arguments of `compute_reward`."""
+        self,
+        achieved_goal: PyTree[Shaped[ArrayLike, "*pairs goal"]],
+        desired_goal: PyTree[Shaped[ArrayLike, "*pairs goal"]],
+        info: InfoLike = None,
+    ) -> Bool[Array, "*pairs"]:
+        """Whether a goal env terminates at these goals.
+
+        Args:
+            achieved_goal: goals, with any leading axes.
+            desired_goal: likewise, or one for all.
+            info: as for `compute_reward`.
+        """
         pairs = achieved_goal, desired_goal, info
         return compute_field(self.goals, repr(self), "terminated", *pairs)
 
@@ -132,6 +305,25 @@ class VecEnv(abc.ABC):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+for _name in SHORTHANDS:
+    setattr(VecEnv, _name, Forwarded("_capabilities", _name))
+
+
+def check_batch(envs: object, user: str) -> None:
+    """Refuse anything but a batch."""
+    if not isinstance(envs, VecEnv):
+        raise UsageError(
+            f"{user} a batch, not a {type(envs).__name__}. "
+            "Make one with jaxenvs.make_vec(env, num_envs)."
+        )
+
+
+def layers(envs: VecEnv) -> list[VecEnv]:
+    """A batch and those that it wraps, outermost first."""
+    inner = getattr(envs, "envs", None)
+    return [envs, *(layers(inner) if isinstance(inner, VecEnv) else ())]
 
 
 def jit_for(envs: VecEnv, fn: Callable[..., Any], *static: str) -> Callable[..., Any]:

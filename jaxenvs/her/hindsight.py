@@ -4,15 +4,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import PyTree
 
-from jaxenvs.core import guards, trees
+from jaxenvs.core import faults, trees
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.faults import Fault
 from jaxenvs.core.goal import PairFunction, for_each_pair, goal_mismatch, has_goals
 from jaxenvs.core.info import Info
 from jaxenvs.core.timestep import Transition
-from jaxenvs.core.trees import PyTree
-from jaxenvs.core.vec_env import VecEnv
+from jaxenvs.core.vec_env import VecEnv, check_batch
 
 
 class Hindsight:
@@ -21,10 +21,7 @@ class Hindsight:
     def __init__(
         self, envs: VecEnv, reward_fn: PairFunction | None, terminated_fn: PairFunction | None
     ) -> None:
-        if not isinstance(envs, VecEnv):
-            raise UsageError(
-                f"jaxenvs.her needs a batch, not a {type(envs).__name__}. Use jaxenvs.make_vec."
-            )
+        check_batch(envs, "jaxenvs.her needs")
         if not has_goals(envs.single_observation_space):
             raise UsageError(
                 f"Hindsight needs Dict observations with achieved_goal and desired_goal, but "
@@ -33,7 +30,7 @@ class Hindsight:
             )
         if mismatch := goal_mismatch(envs.single_observation_space):
             raise UsageError(f"In {envs!r}, {mismatch}")
-        if envs.copies_goal:
+        if envs.capabilities.copies_goal:
             raise UsageError(
                 f"{envs!r} computes other parts of its observations from desired_goal, and they "
                 "would still show the old goal in hindsight. Compute them in the network."
@@ -59,7 +56,7 @@ class Hindsight:
             for field, values in results.items()
         }
         is_spoilt = chosen & ~jnp.isfinite(changed["reward"])
-        changed["fault"] = rows.fault | guards.flag(Fault.NONFINITE_REWARD, is_spoilt)
+        changed["fault"] = rows.fault | faults.flag(Fault.NONFINITE_REWARD, is_spoilt)
         return rows.replace(
             obs=aim(rows.obs), next_obs=aim(rows.next_obs), relabeled=chosen, **changed
         )
@@ -91,7 +88,8 @@ def _uses_own(envs: VecEnv, field: str) -> bool:
             return False
         obstacle = "its env has no compute_reward (a native one must subclass jaxenvs.GoalEnv)"
     else:
-        wrapping = envs.relabel_obstacle if field == "reward" else _goal_obstacle(envs)
+        able = envs.capabilities  # Other rewards do not change what terminates.
+        wrapping = able.relabel_obstacle if field == "reward" else able.goal_obstacle
         obstacle = wrapping or goals.obstacle(field)
     if obstacle:
         raise UsageError(
@@ -100,13 +98,3 @@ def _uses_own(envs: VecEnv, field: str) -> bool:
             "pair of goals as this batch shows them."
         )
     return True
-
-
-def _goal_obstacle(envs: VecEnv) -> str | None:
-    """The obstacle of any layer that changes goals. Other rewards do not change what terminates."""
-    layer: Any = envs
-    while isinstance(layer, VecEnv) and layer.relabel_obstacle:
-        if "goal" in layer.relabel_obstacle:
-            return layer.relabel_obstacle
-        layer = getattr(layer, "envs", None)
-    return None

@@ -6,17 +6,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
+from jaxtyping import PyTree
 
-from jaxenvs.core import placement, spaces, threefry, trees
-from jaxenvs.core.errors import UsageError
+from jaxenvs.core import spaces, trees
+from jaxenvs.core.errors import UsageError, check_choice
 from jaxenvs.core.goal import PairFunction
 from jaxenvs.core.keys import as_key
 from jaxenvs.core.timestep import Transition
-from jaxenvs.core.trees import PyTree
 from jaxenvs.core.vec_env import VecEnv
-from jaxenvs.her import conform, devices
-from jaxenvs.her.episodes import Episodes, check_strategy
 from jaxenvs.her.hindsight import Hindsight
+from jaxenvs.her.strategies import STRATEGIES, choose_goals
+from jaxenvs.numerics import placement, threefry
+from jaxenvs.replay import devices, transitions
+from jaxenvs.replay.episodes import Episodes
 
 
 def relabel(
@@ -43,15 +45,15 @@ def relabel(
     Returns:
         `traj` with new desired goals, rewards and `terminated` in the rows marked `relabeled`.
     """
-    check_strategy(strategy)
+    check_choice("strategy", strategy, STRATEGIES)
     hindsight = Hindsight(envs, reward_fn, terminated_fn)
-    axes = conform.leading_axes(traj)
+    axes = transitions.leading_axes(traj)
     if len(axes) != 2:
         raise UsageError(
             f"relabel needs the leading axes [T, N], not {list(axes)}. For one env's steps, add "
             "an axis: jax.tree.map(lambda x: x[:, None], traj)."
         )
-    traj = conform.for_relabeling(traj, spaces.layout(envs.single_observation_space))
+    traj = transitions.for_relabeling(traj, spaces.layout(envs.single_observation_space))
     if 0 in axes:
         return traj.replace(relabeled=jnp.zeros(axes, bool))
     mesh = None if envs.mesh is None or axes[-1] % envs.mesh.size else envs.mesh
@@ -67,7 +69,7 @@ def _draw_goals(traj: Transition, key: jax.Array, strategy: str, mesh: Mesh | No
         time, env = (jax.lax.broadcasted_iota(jnp.uint32, shape, axis) for axis in (0, 1))
         episodes, slot, episode = Episodes.empty(count, steps).record(traj)
         bits, _ = threefry.block(*threefry.words(key), time, devices.first_env(mesh, count) + env)
-        goal_slot = episodes.choose_goals(strategy, env, slot, episode, bits)
+        goal_slot = choose_goals(episodes, strategy, env, slot, episode, bits)
         time_of_slot = jnp.zeros_like(time).at[slot, env].set(time, mode="drop")
         goal_time = time_of_slot.at[goal_slot, env].get(mode="clip")
         chosen = slot < steps

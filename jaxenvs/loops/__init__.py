@@ -1,1 +1,1 @@
-"""Compiled loops over any `VecEnv`. They import `jaxenvs.core` alone."""
+"""Compiled loops over any `VecEnv`."""

@@ -8,18 +8,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from jaxtyping import PyTree
 from tqdm import tqdm
 
-from jaxenvs.core import faults, placement, trees
+from jaxenvs.core import faults, trees
 from jaxenvs.core.errors import UsageError, whole_number
 from jaxenvs.core.keys import as_key
 from jaxenvs.core.timestep import VecTimeStep
-from jaxenvs.core.trees import PyTree
 from jaxenvs.core.vec_env import VecEnv, jit_for
-from jaxenvs.core.video import check_fps, check_video_path, save_video
 from jaxenvs.loops import policies
 from jaxenvs.loops.evaluation import Evaluation, quotas
-from jaxenvs.loops.film import Film
+from jaxenvs.loops.video_recorder import VideoRecorder
+from jaxenvs.numerics import placement
+from jaxenvs.render.video import check_fps, check_video_path, save_video
 
 _SECONDS_BETWEEN_UPDATES = 0.2
 
@@ -56,8 +57,8 @@ def evaluate(
 ) -> Evaluation:
     """Reset the batch and run exactly `episodes` episodes.
 
-    They are split evenly over the tasks and then over each task's envs, and an env that is
-    through is paused. Taking the first episodes to finish would favour the short ones.
+    They are split evenly over the tasks and then over each task's envs, and an env that has
+    finished is paused. Taking the first episodes to finish would favour the short ones.
 
     Args:
         envs: the batch. For a host batch this ends any earlier state.
@@ -89,27 +90,31 @@ def evaluate(
 
     if trees.is_traced((run, policy)):
         if video is not None:
-            raise UsageError("evaluate cannot film under a transformation. Call it directly.")
+            raise UsageError(
+                "evaluate cannot record a video under a transformation. Call it directly."
+            )
         return finish(compiled(policy, run, None, plan=plan)[0], plan=plan)
 
-    film = Film(envs, quotas(envs.task_ids, plan.episodes), enabled=video is not None)
-    if film.rolling:
-        film.shoot(run.state, run.finished, run.ts.first)
+    recorder = VideoRecorder(envs, quotas(envs.task_ids, plan.episodes), enabled=video is not None)
+    if recorder.is_recording:
+        recorder.capture(run.state, run.finished, run.ts.first)
     with tqdm(total=plan.episodes, unit="episode", desc="evaluate", disable=not progress) as bar:
         done, steps = 0, 1
         while done < plan.episodes:
             started = time.perf_counter()
-            run, total = compiled(policy, run, np.int32(1 if film.rolling else steps), plan=plan)
+            run, total = compiled(
+                policy, run, np.int32(1 if recorder.is_recording else steps), plan=plan
+            )
             bar.update(int(total) - done)
             done = int(total)
-            if film.rolling:
-                film.shoot(run.state, run.finished, run.ts.first)
+            if recorder.is_recording:
+                recorder.capture(run.state, run.finished, run.ts.first)
             # Processes that share a mesh must agree on the steps, so they cannot go by the clock.
             elif envs.mesh is not None or time.perf_counter() - started < _SECONDS_BETWEEN_UPDATES:
                 steps = min(2 * steps, 2**12)
     result = finish(run, plan=plan)
     if video is not None:
-        result = result.replace(video=save_video(film.frames, video, fps=fps))
+        result = result.replace(video=save_video(recorder.frames, video, fps=fps))
     faults.raise_any(result.fault, repr(envs), ignore=faults.Fault.RESTARTED, result=result)
     return result
 
@@ -117,17 +122,17 @@ def evaluate(
 def _check_batch(envs: VecEnv, plan: _Plan) -> None:
     if not envs.num_envs:
         raise UsageError("evaluate needs at least one env, and this batch has none left.")
-    if envs.is_learning:
+    if envs.capabilities.is_learning:
         raise UsageError(
             "This batch has a normaliser that is still learning, so evaluating would change what "
             "the policy sees. Freeze it: NormalizeObservation(envs, stats=statistics(state))."
         )
-    if not envs.has_time_limit and plan.max_steps is None:
+    if not envs.capabilities.has_time_limit and plan.max_steps is None:
         raise UsageError(
             f"{envs!r} has no time limit, so an episode might never end. Pass max_steps= to "
             "evaluate, or max_episode_steps= to make_vec."
         )
-    if not envs.autoreset and envs.has_lives:
+    if not envs.autoreset and envs.capabilities.has_lives:
         raise UsageError(
             "With episodic_life and autoreset=False no game is played to its end. "
             "Evaluate a batch made with autoreset=True."
@@ -147,7 +152,7 @@ def _start(envs: VecEnv, key: jax.Array, carry: tuple[PyTree, ...], plan: _Plan)
 def _advance(
     envs: VecEnv, policy: policies.Policy, run: _Run, steps: jax.Array | None, plan: _Plan
 ) -> tuple[_Run, jax.Array]:
-    """Step until all envs are through, or for at most `steps`. Also counts finished episodes."""
+    """Step until all envs have finished, or for at most `steps`. Also counts finished episodes."""
     quota = quotas(envs.task_ids, plan.episodes)
 
     def step(loop: tuple[jax.Array, _Run]) -> tuple[jax.Array, _Run]:

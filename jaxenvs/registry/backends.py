@@ -2,37 +2,67 @@
 
 import inspect
 import pkgutil
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import gymnasium
 
 from jaxenvs.core.backend import Backend
 from jaxenvs.core.env import Env
-from jaxenvs.core.errors import UsageError, suggest
+from jaxenvs.core.errors import UsageError, check_choice, suggest
 from jaxenvs.registry import ids
-from jaxenvs.vector.native import NativeBackend
+from jaxenvs.vector.native.backend import NativeBackend
 
-# The options of `make_vec` that each backend takes.
-OPTIONS = {
-    "jax": ("randomize", "per_env", "reset_strategy"),
-    "gymnasium": ("workers", "timeout", "on_error", "info_spec", "probe_steps"),
-    "ale": (),
+MakeBackend = Callable[..., Backend]
+
+
+class _Entry(NamedTuple):
+    make: MakeBackend | str  # A string is "module:name", imported on first use.
+    options: tuple[str, ...] = ()  # Those of `make_vec` that it takes.
+    prefix: str | None = None  # Of the ids that are its own.
+
+
+def _make_native(source: Any, num_envs: int, fields: dict[str, Any], **options: Any) -> Backend:
+    if isinstance(source, str):
+        return NativeBackend(ids.make(source, **fields), num_envs, task_name=source, **options)
+    return NativeBackend(ids.build(source, fields), num_envs, **options)
+
+
+BACKENDS = {
+    "jax": _Entry(_make_native, ("randomize", "per_env", "reset_strategy")),
+    "gymnasium": _Entry(
+        "jaxenvs.adapters.gym.backend:make_backend",
+        ("workers", "timeout", "on_error", "info_spec", "probe_steps"),
+    ),
+    "ale": _Entry("jaxenvs.adapters.atari.backend:make_backend", prefix="ALE/"),
 }
-# Named, not imported: `make_backend(source, num_envs, env_kwargs, **options)`.
-_ADAPTERS = {
-    "gymnasium": "jaxenvs.adapters.from_gymnasium:make_backend",
-    "ale": "jaxenvs.adapters.from_ale:make_backend",
-}
-_NEAREST_GAME = "jaxenvs.adapters.ale_options:nearest_id"
+_BUILT_IN = tuple(BACKENDS)
+_NEAREST_GAME = "jaxenvs.adapters.atari.options:nearest_id"
 _HOST_IDS = ("Crafter-v1",)
+
+
+def register_backend(name: str, make_backend: MakeBackend, *, prefix: str | None = None) -> None:
+    """Let `make_vec` run another kind of env. Registering a name again replaces it.
+
+    Args:
+        name: for `make_vec(..., backend=name)`.
+        make_backend: `(source, num_envs, env_kwargs) -> adapters.CallbackBackend`. `source` is
+            the id or the factory that `make_vec` was given, and `env_kwargs` its other keywords.
+        prefix: ids that start with it go to this backend with no need for `backend=`.
+    """
+    is_named = isinstance(name, str) and name and isinstance(prefix, str | None) and prefix != ""
+    if not is_named or name in _BUILT_IN or not callable(make_backend):
+        raise UsageError(
+            f"register_backend takes a name other than {list(_BUILT_IN)}, a function and perhaps "
+            f"a prefix of ids, not {name!r}, {make_backend!r} and {prefix!r}."
+        )
+    BACKENDS[name] = _Entry(make_backend, prefix=prefix)
 
 
 def resolve(source: Any, requested: str | None) -> str:
     """The name of the backend for one entry."""
-    if requested is not None and requested not in OPTIONS:
-        hint = suggest(str(requested), OPTIONS)
-        raise UsageError(f"backend is {requested!r}, not one of {list(OPTIONS)}.{hint}")
+    if requested is not None:
+        check_choice("backend", requested, BACKENDS)
     if isinstance(source, Env) or (inspect.isclass(source) and issubclass(source, Env)):
         if requested not in (None, "jax"):
             raise UsageError(f"A jaxenvs.Env runs on backend='jax', not {requested!r}.")
@@ -44,12 +74,13 @@ def resolve(source: Any, requested: str | None) -> str:
                 f"a {type(source).__name__}. For a Gymnasium env, pass a function that makes one."
             )
         return requested or "gymnasium"
-    if requested in ("jax", "ale"):
+    if requested is not None and requested != "gymnasium":
         return requested
     if requested is None and source in ids.registered_ids():
         return "jax"
-    if source.startswith("ALE/"):
-        return requested or "ale"
+    for name, entry in BACKENDS.items():
+        if entry.prefix and source.startswith(entry.prefix):
+            return requested or name
     _check_gymnasium_id(source)
     return "gymnasium"
 
@@ -70,9 +101,17 @@ def build(
     name: str, source: Any, num_envs: int, env_kwargs: Mapping[str, Any], options: Mapping[str, Any]
 ) -> Backend:
     """The backend for one entry. It is given the options that it takes."""
-    options = {option: options[option] for option in OPTIONS[name] if option in options}
-    if name != "jax":
-        return pkgutil.resolve_name(_ADAPTERS[name])(source, num_envs, dict(env_kwargs), **options)
-    if isinstance(source, str):
-        return NativeBackend(ids.make(source, **env_kwargs), num_envs, task_name=source, **options)
-    return NativeBackend(ids.build(source, env_kwargs), num_envs, **options)
+    make, taken, _ = BACKENDS[name]
+    make = pkgutil.resolve_name(make) if isinstance(make, str) else make
+    options = {option: options[option] for option in taken if option in options}
+    backend = make(source, num_envs, dict(env_kwargs), **options)
+    if not isinstance(backend, Backend):
+        raise UsageError(
+            f"The function of the backend {name!r} returned a {type(backend).__name__}. "
+            "Return jaxenvs.adapters.CallbackBackend(task, envs)."
+        )
+    if backend.num_envs != num_envs:
+        backend.close()
+        raise UsageError(f"The backend {name!r} made {backend.num_envs} envs, not {num_envs}.")
+    backend.name = name
+    return backend

@@ -11,12 +11,12 @@ from jaxenvs.core.errors import UsageError, suggest, whole_number
 from jaxenvs.core.spec import Spec
 from jaxenvs.core.vec_env import VecEnv
 from jaxenvs.registry import backends
-from jaxenvs.vector import sharding
 from jaxenvs.vector.batch import Batch
 from jaxenvs.vector.mixed import mix
+from jaxenvs.vector.native import sharding
 
 _BATCH_OPTIONS = ("max_episode_steps", "autoreset", "action_repeat", "mesh")
-_BACKEND_OPTIONS = tuple(name for names in backends.OPTIONS.values() for name in names)
+_BACKEND_OPTIONS = tuple(name for entry in backends.BACKENDS.values() for name in entry.options)
 
 
 class _NotGiven:
@@ -142,8 +142,8 @@ def _check_options(options: dict[str, Any], resolved: Sequence[str]) -> None:
     for name in options:
         if name not in known:
             raise UsageError(f"The spec has an unknown option {name!r}.{suggest(name, known)}")
-    for owner, names in backends.OPTIONS.items():
-        for name in names:
+    for owner, entry in backends.BACKENDS.items():
+        for name in entry.options:
             if name in options and owner not in resolved:
                 raise UsageError(
                     f"{name}= is for backend={owner!r}, but this batch runs on "

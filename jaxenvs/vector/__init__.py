@@ -1,1 +1,1 @@
-"""Batches: bookkeeping and guards for every backend, and the native backend."""
+"""Batches: bookkeeping, guards and checkpoints for every backend, and the native backend."""

@@ -2,43 +2,38 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
 from gymnasium import Space
 from gymnasium.vector.utils import batch_space
+from jaxtyping import PyTree
 
-from jaxenvs.core import faults, guards, placement, threefry, trees
-from jaxenvs.core.backend import Backend, Command, HostBackend, SpilledInfo
+from jaxenvs.core import faults, trees
+from jaxenvs.core.backend import Backend, Command, Spill, SpilledInfo
 from jaxenvs.core.errors import UsageError, whole_number
 from jaxenvs.core.keys import as_key
 from jaxenvs.core.spec import Spec
-from jaxenvs.core.take import as_indices
+from jaxenvs.core.state_dicts import Settings, in_words
 from jaxenvs.core.timestep import VecTimeStep
-from jaxenvs.core.trees import PyTree
 from jaxenvs.core.vec_env import VecEnv
-from jaxenvs.vector import joined_spaces, overlap, sharding
-from jaxenvs.vector.ledger import Ledger, merge_repeats, record_reset, record_step
-from jaxenvs.vector.mixed import MixedHostBackend
+from jaxenvs.numerics import placement, threefry
+from jaxenvs.vector import checkpoints, guards, joined_spaces, overlap
+from jaxenvs.vector.episode_stats import EpisodeStats, merge_repeats, record_reset, record_step
+from jaxenvs.vector.native import sharding
+from jaxenvs.vector.state import BatchState, HostBatchState
+from jaxenvs.vector.take import as_indices
 
 _NO_LIMIT = np.iinfo(np.int32).max
 
 
-class BatchState(struct.PyTreeNode):
-    """A batch's state. Treat it as opaque."""
-
-    backend: PyTree
-    ledger: Ledger
-    queue: Any = None  # Host batches: the steps in flight.
-
-
 class Batch(VecEnv):
-    """Checks each call's arguments, runs the backend, and keeps the ledger."""
+    """Checks each call's arguments, runs the backend, and keeps the episodes' statistics."""
 
-    is_learning = copies_goal = False
+    _takes_screened = True
 
     def __init__(
         self,
@@ -55,9 +50,7 @@ class Batch(VecEnv):
         self._seed_ids = seed_ids  # After `take`: each env's index in the original batch.
         self.spec, self.mesh = spec, mesh
         self.autoreset, self.action_repeat = autoreset, action_repeat
-        self.goals, self.has_lives = backend.goals, backend.has_lives
-        self.relabel_obstacle = "it repeats actions" if action_repeat > 1 else None
-        self.num_envs, self.backend = backend.num_envs, backend.name
+        self.num_envs, self.backend, self.goals = backend.num_envs, backend.name, backend.goals
 
         tasks = backend.tasks
         self.task_ids, self.task_names = backend.task_ids, tuple(task.name for task in tasks)
@@ -68,14 +61,19 @@ class Batch(VecEnv):
         self._limits = np.int32(
             limits[0] if len(set(limits)) == 1 else np.take(limits, self.task_ids)
         )
-        self.has_time_limit = all(
-            limit < _NO_LIMIT or task.ends_by_itself
-            for limit, task in zip(limits, tasks, strict=True)
+        self._capabilities = backend.capabilities.replace(
+            can_overlap=backend.capabilities.can_overlap and action_repeat == 1,
+            has_time_limit=all(
+                limit < _NO_LIMIT or task.ends_by_itself
+                for limit, task in zip(limits, tasks, strict=True)
+            ),
+            relabel_obstacle="it repeats actions" if action_repeat > 1 else None,
         )
 
-        self._jit_reset = sharding.compile_over(self, Batch._reset, shared_arguments=1)
-        self._jit_step = sharding.compile_over(self, Batch._step)
-        self._jit_reset_where = sharding.compile_over(self, Batch._reset_where)
+        compile_over = functools.partial(sharding.compile_over, mesh, backend)
+        self._jit_reset = compile_over(self._reset, shared_arguments=1)
+        self._jit_step = compile_over(self._step)
+        self._jit_reset_where = compile_over(self._reset_where)
         self._jit_send = jax.jit(self._send)
         self._jit_recv = jax.jit(self._recv, static_argnums=1)
 
@@ -102,111 +100,125 @@ class Batch(VecEnv):
         return self._jit_reset(as_key(key), ids, self._backend.constants)
 
     def _reset(
-        self, key: jax.Array, seed_ids: jax.Array, constants: PyTree
+        self, backend: Backend, key: jax.Array, seed_ids: jax.Array, constants: PyTree
     ) -> tuple[BatchState, VecTimeStep]:
         # Threefry from here on, whatever the key: `rbg` draws would depend on the batch's size.
-        root = threefry.words(key)
-        seeds = jnp.stack(threefry.fold_in(*root, seed_ids), axis=-1)
-        inner, view = self._backend.reset(seeds, constants)
+        seeds = jnp.stack(threefry.fold_in(*threefry.words(key), seed_ids), axis=-1)
+        inner, view = backend.reset(seeds, constants)
         count = len(seed_ids)
-        blank = Ledger.blank(count, autoreset=self.autoreset, has_lives=self._backend.has_lives)
-        ledger, ts = record_reset(blank, view, jnp.ones(count, bool))
-        queue = overlap.Queue.empty(count) if isinstance(self._backend, HostBackend) else None
-        return BatchState(inner, ledger, queue), ts
+        blank = EpisodeStats.blank(count, autoreset=self.autoreset, has_lives=self.has_lives)
+        stats, ts = record_reset(blank, view, jnp.ones(count, bool))
+        return self._idle_state(inner, stats), ts
 
-    def reset_where(self, state: BatchState, mask: Any) -> tuple[BatchState, VecTimeStep]:
+    def _idle_state(self, inner: PyTree, stats: EpisodeStats) -> BatchState:
+        able = self._backend.capabilities
+        queue = overlap.Queue.empty(len(stats.first)) if able.can_overlap else None
+        return (BatchState if able.can_snapshot else HostBatchState)(inner, stats, queue)
+
+    def reset_where(self, state: BatchState, mask: object) -> tuple[BatchState, VecTimeStep]:
         self._check_state(state)
         return self._jit_reset_where(self._bind(state), guards.as_mask("mask", mask, self.num_envs))
 
-    def _reset_where(self, state: BatchState, mask: jax.Array) -> tuple[BatchState, VecTimeStep]:
-        inner, view = self._backend.reset_where(self._idle(state, "reset_where"), mask)
-        ledger, ts = record_reset(state.ledger, view, mask)
-        return state.replace(backend=inner, ledger=ledger), ts
+    def _reset_where(
+        self, backend: Backend, state: BatchState, mask: jax.Array
+    ) -> tuple[BatchState, VecTimeStep]:
+        inner, view = backend.reset_where(
+            self._unless_in_flight(state, "reset_where").backend, mask
+        )
+        stats, ts = record_reset(state.stats, view, mask)
+        return state.advanced(inner, stats), ts
 
     def step(
-        self, state: BatchState, actions: PyTree, active: Any = None
+        self, state: BatchState, actions: PyTree, active: object = None
     ) -> tuple[BatchState, VecTimeStep]:
         self._check_state(state)
+        actions, rejected = guards.unpack(actions)
         actions = guards.conform(self, actions, self.num_envs)
         if active is not None:
             active = guards.as_mask("active", active, self.num_envs)
-        to_read = (state.ledger.stopped, actions, active)
+        to_read = (state.stats.stopped, actions, active)
         if not trees.is_traced((state, actions, active)) and placement.is_local(to_read):
             asked = True if active is None else np.asarray(active)
             guards.refuse_invalid(self, actions, asked & ~self._stopped(state))
-        return self._jit_step(self._bind(state), actions, active)
+        return self._jit_step(self._bind(state), guards.Screened(actions, rejected), active)
 
     def _step(
-        self, state: BatchState, actions: PyTree, active: jax.Array | None
+        self, backend: Backend, state: BatchState, given: guards.Screened, active: jax.Array | None
     ) -> tuple[BatchState, VecTimeStep]:
-        actions, bad_action = guards.sanitize(self, actions)
+        actions, bad_action = guards.sanitize(self, *given)
 
         def inner_step(state: BatchState, active: jax.Array) -> tuple[BatchState, VecTimeStep]:
-            command = self._command(state.ledger, actions, active)
-            inner, outcome = self._backend.step(self._idle(state, "step"), command)
-            ledger, ts = record_step(state.ledger, outcome, command.active, bad_action)
-            return state.replace(backend=inner, ledger=ledger), ts
+            command = self._command(state.stats, actions, active)
+            inner, outcome = backend.step(state.backend, command)
+            stats, ts = record_step(state.stats, outcome, command.active, bad_action)
+            return state.advanced(inner, stats), ts
 
-        def repeat(_: int, so_far: tuple[BatchState, VecTimeStep]) -> Any:
+        def repeat(
+            _: int, so_far: tuple[BatchState, VecTimeStep]
+        ) -> tuple[BatchState, VecTimeStep]:
             state, earlier = so_far
             state, later = inner_step(state, earlier.valid & ~earlier.done)
             return state, merge_repeats(earlier, later)
 
+        state = self._unless_in_flight(state, "step")
         result = inner_step(state, jnp.ones_like(bad_action) if active is None else active)
         if self.action_repeat == 1:
             return result
         return jax.lax.fori_loop(1, self.action_repeat, repeat, result)
 
-    def _idle(self, state: BatchState, method: str) -> PyTree:
-        """The backend's state. A mix with envs in flight is refused before any part has moved."""
-        if not isinstance(self._backend, MixedHostBackend):
-            return state.backend  # One host backend checks that itself, at no cost.
-        message = overlap.IN_FLIGHT.format(method)
-        return self._backend.refuse(state.backend, state.queue.is_busy(), message)
+    def _unless_in_flight(self, state: BatchState, method: str) -> BatchState:
+        """`state` for the backend's next call, which is refused if an env is in flight."""
+        if state.queue is None:
+            return state
+        why = self._busy_message(method)
+        return state.advanced(self._backend.refuse(state.backend, state.queue.in_flight, why))
 
-    def _command(self, ledger: Ledger, actions: PyTree, active: jax.Array) -> Command:
-        _, length = ledger.totals_so_far()
-        return Command(actions, ledger.running(active), length + 1 >= self._limits, self.autoreset)
+    def _busy_message(self, method: str) -> Callable[[int], str]:
+        # Compiled code keeps this function, so it must not hold the batch.
+        names = np.array(self.task_names, object)[self.task_ids]
+        return functools.partial(overlap.busy_message, method, names)
 
-    def send(self, state: BatchState, actions: PyTree, env_ids: Any) -> BatchState:
+    def _command(self, stats: EpisodeStats, actions: PyTree, active: jax.Array) -> Command:
+        _, length = stats.totals_so_far()
+        return Command(actions, stats.running(active), length + 1 >= self._limits, self.autoreset)
+
+    def send(self, state: BatchState, actions: PyTree, env_ids: object) -> BatchState:
         self._check_overlap(state)
-        env_ids = overlap.as_env_ids(env_ids, self.num_envs)
-        actions = guards.conform(self, actions, len(env_ids))
-        if not trees.is_traced((state, actions, env_ids)):
-            rows = np.asarray(env_ids)
+        ids = overlap.as_env_ids(env_ids, self.num_envs)
+        actions, rejected = guards.unpack(actions)
+        actions = guards.conform(self, actions, len(ids))
+        if not trees.is_traced((state, actions, ids)):
+            rows = np.asarray(ids)
             guards.refuse_invalid(self, actions, ~self._stopped(state)[rows], rows)
-        return self._jit_send(state, actions, env_ids)
+        return self._jit_send(state, guards.Screened(actions, rejected), ids)
 
-    def _send(self, state: BatchState, actions: PyTree, env_ids: jax.Array) -> BatchState:
-        assert isinstance(self._backend, HostBackend)
-        actions, chosen = overlap.spread(actions, env_ids, self.num_envs)
-        actions, bad_action = guards.sanitize(self, actions)
+    def _send(self, state: BatchState, given: guards.Screened, env_ids: jax.Array) -> BatchState:
+        assert state.queue is not None
+        given, chosen = overlap.spread(given, env_ids, self.num_envs)
+        actions, bad_action = guards.sanitize(self, *given)
         queue, misuse = state.queue.push(env_ids, chosen, bad_action)
-        inner = self._backend.refuse(state.backend, misuse, overlap.BAD_SEND)
-        inner = self._backend.send(inner, self._command(state.ledger, actions, chosen))
-        return state.replace(backend=inner, queue=queue)
+        inner = self._backend.refuse(state.backend, misuse[None], lambda _: overlap.BAD_SEND)
+        inner = self._backend.send(inner, self._command(state.stats, actions, chosen))
+        return state.advanced(inner, queue=queue)
 
     def recv(self, state: BatchState, batch_size: int) -> tuple[BatchState, VecTimeStep, jax.Array]:
         self._check_overlap(state)
         return self._jit_recv(state, whole_number("batch_size", batch_size, 1, self.num_envs))
 
-    def _recv(self, state: BatchState, batch_size: int) -> Any:
-        assert isinstance(self._backend, HostBackend)
-        queue, env_ids, chosen, misuse = state.queue.pop(batch_size)
-        inner = self._backend.refuse(state.backend, misuse, overlap.BAD_RECV)
+    def _recv(self, state: BatchState, size: int) -> tuple[BatchState, VecTimeStep, jax.Array]:
+        assert state.queue is not None
+        queue, env_ids, chosen, misuse = state.queue.pop(size)
+        inner = self._backend.refuse(state.backend, misuse[None], lambda _: overlap.BAD_RECV)
         inner, outcome = self._backend.recv(inner, chosen)
-        active = state.ledger.running(chosen)
-        ledger, ts = record_step(state.ledger, outcome, active, queue.bad_action)
-        ledger = trees.where(chosen, ledger, state.ledger)
-        return BatchState(inner, ledger, queue), trees.rows(ts, env_ids), env_ids
+        stats, ts = record_step(state.stats, outcome, state.stats.running(chosen), queue.bad_action)
+        stats = trees.where(chosen, stats, state.stats)
+        return state.advanced(inner, stats, queue), trees.rows(ts, env_ids), env_ids
 
-    def take(self, state: BatchState, indices: Any) -> tuple["Batch", BatchState]:
+    def take(self, state: BatchState, indices: object) -> tuple["Batch", BatchState]:
         self._check_concrete(state, "take")
         rows = as_indices(indices, self.num_envs)
         if len(set(rows.tolist())) < len(rows):
             raise UsageError("take was given an env twice. Copies would share every random draw.")
-        if state.queue is not None and state.queue.is_busy():
-            raise UsageError(overlap.IN_FLIGHT.format("take"))
         state = placement.gather(state, self.mesh)
         backend, inner = self._backend.take(self._backend.bind(state.backend), rows)
         smaller = Batch(
@@ -217,7 +229,7 @@ class Batch(VecEnv):
             action_repeat=self.action_repeat,
             seed_ids=rows if self._seed_ids is None else self._seed_ids[rows],
         )
-        return smaller, BatchState(inner, *trees.rows((state.ledger, state.queue), rows))
+        return smaller, state.advanced(inner, *trees.rows((state.stats, state.queue), rows))
 
     def render(self, state: BatchState, index: int = 0) -> np.ndarray:
         self._check_concrete(state, "render")
@@ -229,15 +241,30 @@ class Batch(VecEnv):
             self._check_state(state)
         if trees.is_traced(state):
             raise UsageError("raise_faults needs a concrete state. Call it outside jit.")
-        flags = placement.gather(state.ledger.faults, self.mesh)
+        flags = placement.gather(state.stats.faults, self.mesh)
         faults.raise_any(flags, repr(self), ignore=ignore)
 
-    def latest_run(self) -> tuple[int, list[SpilledInfo]]:
-        """See `Backend.latest_run`."""
-        return self._backend.latest_run()
+    state_dict, load_state_dict = checkpoints.state_dict, checkpoints.load_state_dict
+
+    def _save(self, state: BatchState) -> dict[str, PyTree]:
+        return {"envs": self._backend.save(self._bind(state).backend), "episodes": state.stats}
+
+    def _load(self, saved: dict[str, PyTree]) -> BatchState:
+        return self._idle_state(self._backend.load(saved["envs"]), saved["episodes"])
+
+    def _settings(self) -> Settings:
+        names = ("num_envs", "autoreset", "action_repeat", "backend")
+        limits = " and ".join(map(str, np.unique(self._limits))).replace(str(_NO_LIMIT), "None")
+        settings = {name: str(getattr(self, name)) for name in names}
+        settings |= {"task_ids": in_words(self.task_ids), "max_episode_steps": limits}
+        return settings | self._backend.settings()
+
+    def spills(self) -> list[Spill]:
+        """The values behind `spilled_infos`, with the ids that their steps carry."""
+        return self._backend.spills()
 
     def spilled_infos(self) -> list[SpilledInfo]:
-        return self._backend.spilled_infos()
+        return [SpilledInfo(*one[:3], "/".join(one.path), one.value()) for one in self.spills()]
 
     def close(self) -> None:
         self._backend.close()
@@ -245,34 +272,37 @@ class Batch(VecEnv):
             self.goals.close()
 
     def _bind(self, state: BatchState) -> BatchState:
-        return state.replace(backend=self._backend.bind(state.backend))
+        return state.advanced(self._backend.bind(state.backend))
 
     def _stopped(self, state: BatchState) -> np.ndarray:
-        return np.zeros(self.num_envs, bool) if self.autoreset else np.asarray(state.ledger.stopped)
+        return np.zeros(self.num_envs, bool) if self.autoreset else np.asarray(state.stats.stopped)
 
-    def _check_state(self, state: Any) -> None:
+    def _check_state(self, state: object) -> None:
         if not isinstance(state, BatchState):
             raise UsageError(
                 f"Expected the state of {self!r}, not a {type(state).__name__}. "
                 "reset and step return a pair: state, ts = envs.reset(key)."
             )
-        shape = state.ledger.first.shape
-        if shape != (self.num_envs,) or (state.ledger.stopped is None) != self.autoreset:
+        shape = state.stats.first.shape
+        if shape != (self.num_envs,) or (state.stats.stopped is None) != self.autoreset:
             raise UsageError(
                 f"This state, for envs of shape {shape}, was not made by {self!r} with "
                 f"autoreset={self.autoreset}. Pass the state that this batch last returned."
             )
 
-    def _check_concrete(self, state: Any, method: str) -> None:
+    def _check_concrete(self, state: BatchState, method: str) -> None:
+        """For the methods that use the envs outside compiled code."""
         self._check_state(state)
         if trees.is_traced(state):
             raise UsageError(f"{method} needs a concrete state. Call it outside jit.")
+        if state.queue is not None and state.queue.in_flight.any():
+            raise UsageError(self._busy_message(method)(int(state.queue.in_flight.argmax())))
 
-    def _check_overlap(self, state: Any) -> None:
+    def _check_overlap(self, state: object) -> None:
         self._check_state(state)
-        if not isinstance(self._backend, HostBackend):
+        if not self._backend.capabilities.can_overlap:
             raise UsageError(f"send and recv need host envs throughout, unlike {self!r}. Use step.")
-        if self.action_repeat > 1:
+        if not self._capabilities.can_overlap:
             raise UsageError(
                 "send and recv do not take action_repeat. Repeat actions inside the env "
                 "(frameskip= for Atari), or use step."

@@ -1,4 +1,4 @@
-"""The queue behind `send` and `recv`. It lives in the state, so a run repeats exactly."""
+"""The one record of which envs are in flight. It lives in the state, so a run repeats exactly."""
 
 from typing import Any
 
@@ -6,17 +6,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from jaxtyping import PyTree
 
-from jaxenvs.core import guards, trees
+from jaxenvs.core import trees
 from jaxenvs.core.errors import UsageError
-from jaxenvs.core.trees import PyTree
+from jaxenvs.vector import guards
 
 BAD_SEND = (
     "send needs distinct env_ids from 0 to num_envs - 1, of envs that are not in flight. "
     "Send only the ids that recv gave, or any ids after reset."
 )
 BAD_RECV = "recv asked for more envs than are in flight. Call send first, or lower batch_size."
-IN_FLIGHT = "{} was called with envs in flight. Call recv for every env that was sent, or reset."
 _IDLE = np.iinfo(np.int32).max
 
 
@@ -31,15 +31,16 @@ class Queue(struct.PyTreeNode):
         """The queue with nothing in flight."""
         return cls(jnp.full(count, _IDLE, jnp.int32), jnp.zeros(count, bool))
 
-    def is_busy(self) -> jax.Array:
-        """Whether any env is in flight."""
-        return (self.place != _IDLE).any()
+    @property
+    def in_flight(self) -> jax.Array:
+        """For each env, whether it is sent and not yet received."""
+        return self.place != _IDLE
 
     def push(
         self, env_ids: jax.Array, chosen: jax.Array, bad_action: jax.Array
     ) -> tuple["Queue", jax.Array]:
         """Add envs at the back. Also says whether the ids were unusable."""
-        waiting = self.place != _IDLE
+        waiting = self.in_flight
         misuse = (chosen & waiting).any() | (chosen.sum() != len(env_ids)) | (env_ids < 0).any()
         places = waiting.sum(dtype=jnp.int32) + jnp.arange(len(env_ids), dtype=jnp.int32)
         place = self.place.at[env_ids].set(places, mode="drop")
@@ -51,6 +52,14 @@ class Queue(struct.PyTreeNode):
         chosen = self.place < count
         place = jnp.where(chosen | (self.place == _IDLE), _IDLE, self.place - count)
         return self.replace(place=place), env_ids, chosen, chosen.sum() < count
+
+
+def busy_message(method: str, tasks: np.ndarray, env: int) -> str:
+    """Why a method cannot be called while this env is in flight. `tasks` names each env's."""
+    return (
+        f"{method} was called with env {env} of {tasks[env]} in flight. "
+        "Call recv for every env that was sent, or reset."
+    )
 
 
 def as_env_ids(env_ids: Any, num_envs: int) -> Any:

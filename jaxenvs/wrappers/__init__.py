@@ -1,11 +1,15 @@
 """Wrappers round a `VecEnv`. Each serves native, host, mixed and sharded batches alike."""
 
-from jaxenvs.wrappers.actions import ClipAction, RescaleAction, StickyAction
-from jaxenvs.wrappers.flatten import FlattenObservation
+from jaxenvs.wrappers.clip_action import ClipAction
+from jaxenvs.wrappers.flatten_observation import FlattenObservation
 from jaxenvs.wrappers.frame_stack import FrameStack
 from jaxenvs.wrappers.moments import Moments, Statistics, statistics
-from jaxenvs.wrappers.normalize import NormalizeObservation, NormalizeReward
-from jaxenvs.wrappers.transform import TransformObservation, TransformReward
+from jaxenvs.wrappers.normalize_observation import NormalizeObservation
+from jaxenvs.wrappers.normalize_reward import NormalizeReward
+from jaxenvs.wrappers.rescale_action import RescaleAction
+from jaxenvs.wrappers.sticky_action import StickyAction
+from jaxenvs.wrappers.transform_observation import TransformObservation
+from jaxenvs.wrappers.transform_reward import TransformReward
 from jaxenvs.wrappers.wrapper import Wrapper
 
 __all__ = [

@@ -4,11 +4,13 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 from gymnasium.spaces import Box, Dict, Space, Tuple
+from jaxtyping import PyTree
 
 from jaxenvs.core import trees
-from jaxenvs.core.errors import UsageError
+from jaxenvs.core.errors import UsageError, explaining
 
 
 def real_number(name: str, value: Any, low: float, high: float = math.inf) -> Any:
@@ -35,3 +37,12 @@ def map_leaves(fn: Callable[[Any], Space[Any]], space: Space[Any]) -> Space[Any]
 def is_continuous(leaf: Space[Any]) -> bool:
     """Whether a leaf space is a `Box` of floats."""
     return isinstance(leaf, Box) and leaf.dtype.kind == "f"
+
+
+def try_out(name: str, fn: object, trial: Callable[[PyTree], object], example: PyTree) -> None:
+    """Trace the caller's function now, so that a mistake shows where the wrapper is made."""
+    if not callable(fn):
+        raise UsageError(f"{name} needs a function of one env's value, not {fn!r}.")
+    advice = " It is compiled, so it must use jax.numpy for host envs too."
+    with explaining(f"{name}'s fn", UsageError, advice):
+        jax.eval_shape(trial, example)

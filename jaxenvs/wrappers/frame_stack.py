@@ -5,12 +5,12 @@ import jax.numpy as jnp
 from gymnasium.vector.utils import batch_space
 
 from jaxenvs.core import trees
+from jaxenvs.core.capabilities import Capabilities
 from jaxenvs.core.errors import whole_number
 from jaxenvs.core.timestep import VecTimeStep
-from jaxenvs.core.trees import PyTree
 from jaxenvs.core.vec_env import VecEnv
 from jaxenvs.wrappers.arguments import map_leaves
-from jaxenvs.wrappers.passes import Rows
+from jaxenvs.wrappers.protocol import Memory, Transformation
 from jaxenvs.wrappers.wrapper import Wrapper
 
 
@@ -18,9 +18,16 @@ class FrameStack(Wrapper):
     """Shows each env's last `n` observations, oldest first: `[n, ...]` for each leaf.
 
     `next_obs` extends the old stack, and an episode's first `obs` repeats its one frame.
-    """
 
-    _changes = "goals"
+    Args:
+        envs: the batch.
+        n: the frames in a stack.
+
+    Examples:
+        >>> import jaxenvs
+        >>> FrameStack(jaxenvs.make_vec("CartPole-v1", 8), 3).observation_space.shape
+        (8, 3, 4)
+    """
 
     def __init__(self, envs: VecEnv, n: int) -> None:
         super().__init__(envs)
@@ -29,12 +36,15 @@ class FrameStack(Wrapper):
             lambda leaf: batch_space(leaf, self._n), envs.single_observation_space
         )
 
-    def _remembers_obs(self, memory: PyTree) -> bool:
-        return True
+    def derive_capabilities(self, inner: Capabilities) -> Capabilities:
+        return inner.with_other_goals(type(self).__name__)
+
+    def _transformation(self) -> Transformation:
+        return Transformation(on_timesteps=self._observe, keeps_shown=True)
 
     def _observe(
-        self, rows: Rows, shared: PyTree, ts: VecTimeStep, moved: jax.Array
-    ) -> tuple[PyTree, PyTree, VecTimeStep]:
+        self, memory: Memory, ts: VecTimeStep, moved: jax.Array
+    ) -> tuple[Memory, VecTimeStep]:
         def repeat(frame: jax.Array) -> jax.Array:
             return jnp.broadcast_to(frame[:, None], (len(frame), self._n, *frame.shape[1:]))
 
@@ -42,7 +52,7 @@ class FrameStack(Wrapper):
             return jnp.concatenate([stack[:, 1:], frame[:, None]], axis=1)
 
         fresh = jax.tree.map(repeat, (ts.obs, ts.obs_mask))
-        old = fresh if rows.shown is None else rows.shown
+        old = fresh if memory.shown is None else memory.shown
         extended = jax.tree.map(extend, old, (ts.next_obs, ts.obs_mask))
         obs, mask = trees.where(ts.first, fresh, extended)
-        return None, shared, ts.replace(obs=obs, obs_mask=mask, next_obs=extended[0])
+        return memory, ts.replace(obs=obs, obs_mask=mask, next_obs=extended[0])

@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 from jax.sharding import Mesh
+from jaxtyping import PyTree
 
-from jaxenvs.core import placement
 from jaxenvs.core.errors import UsageError
-from jaxenvs.core.trees import PyTree, expand_like
+from jaxenvs.core.trees import expand_like
+from jaxenvs.numerics import placement
 
 
 class Moments(struct.PyTreeNode):

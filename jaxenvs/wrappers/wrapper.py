@@ -8,20 +8,24 @@ import jax
 import numpy as np
 from gymnasium.spaces import Discrete, Space
 from gymnasium.vector.utils import batch_space
+from jaxtyping import PRNGKeyArray, PyTree
 
-from jaxenvs.core import faults, guards, placement, trees
+from jaxenvs.core import faults, trees
 from jaxenvs.core.backend import SpilledInfo
+from jaxenvs.core.capabilities import Capabilities
 from jaxenvs.core.errors import FaultError, UsageError
 from jaxenvs.core.keys import as_key
-from jaxenvs.core.take import as_indices
 from jaxenvs.core.timestep import VecTimeStep
-from jaxenvs.core.trees import PyTree
-from jaxenvs.core.vec_env import VecEnv, jit_for
-from jaxenvs.wrappers import hooks, passes
-from jaxenvs.wrappers.passes import Rows, WrapperState
+from jaxenvs.core.vec_env import SHORTHANDS, Forwarded, VecEnv, check_batch, layers
+from jaxenvs.numerics import placement
+from jaxenvs.vector import checkpoints, guards
+from jaxenvs.vector.take import as_indices
+from jaxenvs.wrappers import hooks
+from jaxenvs.wrappers.protocol import Transformation
+from jaxenvs.wrappers.runner import Runner, WrapperState
 
-_ACTION_HOOKS = ("on_action", "_act")
-_HOOKS = (*_ACTION_HOOKS, "init_memory", "on_timestep", "_observe")
+# The function of the protocol that each hook becomes.
+_HOOKS = {"init_memory": "init", "on_action": "on_actions", "on_timestep": "on_timesteps"}
 
 
 class Wrapper(VecEnv):
@@ -34,22 +38,33 @@ class Wrapper(VecEnv):
     It can override `step` and the other methods instead. A method that would then skip the
     override is refused: `send` and `recv` for `step`, and `reset_where` for `reset`.
 
+    Args:
+        envs: the batch to wrap.
+
     Attributes:
         envs: the wrapped batch. Every attribute of `VecEnv` that is not set here is read from it.
+        key_stream: a label for the keys that `init_memory` gets. They depend on it, and on how
+            many wrappers inside have the same label and take keys too.
+
+    Examples:
+        >>> import jaxenvs
+        >>> class Halve(Wrapper):
+        ...     def on_timestep(self, memory, ts):
+        ...         return memory, ts.replace(reward=ts.reward / 2)
+        >>> envs = Halve(jaxenvs.make_vec("CartPole-v1", 2))
+        >>> state, ts = envs.reset(jax.random.key(0))
+        >>> envs.step(state, np.array([0, 1]))[1].reward.tolist()
+        [0.5, 0.5]
     """
 
-    _changes: str | None = None  # Built-in wrappers: what they do to hindsight relabelling.
-    _can_overflow = True  # Finite values may come out non-finite, so the results are checked.
+    key_stream = "Wrapper"
     _seed_ids: np.ndarray | None = None  # After `take`: each env's index in the original batch.
 
     def __init__(self, envs: VecEnv) -> None:
-        if not isinstance(envs, VecEnv):
-            raise UsageError(
-                f"{type(self).__name__} wraps a batch, not a {type(envs).__name__}. "
-                "Make one with jaxenvs.make_vec(env, num_envs)."
-            )
-        for hook, runner in (("on_action", "_act"), ("on_timestep", "_observe")):
-            if self._overrides(hook) and self._overrides(runner):
+        check_batch(envs, f"{type(self).__name__} wraps")
+        own = self._transformation()
+        for hook, function in _HOOKS.items():
+            if self._overrides(hook) and getattr(own, function):
                 raise UsageError(
                     f"{type(self).__name__} defines {hook}, which its base class never calls. "
                     "Subclass Wrapper itself, and stack the two."
@@ -59,39 +74,88 @@ class Wrapper(VecEnv):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.envs!r})"
 
-    def init_memory(self, key: jax.Array, ts: VecTimeStep) -> PyTree:
-        """One env's memory at `reset`, from a key of its own and the wrapped batch's time step."""
+    def init_memory(self, key: PRNGKeyArray, ts: VecTimeStep) -> PyTree:
+        """One env's memory at `reset`: any pytree of arrays. By default, None.
+
+        Args:
+            key: for this env and this wrapper alone.
+            ts: the env's row of the wrapped batch's time step.
+        """
         return None
 
     def on_action(self, memory: PyTree, action: PyTree) -> tuple[PyTree, PyTree]:
-        """One env's next memory, and the action to pass on. `action` is always a valid one."""
+        """Runs before each step of an env.
+
+        Args:
+            memory: this env's.
+            action: a valid one, of this wrapper's `single_action_space`.
+
+        Returns:
+            The next memory, and the action for the wrapped batch.
+        """
         return memory, action
 
     def on_timestep(self, memory: PyTree, ts: VecTimeStep) -> tuple[PyTree, VecTimeStep]:
-        """One env's next memory, and `ts` with another `obs`, `next_obs`, `obs_mask` or `reward`.
+        """Runs after each step of an env (`ts.valid` is true) and each reset call (it is false).
 
-        It follows each step of the env (`ts.valid` is true) and each reset call (it is false).
+        Args:
+            memory: this env's.
+            ts: the env's row of the wrapped batch's time step.
+
+        Returns:
+            The next memory, and `ts` with another `obs`, `next_obs`, `obs_mask` or `reward`.
         """
         return memory, ts
 
-    # The hooks for many rows at once. Built-in wrappers override these.
-    def _start(self, keys: jax.Array, ts: VecTimeStep) -> tuple[PyTree, PyTree]:
-        """The memory with a row for each env, and the part that all envs share."""
-        return hooks.init_memory(self, keys, ts), None
+    def derive_capabilities(self, inner: Capabilities) -> Capabilities:
+        """This wrapper's `capabilities`. Override it to say what the wrapper changes.
 
-    def _act(self, memory: PyTree, actions: PyTree, env_ids: Any) -> tuple[PyTree, PyTree]:
-        return hooks.on_action(self, memory, actions)
+        Unless it is overridden too, a subclass that defines `on_timestep`, `step` or `recv` is
+        taken to change goals and rewards, so that hindsight replay asks for its own functions.
 
-    def _observe(
-        self, rows: Rows, shared: PyTree, ts: VecTimeStep, moved: jax.Array
-    ) -> tuple[PyTree, PyTree, VecTimeStep]:
-        """The next memory and shared part, and the time step. Only rows in `moved` are kept."""
-        memory, ts = hooks.on_timestep(self, rows.memory, ts)
-        return memory, shared, ts
+        Args:
+            inner: those of the wrapped batch.
+        """
+        return inner
 
-    def _remembers_obs(self, memory: PyTree) -> bool:
-        """Whether the last observation must be stored, as it cannot be worked out again."""
-        return bool(jax.tree.leaves(memory))
+    def _transformation(self) -> Transformation:
+        """The functions that work on all rows at once. The subclass's hooks are added to them."""
+        return Transformation()
+
+    @property
+    def _runner(self) -> Runner:
+        runner = vars(self).get("_cached_runner")
+        if runner is None or runner.wrapper is not self:  # A shallow copy shares the cache.
+            own = self._transformation()
+            for hook in filter(self._overrides, _HOOKS):
+                lifted = functools.partial(getattr(hooks, hook), self, getattr(self, hook))
+                own = own._replace(**{_HOOKS[hook]: lifted})  # type: ignore[arg-type]
+            stream = self.key_stream if self._overrides("init_memory") else None
+            inside = [one._runner for one in layers(self.envs) if isinstance(one, Wrapper)]
+            depth = sum(one.transformation.key_stream == stream for one in inside)
+            runner = Runner(self, self.envs, own._replace(key_stream=stream), depth)
+            self._cached_runner = runner
+        return runner
+
+    @functools.cached_property
+    def _capabilities(self) -> Capabilities:  # type: ignore[override]
+        inner = self.envs.capabilities
+        own = self.derive_capabilities(inner)
+        is_undeclared = self._skipping(["on_timestep", "step", "recv"], ["derive_capabilities"])
+        if is_undeclared and own.relabel_obstacle == inner.relabel_obstacle:
+            obstacle = (
+                f"{type(self).__name__} may change its goals or rewards (if it does not, define "
+                "derive_capabilities(self, inner) in it, and return inner)"
+            )
+            own = own.replace(relabel_obstacle=obstacle, goal_obstacle=obstacle)
+        if own.can_overlap and self._skipping(["step"], ["send", "recv"]):
+            own = own.replace(can_overlap=False)
+        return own
+
+    @functools.cached_property
+    def _takes_screened(self) -> bool:  # type: ignore[override]
+        passes_them_on = self._runner.transformation.on_actions or self.envs._takes_screened
+        return bool(passes_them_on) and not self._overrides("step", "send")
 
     @functools.cached_property
     def observation_space(self) -> Space[Any]:  # type: ignore[override]
@@ -113,23 +177,12 @@ class Wrapper(VecEnv):
         single = self.single_action_space
         return np.ones((self.num_envs, single.n), bool) if isinstance(single, Discrete) else None
 
-    @functools.cached_property
-    def relabel_obstacle(self) -> str | None:  # type: ignore[override]
-        name = type(self).__name__
-        if self._changes is not None:
-            return f"{name} changes its {self._changes}"
-        if self._overrides("on_timestep", "step", "recv"):
-            return (
-                f"{name} may change its goals or rewards (if it does not, set "
-                "self.relabel_obstacle = envs.relabel_obstacle in its __init__)"
-            )
-        return self.envs.relabel_obstacle
-
     def reset(self, key: jax.Array) -> tuple[PyTree, VecTimeStep]:
         inner, ts = self.envs.reset(key)
         if not self._has_state:
             return inner, ts
-        shared, (rows, ts) = jit_for(self, passes.after_reset)(as_key(key), ts)
+        ids = np.arange(self.num_envs) if self._seed_ids is None else self._seed_ids
+        shared, (rows, ts) = self._runner.start(as_key(key), ids, ts)
         return WrapperState(inner, rows, shared, type(self).__name__), ts
 
     def reset_where(self, state: PyTree, mask: Any) -> tuple[PyTree, VecTimeStep]:
@@ -141,15 +194,13 @@ class Wrapper(VecEnv):
         self, state: PyTree, actions: PyTree, active: Any = None
     ) -> tuple[PyTree, VecTimeStep]:
         inner = self._inner(state)
-        if self._acts:
-            state, actions = self._before(state, actions, active, None)
+        state, actions = self._before(state, actions, active)
         return self._after(state, *self.envs.step(inner, actions, active=active))
 
     def send(self, state: PyTree, actions: PyTree, env_ids: Any) -> PyTree:
         self._refuse_bypass("step", "send", "recv")
         inner = self._inner(state)
-        if self._acts:
-            state, actions = self._before(state, actions, None, guards.as_ids(env_ids))
+        state, actions = self._before(state, actions, env_ids=guards.as_ids(env_ids))
         inner = self.envs.send(inner, actions, env_ids)
         return state.replace(inner=inner) if self._has_state else inner
 
@@ -162,7 +213,13 @@ class Wrapper(VecEnv):
         envs, inner = self.envs.take(self._inner(state), indices)
         kept = as_indices(indices, self.num_envs)
         smaller = copy.copy(self)
-        for sized in ("_jitted", "observation_space", "action_space", "action_mask"):
+        for sized in (
+            "_jitted",
+            "_cached_runner",
+            "observation_space",
+            "action_space",
+            "action_mask",
+        ):
             vars(smaller).pop(sized, None)
         smaller.envs = envs
         smaller._seed_ids = kept if self._seed_ids is None else self._seed_ids[kept]
@@ -175,14 +232,16 @@ class Wrapper(VecEnv):
         return self.envs.render(self._inner(state), index)
 
     def raise_faults(self, state: PyTree, *, ignore: int = 0) -> None:
-        flags: Any = np.zeros(self.num_envs, np.int32)
+        flags = np.zeros(self.num_envs, np.int32)
         try:
             self.envs.raise_faults(self._inner(state), ignore=ignore)
         except FaultError as error:
             flags = error.faults
         if self._has_state:
-            flags = flags | np.asarray(placement.gather(state.rows.faults, self.mesh))
+            flags = flags | np.asarray(placement.gather(state.rows.raised(), self.mesh))
         faults.raise_any(flags, repr(self), ignore=ignore)
+
+    state_dict, load_state_dict = checkpoints.state_dict, checkpoints.load_state_dict
 
     def spilled_infos(self) -> list[SpilledInfo]:
         return self.envs.spilled_infos()
@@ -190,24 +249,29 @@ class Wrapper(VecEnv):
     def close(self) -> None:
         self.envs.close()
 
-    def _before(self, state: WrapperState, actions: PyTree, active: Any, env_ids: Any) -> Any:
+    def _before(
+        self, state: WrapperState, given: PyTree, active: Any = None, env_ids: Any = None
+    ) -> tuple[WrapperState, PyTree]:
+        if self._runner.transformation.on_actions is None:
+            return state, given
         count = self.num_envs if env_ids is None else len(env_ids)
-        actions = guards.conform(self, actions, count)
-        if active is not None:
-            active = guards.as_mask("active", active, count)
-        run = jit_for(self, passes.before_step)
-        memory, passed_on, is_bad = run(state.rows, actions, active, env_ids)
+        actions, rejected = guards.unpack(given)
+        given = guards.Screened(guards.conform(self, actions, count), rejected)
+        active = None if active is None else guards.as_mask("active", active, count)
+        shared, ((memory, flags), passed_on, is_bad) = self._runner.before(
+            state.shared, state.rows, given, active, env_ids
+        )
         if not trees.is_traced(is_bad) and placement.is_local(is_bad):
-            guards.refuse_invalid(self, actions, is_bad, env_ids)
-        return state.replace(rows=state.rows.replace(memory=memory)), passed_on
+            guards.refuse_invalid(self, given.actions, is_bad, env_ids)
+        rows = state.rows.replace(memory=memory, faults=flags)
+        return state.replace(rows=rows, shared=shared), passed_on
 
     def _after(
         self, state: PyTree, inner: PyTree, ts: VecTimeStep, mask: Any = None, env_ids: Any = None
     ) -> tuple[PyTree, VecTimeStep]:
         if not self._has_state:
             return inner, ts
-        run = jit_for(self, passes.after_call)
-        shared, (rows, ts) = run(state.rows, state.shared, ts, mask, env_ids)
+        shared, (rows, ts) = self._runner.after(state.shared, state.rows, ts, mask, env_ids)
         return state.replace(inner=inner, rows=rows, shared=shared), ts
 
     def _inner(self, state: PyTree) -> PyTree:
@@ -224,37 +288,28 @@ class Wrapper(VecEnv):
 
     @functools.cached_property
     def _has_state(self) -> bool:
-        return self._overrides(*_HOOKS)
-
-    @functools.cached_property
-    def _acts(self) -> bool:
-        return self._overrides(*_ACTION_HOOKS)
+        return not self._runner.transformation.is_identity
 
     def _overrides(self, *names: str) -> bool:
         return any(getattr(type(self), name) is not getattr(Wrapper, name) for name in names)
 
-    def _refuse_bypass(self, method: str, *twins: str) -> None:
-        """Refuse if a subclass changed `method`, and none of the methods that do the same job."""
+    def _skipping(self, methods: list[str], twins: list[str]) -> type | None:
+        """The class that overrides one of `methods`, unless it or a subclass has one of `twins`."""
         for cls in type(self).__mro__:
-            if any(twin in vars(cls) for twin in twins):
-                return
-            if method in vars(cls):
-                names = " and ".join(twins)
-                raise UsageError(
-                    f"{cls.__name__} overrides {method}, which {names} would skip. Override "
-                    f"{names} too, or use the hooks on_action and on_timestep, which serve all."
-                )
+            if not vars(cls).keys().isdisjoint(twins):
+                return None
+            if not vars(cls).keys().isdisjoint(methods):
+                return cls
+        return None
+
+    def _refuse_bypass(self, method: str, *twins: str) -> None:
+        if cls := self._skipping([method], list(twins)):
+            names = " and ".join(twins)
+            raise UsageError(
+                f"{cls.__name__} overrides {method}, which {names} would skip. Override "
+                f"{names} too, or use the hooks on_action and on_timestep, which serve all."
+            )
 
 
-class _Forwarded:
-    """An attribute that is the wrapped batch's, until the wrapper sets its own."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def __get__(self, wrapper: Wrapper | None, owner: type) -> Any:
-        return self if wrapper is None else getattr(wrapper.envs, self._name)
-
-
-for _name in VecEnv.__annotations__.keys() - vars(Wrapper).keys():
-    setattr(Wrapper, _name, _Forwarded(_name))
+for _name in VecEnv.__annotations__.keys() - vars(Wrapper).keys() - set(SHORTHANDS):
+    setattr(Wrapper, _name, Forwarded("envs", _name))

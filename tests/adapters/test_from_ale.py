@@ -8,7 +8,7 @@ from ale_py.vector_env import AtariVectorEnv
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
 import jaxenvs
-from jaxenvs.adapters import ale_emulator, from_ale
+from jaxenvs.adapters.atari import backend, emulator
 
 KEY = jax.random.key(0)
 INFO_KEYS = ("lives", "frame_number", "episode_frame_number")
@@ -25,13 +25,13 @@ def mixed():
 @pytest.fixture
 def seeds(monkeypatch):
     """The seeds that ale-py is given, for each ROM in the order of its envs."""
-    given, reset = {}, from_ale._AtariEnvs.reset
+    given, reset = {}, backend._AtariEnvs.reset
 
     def spy(self, words):
-        given[self._rom] = list(map(from_ale.emulator_seed, words))
+        given[self._rom] = list(map(backend.emulator_seed, words))
         reset(self, words)
 
-    monkeypatch.setattr(from_ale._AtariEnvs, "reset", spy)
+    monkeypatch.setattr(backend._AtariEnvs, "reset", spy)
     return given
 
 
@@ -169,13 +169,13 @@ def test_key_zero_is_a_seed_and_send_and_recv_give_the_frames_of_step(mixed):
 def test_a_mix_starts_every_game_before_it_waits_for_any(monkeypatch):
     calls = []
     for name in ("send", "recv"):
-        method = getattr(from_ale._AtariEnvs, name)
+        method = getattr(backend._AtariEnvs, name)
 
         def spy(*arguments, name=name, method=method):
             calls.append(name)
             method(*arguments)
 
-        monkeypatch.setattr(from_ale._AtariEnvs, name, spy)
+        monkeypatch.setattr(backend._AtariEnvs, name, spy)
     with jaxenvs.make_vec(["ALE/Pong-v5"] * 4) as envs:
         now = envs.reset(KEY)
         scan = jax.lax.scan(lambda now, x: (envs.step(now[0], x), None), now, np.zeros((3, 4), int))
@@ -247,7 +247,7 @@ def test_continuous_actions_match_ale_py_and_huge_ones_do_not_hang(seeds):
 
 def test_num_threads_bounds_the_running_emulators_and_changes_no_frame(monkeypatch):
     busy, counts = set(), []
-    send, recv = ale_emulator.Emulator.send, ale_emulator.Emulator.recv
+    send, recv = emulator.Emulator.send, emulator.Emulator.recv
 
     def counted_send(self, *arguments):
         busy.add(id(self))
@@ -258,8 +258,8 @@ def test_num_threads_bounds_the_running_emulators_and_changes_no_frame(monkeypat
         busy.remove(id(self))
         return recv(self)
 
-    monkeypatch.setattr(ale_emulator.Emulator, "send", counted_send)
-    monkeypatch.setattr(ale_emulator.Emulator, "recv", counted_recv)
+    monkeypatch.setattr(emulator.Emulator, "send", counted_send)
+    monkeypatch.setattr(emulator.Emulator, "recv", counted_recv)
     results, order = {}, np.array([1, 0])
     for threads, most in ((0, 2), (1, 1)):
         counts.clear()
@@ -285,7 +285,7 @@ def test_render_shows_the_live_game_in_colour_until_too_far_behind(monkeypatch):
             grey = screen @ [0.2989, 0.587, 0.114]
             np.testing.assert_allclose(grey, steps.obs[-1, 0, -1], atol=1)
 
-        monkeypatch.setattr(ale_emulator, "MAX_REPLAY", 20)
+        monkeypatch.setattr(emulator, "MAX_REPLAY", 20)
         state, steps = play(envs, state, actions)
         with pytest.warns(jaxenvs.EnvWarning, match="over 20 steps without being rendered"):
             screen = envs.render(state)

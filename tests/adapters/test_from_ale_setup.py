@@ -10,7 +10,7 @@ import pytest
 from ale_py.vector_env import AtariVectorEnv
 
 import jaxenvs
-from jaxenvs.adapters.ale_options import Options, rom_name
+from jaxenvs.adapters.atari.options import Options, rom_name
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import pytest
 from gymnasium.spaces import Box
 
 import jaxenvs
-from jaxenvs.adapters.from_brax import from_brax
+from jaxenvs.adapters.suites.brax import from_brax
 
 pytestmark = [
     pytest.mark.suites,

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxenvs
-from jaxenvs.adapters.from_crafter import make_crafter
+from jaxenvs.adapters.gym.crafter_env import make_crafter
 from tests.host_fakes import Dreamer
 
 KEY = functools.partial(jax.random.key, 0)

@@ -5,7 +5,7 @@ import pytest
 from gymnasium.spaces import Box, Discrete
 
 import jaxenvs
-from jaxenvs.adapters.from_gymnax import from_gymnax
+from jaxenvs.adapters.suites.gymnax import from_gymnax
 
 pytestmark = pytest.mark.lax_promotion
 KEY = jax.random.key(0)

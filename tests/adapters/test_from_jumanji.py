@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxenvs
-from jaxenvs.adapters.from_jumanji import from_jumanji
+from jaxenvs.adapters.suites.jumanji import from_jumanji
 
 pytestmark = [pytest.mark.suites, pytest.mark.lax_promotion]
 KEY = jax.random.key(0)

@@ -11,7 +11,7 @@ from minari.data_collector import EpisodeBuffer
 
 import jaxenvs
 from jaxenvs.adapters import MinariWriter, from_minari
-from jaxenvs.adapters.from_minari import read_info_columns, read_info_dicts
+from jaxenvs.adapters.datasets.reader import read_info_columns, read_info_dicts
 from jaxenvs.her import Buffer
 from tests.adapters.minari_fakes import infos
 

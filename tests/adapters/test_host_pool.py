@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import jaxenvs
-from jaxenvs.adapters.host import survey
+from jaxenvs.adapters.host import cores
 from tests.host_fakes import FRAGILE, Fragile, GymCounter, Walk
 
 KEY = functools.partial(jax.random.key, 0)
@@ -248,10 +248,10 @@ def test_close_ends_a_step_that_hangs_in_another_thread():
 
 
 def test_the_default_follows_the_cost_of_a_step_and_the_cores(monkeypatch):
-    assert survey.default_workers(16, 8, 1e-5) == 0
-    assert survey.default_workers(16, 2, 3e-4) == 2
-    assert survey.default_workers(3, 64, 1.0) == survey.default_workers(3, 64, None) == 3
-    assert survey.default_workers(16, 1, 1.0) == 0
+    assert cores.default_workers(16, 8, 1e-5) == 0
+    assert cores.default_workers(16, 2, 3e-4) == 2
+    assert cores.default_workers(3, 64, 1.0) == cores.default_workers(3, 64, None) == 3
+    assert cores.default_workers(16, 1, 1.0) == 0
 
     class Slow(Fragile):
         def step(self, action):
@@ -259,7 +259,7 @@ def test_the_default_follows_the_cost_of_a_step_and_the_cores(monkeypatch):
             return super().step(Fragile.FINE)
 
     lock = threading.Lock()
-    monkeypatch.setattr(survey, "usable_cores", lambda: 2)
+    monkeypatch.setattr(cores, "usable_cores", lambda: 2)
     with jaxenvs.make_vec(Slow, 2, probe_steps=3) as envs:
         assert len({*pids(envs.reset(KEY())[1]), os.getpid()}) == 3
     with pytest.warns(jaxenvs.EnvWarning, match="cannot be pickled"):

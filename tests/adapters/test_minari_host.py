@@ -6,7 +6,7 @@ import pytest
 
 import jaxenvs
 from jaxenvs.adapters import MinariWriter
-from jaxenvs.adapters.from_minari import read_info_columns, read_info_dicts
+from jaxenvs.adapters.datasets.reader import read_info_columns, read_info_dicts
 from tests.adapters.minari_fakes import PROBED, Chatty, infos
 from tests.host_fakes import GymCounter
 

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from jaxenvs import UsageError
-from jaxenvs.adapters import record_command
+from jaxenvs.adapters.datasets import record_command
 
 ID = "cartpole/random-v0"
 

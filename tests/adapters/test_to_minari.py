@@ -11,7 +11,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 import jaxenvs
 from jaxenvs import EnvWarning, UsageError
 from jaxenvs.adapters import MinariWriter, from_minari
-from jaxenvs.adapters.from_minari import read_info_dicts
+from jaxenvs.adapters.datasets.reader import read_info_dicts
 from jaxenvs.core import spaces
 from tests.fakes import Counter
 

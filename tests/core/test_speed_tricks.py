@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxenvs.core import threefry, trig
+from jaxenvs.numerics import threefry, trig
 
 PAIRS = pytest.mark.parametrize(("ours", "exact"), [(trig.sin, np.sin), (trig.cos, np.cos)])
 

@@ -12,8 +12,8 @@ import pytest
 from PIL import Image, ImageSequence
 
 import jaxenvs
-from jaxenvs.core.canvas import BLUE, PAPER, RED, Canvas
-from jaxenvs.core.video import check_video_path, save_video
+from jaxenvs.render.canvas import BLUE, PAPER, RED, Canvas
+from jaxenvs.render.video import check_video_path, save_video
 
 
 def flat(shade, height=8, width=8):

@@ -7,8 +7,8 @@ import pytest
 from scipy import ndimage
 
 import jaxenvs
-from jaxenvs.core.canvas import BLUE, GREEN
 from jaxenvs.envs.goal import BitFlip, PointMaze, PointReach
+from jaxenvs.render.canvas import BLUE, GREEN
 
 IDS = ["BitFlip-v0", "PointReach-v0", "PointMaze-v0"]
 

@@ -7,8 +7,6 @@ import numpy as np
 import pytest
 
 import jaxenvs
-from jaxenvs.core.canvas import BLUE, ORANGE, RED, WHITE, Canvas
-from jaxenvs.core.glyphs import _GLYPHS
 from jaxenvs.envs.classic import Acrobot, CartPole, MountainCar, Pendulum
 from jaxenvs.envs.classic.acrobot import AcrobotState
 from jaxenvs.envs.classic.cartpole import CartPoleState
@@ -20,6 +18,8 @@ from jaxenvs.envs.toy_text.cliff_walking import CliffWalkingState
 from jaxenvs.envs.toy_text.frozen_lake import FrozenLakeState
 from jaxenvs.envs.toy_text.taxi import TaxiState
 from jaxenvs.registry.builtin import BUILTIN
+from jaxenvs.render.canvas import BLUE, ORANGE, RED, WHITE, Canvas
+from jaxenvs.render.glyphs import _GLYPHS
 
 BLACK = (0, 0, 0)
 

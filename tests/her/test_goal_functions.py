@@ -9,7 +9,7 @@ from gymnasium.spaces import Box, Dict
 import jaxenvs
 from jaxenvs import her, wrappers
 from jaxenvs.check.goals import goal_problems
-from jaxenvs.core.info_stacking import from_dict
+from jaxenvs.core.info.stacking import from_dict
 from tests.her.goal_fakes import KEYS, Line, observe, transitions
 
 ROWS = transitions([[2], [4]], first=False)

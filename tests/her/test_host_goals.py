@@ -9,7 +9,7 @@ import pytest
 import jaxenvs
 import jaxenvs.adapters
 from jaxenvs import her
-from jaxenvs.adapters.host.goals import host_goals
+from jaxenvs.adapters.gym.goals import host_goals
 from tests.her.goal_fakes import KEYS, assert_same, play
 
 SPACE = gymnasium.spaces.Dict({key: gymnasium.spaces.Box(-99, 99, (2,), float) for key in KEYS})

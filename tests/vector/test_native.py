@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 import jaxenvs
 from jaxenvs import Fault, TimeStep, make_vec
-from jaxenvs.vector import resets
+from jaxenvs.vector.native import resets
 from tests.fakes import Counter, Wanderer
 
 KEY = jax.random.key(0)

@@ -9,10 +9,10 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete
 
 from jaxenvs.core.env import Env, static
-from jaxenvs.core.threefry import uniform
 from jaxenvs.core.timestep import TimeStep
-from jaxenvs.core.trig import cos, sin, wrap_angle
 from jaxenvs.envs.classic import drawing
+from jaxenvs.numerics.threefry import uniform
+from jaxenvs.numerics.trig import cos, sin, wrap_angle
 
 
 class AcrobotState(NamedTuple):

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from jaxenvs.core.canvas import BLUE, GREEN, GREY, INK, MINT, MIST, ORANGE, RED, WHITE, Canvas
+from jaxenvs.render.canvas import BLUE, GREEN, GREY, INK, MINT, MIST, ORANGE, RED, WHITE, Canvas
 
 _HILL_HEIGHT = 0.2  # Drawn lower than `sin(3 x)`, so that the valley fits a wide frame.
 

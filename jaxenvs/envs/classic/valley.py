@@ -8,10 +8,10 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from jaxenvs.core.env import Env, static
-from jaxenvs.core.threefry import uniform
 from jaxenvs.core.timestep import TimeStep
-from jaxenvs.core.trig import cos
 from jaxenvs.envs.classic import drawing
+from jaxenvs.numerics.threefry import uniform
+from jaxenvs.numerics.trig import cos
 
 
 class CarState(NamedTuple):

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium.spaces import Dict, Discrete, MultiBinary
 
-from jaxenvs.core.canvas import BLUE, GREEN, MIST, RED, Canvas
 from jaxenvs.core.env import Env, check_fields, static
 from jaxenvs.core.errors import whole_number
 from jaxenvs.core.goal import GoalEnv
 from jaxenvs.core.time_limit import with_limit
 from jaxenvs.core.timestep import TimeStep
+from jaxenvs.render.canvas import BLUE, GREEN, MIST, RED, Canvas
 
 
 class BitFlipState(NamedTuple):

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium.spaces import Box
 
-from jaxenvs.core.canvas import BLUE, GREEN, MINT, Canvas
 from jaxenvs.core.env import static
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.goal import GoalEnv
+from jaxenvs.render.canvas import BLUE, GREEN, MINT, Canvas
 
 
 class PointEnv(GoalEnv):

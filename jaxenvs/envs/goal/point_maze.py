@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium.spaces import Box, Dict
 
-from jaxenvs.core.canvas import INK, Canvas
 from jaxenvs.core.env import static
 from jaxenvs.core.errors import whole_number
-from jaxenvs.core.threefry import uniform
 from jaxenvs.core.timestep import TimeStep
 from jaxenvs.envs.goal.point import PointEnv
+from jaxenvs.numerics.threefry import uniform
+from jaxenvs.render.canvas import INK, Canvas
 
 _DIRECTIONS = ((1, 0), (-1, 0), (0, 1), (0, -1))
 _LONGEST_MOVE = 0.99  # In blocks. A longer one could jump a wall.

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium.spaces import Box, Dict
 
-from jaxenvs.core.canvas import INK, PAPER, Canvas
-from jaxenvs.core.threefry import uniform
 from jaxenvs.core.timestep import TimeStep
 from jaxenvs.envs.goal.point import PointEnv
+from jaxenvs.numerics.threefry import uniform
+from jaxenvs.render.canvas import INK, PAPER, Canvas
 
 
 class PointReachState(NamedTuple):

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxenvs.core import threefry
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.trees import is_traced
+from jaxenvs.numerics import threefry
 
 
 def _word(key: jax.Array) -> tuple[jax.Array, jax.Array]:

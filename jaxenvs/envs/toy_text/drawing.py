@@ -5,7 +5,7 @@ import functools
 
 import numpy as np
 
-from jaxenvs.core.canvas import (
+from jaxenvs.render.canvas import (
     BLUE,
     GREEN,
     GREY,

@@ -1,0 +1,140 @@
+"""One Atari game on a thread of its own, and the colour twin that draws it.
+
+A pool of ale-py's steps all its envs or none. A pool of one for each env can be paused, reset
+and mixed with other games freely, and still runs in C++ without the GIL.
+"""
+
+import array
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxenvs.core.errors import import_extra
+
+from .options import Options
+
+INFO_KEYS = ("lives", "frame_number", "episode_frame_number")
+MAX_REPLAY = 30_000  # Steps: more than the longest game at the default settings.
+_RESET = -1  # In a replay's log, in place of an action.
+
+
+class Frame(NamedTuple):
+    """What an emulator shows after a step or a reset."""
+
+    obs: np.ndarray
+    info: dict[str, int]
+    score: int = 0
+    game_over: bool = False
+    out_of_frames: bool = False
+
+
+class Emulator:
+    """ale-py's emulator and preprocessing for one env. Its thread ends when it is dropped.
+
+    A `recv` with nothing sent, or an action out of range, would wait for ever.
+    """
+
+    def __init__(self, rom: str, options: Options) -> None:
+        self._pool = import_extra("ale_py", "atari").ALEVectorInterface(
+            rom_path=_rom_path(rom),
+            num_envs=1,
+            num_threads=1,
+            frame_skip=options.frameskip,
+            stack_num=options.stack_num,
+            img_height=options.img_height,
+            img_width=options.img_width,
+            grayscale=options.grayscale,
+            maxpool=options.maxpool,
+            noop_max=options.noop_max,
+            use_fire_reset=options.use_fire_reset,
+            repeat_action_probability=options.repeat_action_probability,
+            full_action_space=options.full_action_space or options.continuous,
+            max_episode_steps=options.max_num_frames_per_episode,
+            # Each of these would lose something: the score, the rest of the game, the last info.
+            reward_clipping=False,
+            episodic_life=False,
+            autoreset_mode="NextStep",
+        )
+        self.num_actions = len(self._pool.get_action_set())
+        self._is_busy = False  # Set before each call, since a Ctrl-C lands just after one.
+
+    def reset(self, seed: int | None = None) -> Frame:
+        """Start a new game. A seed, below 2**31, also loads the ROM again, which is slow."""
+        if self._is_busy:
+            self.recv()
+        obs, info = self._pool.reset([0], [-1 if seed is None else seed])
+        return Frame(obs[0], {key: info[key].item() for key in INFO_KEYS})
+
+    def send(self, action: int, paddle_strength: float) -> None:
+        """Start a step, and return at once."""
+        self._is_busy = True
+        self._pool.send([action], [paddle_strength])
+
+    def recv(self) -> Frame:
+        """Wait for the step that was sent."""
+        self._is_busy = False
+        obs, score, game_over, out_of_frames, info = self._pool.recv()
+        values = {key: info[key].item() for key in INFO_KEYS}
+        return Frame(obs[0], values, score.item(), game_over.item(), out_of_frames.item())
+
+    def step(self, action: int, paddle_strength: float) -> Frame:
+        """`send`, then `recv`."""
+        self.send(action, paddle_strength)
+        return self.recv()
+
+
+class Replay:
+    """The full colour screen of an emulator, which itself shows only preprocessed frames.
+
+    A game is decided by its seed and its actions. So steps are only noted, which costs nothing,
+    and a twin without preprocessing catches up when somebody wants to look.
+    """
+
+    def __init__(self, rom: str, options: Options, seed: int) -> None:
+        self._rom, self._options, self._seed = rom, options, seed
+        self._log: array.array[float] | None = array.array("f")  # Pairs: action, paddle strength.
+        self._twin: Emulator | None = None
+
+    def note_step(self, action: int, paddle_strength: float) -> None:
+        """Remember a step, unless the twin is too far behind ever to catch up."""
+        if self._log is not None:
+            self._log.extend((action, paddle_strength))
+            if len(self._log) > 2 * MAX_REPLAY:
+                self._log = self._twin = None
+
+    def note_reset(self) -> None:
+        """Remember a reset without a seed."""
+        self.note_step(_RESET, 0.0)
+
+    def screen(self) -> np.ndarray | None:
+        """The RGB screen now, or None if over `MAX_REPLAY` steps have gone by unseen."""
+        # If this is interrupted, nobody knows where the twin stands, so it stays given up.
+        log, self._log = self._log, None
+        if log is None:
+            return None
+        if self._twin is None:
+            height, width = screen_size(self._rom)
+            raw: dict[str, Any] = {"grayscale": False, "maxpool": False, "stack_num": 1}
+            options = dataclasses.replace(self._options, img_height=height, img_width=width, **raw)
+            self._twin = Emulator(self._rom, options)
+            self._frame = self._twin.reset(self._seed)
+        for action, strength in zip(map(int, log[::2]), log[1::2], strict=True):
+            is_reset = action == _RESET
+            self._frame = self._twin.reset() if is_reset else self._twin.step(action, strength)
+        self._log = array.array("f")
+        return self._frame.obs[0].copy()
+
+
+@functools.cache
+def screen_size(rom: str) -> tuple[int, int]:
+    """The height and width of a game's screen. Most are 210 by 160."""
+    console = import_extra("ale_py", "atari").ALEInterface()
+    console.loadROM(str(_rom_path(rom)))
+    return tuple(console.getScreenDims())
+
+
+@functools.cache
+def _rom_path(rom: str) -> Any:
+    return import_extra("ale_py.roms", "atari").get_rom_path(rom)

@@ -1,0 +1,137 @@
+"""Which ROM an id names, and the options of an Atari env, checked before ale-py sees them.
+
+ale-py answers some bad values with a hang or by ending the process, so none may reach it.
+"""
+
+import dataclasses
+import difflib
+import importlib.util
+import numbers
+import re
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from jaxenvs.core.errors import UsageError, import_extra, suggest, whole_number
+
+# These ship with ale-py, but have no mode for one player. Loading one ends the process.
+_MULTIPLAYER = ("combat", "joust", "maze_craze", "warlords")
+
+_USE_GYMNASIUM = "ale-py's vector emulator lacks it. Use backend='gymnasium' for this option."
+_REFUSED = {
+    "game": "Name the game in make_vec's first argument.",
+    "batch_size": "Give it to envs.recv(state, batch_size), after envs.send.",
+    "autoreset_mode": "An env resets in the step that ends it, or never with autoreset=False.",
+    "thread_affinity_offset": "Each env has a thread. Pin the process instead, as with taskset.",
+    "render_mode": "envs.render(state, index) needs no option.",
+    "obs_type": "Use grayscale=, img_height= and img_width=, or backend='gymnasium' for the RAM.",
+    "mode": _USE_GYMNASIUM,
+    "difficulty": _USE_GYMNASIUM,
+    "sound_obs": _USE_GYMNASIUM,
+}
+_RANGES = {
+    "frameskip": (1, 10_000),
+    "stack_num": (1, 256),
+    "img_height": (1, 1024),
+    "img_width": (1, 1024),
+    "noop_max": (0, 10_000),
+    "max_num_frames_per_episode": (1, 2**31 - 2),  # ale-py adds 1 to it, in an int32.
+    "num_threads": (0, 2**31 - 1),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The keywords of ale-py's `AtariVectorEnv`. The manual's Atari page describes each."""
+
+    frameskip: int = 4
+    stack_num: int = 4
+    img_height: int = 84
+    img_width: int = 84
+    grayscale: bool = True
+    maxpool: bool = True
+    noop_max: int = 30
+    use_fire_reset: bool = True
+    repeat_action_probability: float = 0.25
+    full_action_space: bool = False
+    continuous: bool = False
+    continuous_action_threshold: float = 0.5
+    max_num_frames_per_episode: int = 108_000
+    episodic_life: bool = False
+    life_loss_info: bool = False
+    reward_clipping: bool = False
+    num_threads: int = 0
+
+    @classmethod
+    def from_keywords(cls, keywords: Mapping[str, Any]) -> Self:
+        """The defaults with these changes, or an error that names the keyword at fault."""
+        kinds = {field.name: field.type for field in dataclasses.fields(cls)}
+        for name in keywords:
+            if name in _REFUSED:
+                raise UsageError(f"Atari envs do not take {name}=. {_REFUSED[name]}")
+            if name not in kinds:
+                raise UsageError(
+                    f"Atari envs have no option {name!r}.{suggest(str(name), kinds)} "
+                    f"They take: {', '.join(kinds)}."
+                )
+        return cls(**{name: _checked(name, kinds[name], value) for name, value in keywords.items()})
+
+    @property
+    def ends_on_life_loss(self) -> bool:
+        """ale-py's two names for it differ only in whether it then throws the game away."""
+        return self.episodic_life or self.life_loss_info
+
+
+def _checked(name: str, kind: Any, value: Any) -> Any:
+    if kind is int:
+        return whole_number(name, value, *_RANGES[name])
+    is_bool = isinstance(value, bool | np.bool_)
+    if kind is bool and not is_bool:
+        raise UsageError(f"{name} must be True or False, not {value!r}.")
+    is_number = isinstance(value, numbers.Real) and not is_bool
+    if kind is float and not (is_number and 0 <= value <= 1):
+        raise UsageError(f"{name} must be a number from 0 to 1, not {value!r}.")
+    return kind(value)
+
+
+def rom_name(source: Any) -> str:
+    """The ROM behind an id such as "ALE/MsPacman-v5", or a name such as "ms_pacman" itself."""
+    if not isinstance(source, str):
+        raise UsageError(
+            f"backend='ale' takes an id such as 'ALE/Pong-v5' or a ROM name such as 'pong', not "
+            f"{source!r}. For a factory of Gymnasium envs, leave backend= out."
+        )
+    roms = import_extra("ale_py.roms", "atari").get_all_rom_ids()
+    by_id = {_id_of(rom): rom for rom in roms}
+    rom = by_id.get(source, source)
+    if rom in _MULTIPLAYER:
+        raise UsageError(f"{source} is for two players, and ale-py cannot run it for one.")
+    if rom not in roms:
+        # Every id starts and ends alike, so only the names between can say which is near.
+        names = {name: rom for name, rom in by_id.items() if rom not in _MULTIPLAYER}
+        spelt = {rom: name if source.startswith("ALE/") else rom for name, rom in names.items()}
+        near = difflib.get_close_matches(_bare_name(source), spelt, n=1)
+        hint = f" Did you mean {spelt[near[0]]!r}?" if near else ""
+        raise UsageError(
+            f"No Atari game is called {source!r}.{hint} Ids look like 'ALE/MsPacman-v5', and "
+            "ale_py.roms.get_all_rom_ids() lists the ROM names."
+        )
+    return rom
+
+
+def nearest_id(source: str) -> str | None:
+    """The id of the game that a name such as "Pong-v5" means, if any does and ale-py is there."""
+    if importlib.util.find_spec("ale_py") is None:
+        return None
+    roms = import_extra("ale_py.roms", "atari").get_all_rom_ids()
+    near = difflib.get_close_matches(_bare_name(source), roms, n=1, cutoff=0.85)
+    return _id_of(near[0]) if near else None
+
+
+def _id_of(rom: str) -> str:
+    return f"ALE/{rom.title().replace('_', '')}-v5"
+
+
+def _bare_name(source: str) -> str:
+    return re.sub(r"^ale/|(noframeskip|deterministic|-ram)?-v\d+$", "", source.lower())

@@ -1,0 +1,184 @@
+"""Joining `[T, N]` chunks into whole episodes. Only the open episodes are held."""
+
+import dataclasses
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import numpy as np
+from jaxtyping import PyTree
+
+from jaxenvs.core import trees
+from jaxenvs.core.errors import UsageError
+
+from .layout import Columns
+
+HostTransition: TypeAlias = Any  # A `Transition` of NumPy arrays `[T, N, ...]`.
+
+
+class Steps(NamedTuple):
+    """What is stored for each step, in NumPy arrays with the same leading axes."""
+
+    obs: PyTree
+    action: PyTree
+    reward: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    info: Columns  # Of the step's result.
+    about_obs: Columns  # Columns that describe `obs`, and so lie one row before `info`.
+
+
+class Chunk(NamedTuple):
+    """Steps, and what is needed to tell which episodes they belong to."""
+
+    steps: Steps
+    next_obs: PyTree
+    reset_info: Columns
+    first: np.ndarray
+    length: np.ndarray
+    faulty: np.ndarray
+
+
+class Episode(NamedTuple):
+    """A whole episode: T+1 observations and rows of infos, and T of the rest."""
+
+    observations: PyTree
+    actions: PyTree
+    rewards: np.ndarray
+    terminations: np.ndarray
+    truncations: np.ndarray
+    infos: Columns
+
+
+@dataclasses.dataclass
+class _Open:
+    reset_info: Columns
+    pieces: list[Steps] = dataclasses.field(default_factory=list)
+    count: int = 0
+    last_obs: PyTree = None
+    last_length: int = 0
+
+    def finish(self) -> Episode:
+        steps = self.pieces[0]
+        if len(self.pieces) > 1:
+            steps = jax.tree.map(lambda *parts: np.concatenate(parts), *self.pieces)
+        truncated = steps.truncated.copy()
+        truncated[-1] |= not steps.terminated[-1]
+        infos = jax.tree.map(_join, self.reset_info, steps.info)
+        infos |= {name: _join(c, np.zeros_like(c[:1])) for name, c in steps.about_obs.items()}
+        observations = jax.tree.map(_join, steps.obs, self.last_obs)
+        return Episode(observations, steps.action, steps.reward, steps.terminated, truncated, infos)
+
+
+class Joiner:
+    """Cuts chunks into episodes. `plan` checks a chunk and changes nothing; `take` cannot fail."""
+
+    def __init__(self, action_repeat: int, *, compare_obs: bool) -> None:
+        self._action_repeat, self._compare_obs = action_repeat, compare_obs
+        self._open: dict[int, _Open] = {}
+
+    @property
+    def has_open(self) -> bool:
+        """Whether any episode is unfinished."""
+        return bool(self._open)
+
+    def plan(self, chunk: Chunk, valid: np.ndarray) -> "Plan":
+        """Find the runs of steps that belong to one episode.
+
+        Raises:
+            UsageError: if a step does not follow from the one before it.
+        """
+        envs, times = np.nonzero(valid.T)  # One env's steps after another's.
+        rows = trees.rows(chunk, (times, envs))
+        ends = rows.steps.terminated | rows.steps.truncated | rows.faulty
+        is_top = np.diff(envs, prepend=-1) != 0
+        follows = ~rows.first & ~rows.faulty
+        follows[1:] &= is_top[1:] | ~ends[:-1]
+        follows[is_top] &= np.isin(envs[is_top], list(self._open))
+
+        inside = np.flatnonzero(follows & ~is_top)
+        before = trees.rows((rows.next_obs, rows.length), inside - 1)
+        self._check_order(before, rows, inside, envs, times)
+        if len(joins := np.flatnonzero(follows & is_top)):
+            opened = [self._open[env] for env in envs[joins].tolist()]
+            last_obs = jax.tree.map(lambda *x: np.concatenate(x), *(o.last_obs for o in opened))
+            before = (last_obs, np.array([episode.last_length for episode in opened]))
+            self._check_order(before, rows, joins, envs, times)
+
+        starts = np.flatnonzero(is_top | ~follows)
+        stops = np.append(starts[1:], len(envs))[: len(starts)]
+        runs = zip(
+            *(x.tolist() for x in (envs[starts], starts, stops, follows[starts])), strict=True
+        )
+        plan = Plan(rows, list(runs), longest=0)
+        sizes = (b - a + (self._open[env].count if joins else 0) for env, a, b, joins in plan.runs)
+        return plan._replace(longest=max(sizes, default=0))
+
+    def _check_order(
+        self, before: Any, rows: Chunk, which: np.ndarray, envs: np.ndarray, times: np.ndarray
+    ) -> None:
+        last_obs, last_length = before
+        advance = rows.length[which] - last_length
+        if (wrong := (advance < 1) | (advance > self._action_repeat)).any():
+            at = wrong.argmax()
+            raise UsageError(
+                f"Row {times[which[at]]} of env {envs[which[at]]} is step {rows.length[which[at]]} "
+                f"of its episode, but follows step {last_length[at]}. Add each chunk once and in "
+                "order, or call writer.end_episodes() before skipping steps."
+            )
+        if self._compare_obs:
+            pairs = zip(*map(jax.tree.leaves, (last_obs, rows.steps.obs)), strict=True)
+            for old, new in pairs:
+                if (wrong := _rows_differ(old, new[which])).any():
+                    at = which[wrong.argmax()]
+                    raise UsageError(
+                        f"In row {times[at]} of env {envs[at]}, obs is not the next_obs of the "
+                        "step before, and Minari stores just one of the two. Record steps as they "
+                        "were run, before any relabeling, and add each chunk in order."
+                    )
+
+    def take(self, plan: "Plan") -> list[Episode]:
+        """Add the planned steps, and give up the episodes that they end."""
+        rows, finished = plan.rows, []
+        for env, start, stop, joins in plan.runs:
+            if not joins and env in self._open:
+                finished.append(self._open.pop(env).finish())
+            if rows.faulty[start]:  # Such a step is a run of its own.
+                continue
+            if not joins:
+                self._open[env] = _Open(_copy(rows.reset_info, start, start + 1))
+            episode = self._open[env]
+            episode.pieces.append(_copy(rows.steps, start, stop))
+            episode.count += stop - start
+            episode.last_obs = _copy(rows.next_obs, stop - 1, stop)
+            episode.last_length = rows.length[stop - 1]
+            if rows.steps.terminated[stop - 1] or rows.steps.truncated[stop - 1]:
+                finished.append(self._open.pop(env).finish())
+        return finished
+
+    def end_all(self) -> list[Episode]:
+        """Give up the open episodes, marked as truncated."""
+        return [self._open.pop(env).finish() for env in sorted(self._open)]
+
+
+class Plan(NamedTuple):
+    """A checked chunk: its valid rows, env by env, and how they divide."""
+
+    rows: Chunk
+    runs: list[tuple[int, int, int, bool]]  # Env, start, stop, and whether it joins an open one.
+    longest: int  # The steps in the longest episode, once they are added.
+
+
+def _join(head: np.ndarray, tail: np.ndarray) -> np.ndarray:
+    return np.concatenate([head, tail])
+
+
+def _copy(tree: PyTree, start: int, stop: int) -> PyTree:
+    """A view would keep the whole chunk alive."""
+    return jax.tree.map(lambda leaf: leaf[start:stop].copy(), tree)
+
+
+def _rows_differ(old: np.ndarray, new: np.ndarray) -> np.ndarray:
+    same = old == new
+    if old.dtype.kind == "f" and not same.all():  # A wrapper computes the two separately.
+        same = np.isclose(old, new, rtol=1e-4, atol=1e-5, equal_nan=True)
+    return ~same.all(axis=tuple(range(1, same.ndim)))

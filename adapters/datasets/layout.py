@@ -1,0 +1,182 @@
+"""How an `Info` lies in a Minari episode: as flat named columns, each with T+1 rows.
+
+    k           the values of the key "k", zero where it is absent
+    _k          where it is present
+    k:shape     for a ragged key, each row's true shape
+    d/k, d/_k   the key "k" of the nested dict "d". HDF5 reads these back nested; Arrow does not
+    :name       what the runtime adds: see the constants below
+
+Keys are percent-escaped where they could be mistaken for any of that.
+"""
+
+import re
+import urllib.parse
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxenvs.core.errors import UsageError
+from jaxenvs.core.info import Info, Ragged, Text, columns_of, strings
+
+FORMAT_VERSION = 1
+METADATA_KEY = "jaxenvs"
+SPILLED = ":spilled"  # Host info values that fitted no column, as text; "" where there are none.
+TASK = ":task"  # In a mixed batch, the position of the episode's entry.
+OBS_MASK = ":obs_mask"  # Followed by the path of the observation's leaf.
+_SHAPE = ":shape"
+
+Columns = dict[str, np.ndarray]
+
+
+def check_version(metadata: Mapping[str, Any]) -> None:
+    """Refuse a dataset that a later release wrote in another layout."""
+    version = metadata.get(METADATA_KEY, {}).get("format_version", FORMAT_VERSION)
+    if version > FORMAT_VERSION:
+        raise UsageError(
+            f"The dataset {metadata['dataset_id']} has format version {version}, and this "
+            f"jaxenvs reads up to {FORMAT_VERSION}. Upgrade jaxenvs."
+        )
+
+
+def to_columns(info: Info, prefix: str = "") -> Columns:
+    """The columns of an `Info` of NumPy arrays. Strings are arrays of objects."""
+    columns: Columns = {}
+    for key, column in columns_of(info).items():
+        name = _escape(key)
+        columns[f"{prefix}_{name}"] = info.mask[key]
+        name = prefix + name
+        if isinstance(column, Info):
+            columns |= to_columns(column, f"{name}/")
+        elif isinstance(column, Text):
+            columns[name] = _to_strings(column.values, key)
+        else:
+            values, shapes = _numbers(column, info.shape)
+            columns[name] = values
+            if shapes is not None:
+                columns[name + _SHAPE] = shapes
+    return columns
+
+
+def _escape(key: str) -> str:
+    special = r"[%/:\x00\ud800-\udfff]|^[_.]"
+    return re.sub(special, lambda match: _percent(match[0]), key) or "%"
+
+
+def _percent(character: str) -> str:
+    return "".join(f"%{byte:02X}" for byte in character.encode(errors="surrogatepass"))
+
+
+def _unescape(name: str) -> str:
+    return "" if name == "%" else urllib.parse.unquote(name, errors="surrogatepass")
+
+
+def _to_strings(codes: np.ndarray, key: str) -> np.ndarray:
+    distinct, positions = np.unique(codes, return_inverse=True)
+    texts = [strings.decode(code) for code in distinct.tolist()]
+    for text in texts:
+        if re.search(r"[\x00\ud800-\udfff]", text):
+            raise UsageError(
+                f"The info {key!r} is {text!r}, and Minari cannot store a NUL or a lone surrogate "
+                "in a string. Escape it in the env."
+            )
+    return np.array(texts, object)[positions]
+
+
+def _numbers(column: Any, lead: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray | None]:
+    values, shapes = (
+        (column.values, column.shapes) if isinstance(column, Ragged) else (column, None)
+    )
+    if values.dtype.type.__module__ != "numpy":  # Such as bfloat16, which float32 holds exactly.
+        values = values.astype(np.float32)
+    shape = values.shape[len(lead) :]
+    if 0 in shape:  # Neither format holds an axis of size 0, so it is stored as ragged.
+        if shapes is None:
+            shapes = np.broadcast_to(np.int32(shape), (*lead, len(shape)))
+        values = np.zeros(lead + tuple(max(size, 1) for size in shape), values.dtype)
+    return values, shapes
+
+
+def read_columns(episode: Any) -> Columns:
+    """The columns of a `minari.EpisodeData`, alike from either format, whoever wrote it."""
+    rows = len(episode.rewards) + 1
+    columns = dict(_flatten(episode.infos or {}, ""))
+    for name, column in list(columns.items()):
+        if column.shape[:1] not in ((rows,), (rows - 1,)):
+            del columns[name]  # It describes the whole episode, not its steps.
+        elif len(column) < rows:  # Some collectors store no info for the reset.
+            blank = np.full((1, *column.shape[1:]), "" if column.dtype == object else 0)
+            columns[name] = np.concatenate([blank.astype(column.dtype), column])
+            columns.setdefault(_mask_name(name), np.arange(rows) > 0)
+    return columns
+
+
+def _mask_name(name: str) -> str:
+    parent, slash, last = name.rpartition("/")
+    return f"{parent}{slash}_{last}"
+
+
+def _flatten(infos: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, np.ndarray]]:
+    for name, column in infos.items():
+        if not isinstance(column, Mapping):
+            column = np.asarray(column)
+            if column.size and isinstance(column.flat[0], Mapping):  # Arrow's nested dicts.
+                column = {key: [row[key] for row in column] for key in column.flat[0]}
+        if isinstance(column, Mapping):
+            yield from _flatten(column, f"{prefix}{name}/")
+        elif column.dtype.kind in "OSU":
+            texts = [
+                item.decode() if isinstance(item, bytes) else str(item) for item in column.flat
+            ]
+            yield prefix + name, np.array(texts, object).reshape(column.shape)
+        else:
+            yield prefix + name, column
+
+
+def from_columns(columns: Columns, rows: int) -> Info:
+    """The `Info` that these columns hold. A column with no mask is present in every row."""
+    own: Columns = {}
+    nested: dict[str, Columns] = {}
+    for name, column in columns.items():
+        head, slash, rest = name.partition("/")
+        if name.startswith(":"):
+            continue
+        if slash:
+            nested.setdefault(head, {})[rest] = column
+        else:
+            own[name] = column
+
+    def is_mask(name: str) -> bool:
+        return name.startswith("_") and own[name].dtype == bool and own[name].ndim == 1
+
+    masks = {name[1:]: own.pop(name) for name in list(own) if is_mask(name)}
+    shapes = {
+        name: own.pop(name + _SHAPE) for name in masks if name in own and name + _SHAPE in own
+    }
+    values: dict[str, Any] = {}
+    mask = {}
+    for name in {**own, **nested, **masks}:
+        key = _unescape(name) if name in masks else name
+        mask[key] = masks.get(name, np.ones(rows, bool))
+        if name not in own:
+            values[key] = from_columns(nested.get(name, {}), rows)
+        elif own[name].dtype == object:
+            values[key] = Text(np.vectorize(strings.encode, otypes=[np.int32])(own[name]))
+        else:
+            values[key] = Ragged(own[name], shapes[name]) if name in shapes else own[name]
+    return Info(values, mask, np.zeros(rows, bool))
+
+
+def schema(columns: Columns, lead: int = 1) -> dict[str, str]:
+    """Each column's dtype and the shape of one row, as words."""
+    return {
+        name: "str" if column.dtype == object else f"{column.dtype}{list(column.shape[lead:])}"
+        for name, column in sorted(columns.items())
+    }
+
+
+def difference(old: Mapping[str, str], new: Mapping[str, str]) -> str:
+    """Words for the first column in which two schemas differ."""
+    names = sorted(old.keys() | new.keys(), key=lambda name: (name.startswith("_"), name))
+    name = next(name for name in names if old.get(name) != new.get(name))
+    return f"{name!r} was {old.get(name, 'absent')} and is now {new.get(name, 'absent')}"

@@ -1,0 +1,83 @@
+"""What `recover_environment()` builds. Datasets name `make_env` by the path below."""
+
+import dataclasses
+import json
+import re
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec
+
+from jaxenvs.core.errors import UsageError
+from jaxenvs.core.spec import Spec
+from jaxenvs.core.time_limit import split_limit
+from jaxenvs.core.vec_env import VecEnv
+from jaxenvs.registry.ids import make
+from jaxenvs.registry.make_vec import make_vec
+from jaxenvs.vector.batch import Batch
+
+from ..exports.gymnasium_env import to_gymnasium
+
+_ENTRY_POINT = "jaxenvs.adapters.minari_env:make_env"  # Every release has it: see `moved`.
+# The options of `make_vec` that change what an env does, not just how it is run.
+_DYNAMICS = ("max_episode_steps", "action_repeat", "randomize")
+
+
+def describe(envs: VecEnv) -> EnvSpec:
+    """The Gymnasium spec of one of the batch's envs.
+
+    Raises:
+        UsageError: with the reason, if no spec would give the env that was recorded.
+    """
+    saved = envs.spec
+    if not isinstance(envs, Batch):
+        raise UsageError("The batch is wrapped, and a spec holds no wrappers.")
+    if len(saved.ids) > 1 or saved.options.get("per_env"):
+        raise UsageError("The batch's envs differ from each other.")
+    options = {name: saved.options[name] for name in _DYNAMICS if name in saved.options}
+    spec = dataclasses.replace(saved, num_envs=(1,), options=options)
+    text = spec.to_json()
+    (env_id,), (backend,), (kwargs,) = spec.ids, spec.backends, spec.env_kwargs
+    limit = options.get("max_episode_steps")
+    is_plain = envs.action_repeat == 1
+    if is_plain and backend == "gymnasium" and (stock := _stock_spec(env_id, kwargs, limit)):
+        return stock
+    if is_plain and backend == "jax":
+        limit = limit or split_limit(make(env_id, **kwargs))[1]
+        text = dataclasses.replace(spec, options={}).to_json()
+    else:
+        limit = None  # The batch enforces it, in inner steps.
+    name = re.sub(r"[^\w.-]", "_", env_id)
+    return EnvSpec(name, _ENTRY_POINT, max_episode_steps=limit, kwargs={"batch_spec": text})
+
+
+def _stock_spec(env_id: str, kwargs: Any, limit: int | None) -> EnvSpec | None:
+    """Gymnasium's own spec, which needs no jaxenvs, if it survives being saved."""
+    spec = gymnasium.registry.get(env_id.rpartition(":")[2])
+    if spec is None or kwargs.keys() & {"max_episode_steps", "disable_env_checker"}:
+        return None
+    spec = dataclasses.replace(
+        spec, kwargs={**spec.kwargs, **kwargs}, max_episode_steps=limit or spec.max_episode_steps
+    )
+    try:
+        return spec if EnvSpec.from_json(spec.to_json()) == spec else None
+    except (TypeError, ValueError):
+        return None
+
+
+def is_same(saved: str, spec: EnvSpec | None) -> bool:
+    """Whether a dataset's saved spec builds the same env as this one."""
+    return spec is not None and json.loads(saved) == json.loads(spec.to_json())
+
+
+def make_env(batch_spec: str, render_mode: str | None = None, **kwargs: Any) -> Any:
+    """One Gymnasium env like those of the saved batch. Keywords go to the env."""
+    spec = Spec.from_json(batch_spec)
+    if spec.backends == ("jax",) and spec.options.get("action_repeat", 1) == 1:
+        # The limit is in the Gymnasium spec, where `recover_environment` can replace it.
+        env, _ = split_limit(make(spec.ids[0], **{**spec.env_kwargs[0], **kwargs}))
+        return to_gymnasium(env, render_mode=render_mode)
+    options: dict[str, Any] = {"workers": 0} if spec.backends == ("gymnasium",) else {}
+    # Only an autoreset goes on from a lost life to the next.
+    envs = make_vec(spec, autoreset=spec.backends == ("ale",), env_kwargs=kwargs, **options)
+    return to_gymnasium(envs, render_mode=render_mode)

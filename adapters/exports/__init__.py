@@ -1,0 +1,1 @@
+"""Batches behind the interfaces of Gymnasium and Stable-Baselines3."""

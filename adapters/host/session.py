@@ -1,0 +1,172 @@
+"""The host's side of a batch: it admits only the latest state, and one call at a time."""
+
+import os
+import threading
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+from jaxenvs.core.errors import UsageError
+
+from .bridge import HostFunction
+from .packing import Packing
+from .protocol import HostEnvs
+
+# A host state is a stamp: a random name for the run since `reset`, and a count of its calls.
+STAMP = jax.ShapeDtypeStruct((2,), np.uint32)
+
+_STALE = (
+    "This state is stale: {name} runs on the host and has one live state, the one that its latest "
+    "call returned. Pass that one, or call reset. A host state cannot be stepped twice or given "
+    "to another batch, and reset, evaluate and take end it; to resume a run, use load_state_dict. "
+    "Within one jitted function XLA may run a reset before steps that it does not depend on: move "
+    "it to another call, or use reset_where."
+)
+_FAILED = "This state is stale: an earlier call of {name} failed. Call reset to start again."
+_CLOSED = "This batch of {name} is closed. Make a new one with make_vec."
+_TAKEN = (
+    "This batch of {name} gave its envs away in take, so it and its states are stale. "
+    "Use the batch and the state that take returned."
+)
+_MOST_RUNS = 16  # Whose states can still be saved.
+
+Arrays = list[np.ndarray]
+
+
+class Session:
+    """Compiled code holds this and not the backend, so that the backend can be collected.
+
+    The methods that take `inputs` and `outputs` are host functions. Each list starts with a stamp,
+    but for the inputs of `reset` and `load`, and goes on with blocks of a command, of a mask or of
+    the results.
+    """
+
+    def __init__(self, envs: HostEnvs, name: str, commands: Packing) -> None:
+        self.envs, self._name = envs, name
+        self._command_blocks, self._command = commands.views()
+        self._stamp: list[int] | None = None
+        self._seeds: dict[int, np.ndarray] = {}  # Of the latest runs, by name.
+        self._due_seeds: np.ndarray | None = None  # After `load`: for the reset that follows.
+        self._has_failed = False
+        self._ended: str | None = None
+        self._lock = threading.RLock()
+
+    def reset(self, inputs: Arrays, outputs: Arrays) -> None:
+        with self._lock:
+            self._advance(outputs, self.envs.reset, self._begin(inputs[0]))
+            self._mark_reported(slice(None))
+
+    def admit(
+        self, fn: HostFunction, why: Callable[[int], str], inputs: Arrays, outputs: Arrays
+    ) -> None:
+        """Run one of the next four, if the stamp is live and the word after it names no culprit."""
+        with self._lock:
+            *stamp, culprit = inputs[0].tolist()
+            self._check_live(stamp)
+            if culprit:
+                raise UsageError(why(culprit - 1))
+            fn(inputs, outputs)
+
+    def reset_where(self, inputs: Arrays, outputs: Arrays) -> None:
+        seeds, self._due_seeds = self._due_seeds, None
+        if seeds is None:
+            self._advance(outputs, self.envs.reset_where, _mask(inputs))
+        else:
+            self._advance(outputs, self.envs.reset, seeds)
+        self._mark_reported(slice(None))
+
+    def step(self, autoreset: bool, inputs: Arrays, outputs: Arrays) -> None:
+        self._advance(outputs, self.envs._step, *self._read_command(inputs), autoreset)
+        self._mark_reported(slice(None))
+
+    def send(self, autoreset: bool, inputs: Arrays, outputs: Arrays) -> None:
+        self._advance(outputs, self.envs.send, *self._read_command(inputs), autoreset)
+
+    def recv(self, inputs: Arrays, outputs: Arrays) -> None:
+        mask = _mask(inputs)
+        self._advance(outputs, self.envs.recv, mask)
+        self._mark_reported(mask)
+
+    def save(self, inputs: Arrays, outputs: Arrays) -> None:
+        """Give the seeds of a stamp's run. That run may be over, and the envs closed."""
+        run = int(inputs[0][0])
+        if run not in self._seeds:
+            raise UsageError(_STALE.format(name=self._name))
+        outputs[0][:-1], outputs[0][-1] = self._seeds[run].ravel(), 0
+
+    def load(self, inputs: Arrays, outputs: Arrays) -> None:
+        with self._lock:
+            self._due_seeds = self._begin(inputs[0])
+            outputs[0][:] = self._stamp
+
+    def render(self, stamp: np.ndarray, index: int) -> np.ndarray:
+        """Outside any callback: one env's picture."""
+        with self._lock:
+            self._check_live(stamp.tolist())
+            return self.envs.render(index)
+
+    def take(self, stamp: np.ndarray, indices: np.ndarray) -> tuple[HostEnvs, np.ndarray]:
+        """Outside any callback: give some envs away, with their seeds, and end."""
+        with self._lock:
+            self._check_live(stamp.tolist())
+            kept, self._ended = self.envs.take(indices), _TAKEN
+            return kept, self._seeds[int(stamp[0])][indices]
+
+    def adopt(self, seeds: np.ndarray) -> np.ndarray:
+        """The first stamp of envs that are already running."""
+        self._begin(seeds)
+        return np.array(self._stamp, np.uint32)
+
+    def close(self) -> None:
+        """Close the envs once. A callback that hangs does not hold this up for long."""
+        is_locked = self._lock.acquire(timeout=1)
+        try:
+            if self._ended is None:
+                self._ended = _CLOSED
+                self.envs.close()
+        finally:
+            if is_locked:
+                self._lock.release()
+
+    def _begin(self, words: np.ndarray) -> np.ndarray:
+        """Open a new run, which ends every earlier state: its seeds `[N, 2]`."""
+        self._check_open()
+        run = int.from_bytes(os.urandom(4))
+        self._stamp, self._due_seeds, self._has_failed = [run, 0], None, False
+        seeds = words.ravel()[: 2 * self.envs.results.num_envs].reshape(-1, 2)
+        self._seeds = dict(list(self._seeds.items())[1 - _MOST_RUNS :]) | {run: seeds.copy()}
+        return seeds.copy()
+
+    def _advance(self, outputs: Arrays, method: Callable[..., None], *arguments: object) -> None:
+        """Call the envs, then report the next stamp and, if `outputs` has room, the results."""
+        assert self._stamp is not None
+        run, count = self._stamp
+        self._stamp, self._has_failed = None, True
+        method(*arguments)
+        self._stamp, self._has_failed = [run, (count + 1) & 0xFFFFFFFF], False
+        outputs[0][0], outputs[0][1] = self._stamp
+        for index, block in enumerate(self.envs.results.blocks if len(outputs) > 1 else (), 1):
+            outputs[index][...] = block
+
+    def _mark_reported(self, rows: np.ndarray | slice) -> None:
+        if self.envs.results.restarted is not None:
+            self.envs.results.restarted[rows] = False
+
+    def _read_command(self, inputs: Arrays) -> tuple[object, np.ndarray, np.ndarray]:
+        for index, block in enumerate(self._command_blocks, 1):
+            block[...] = inputs[index]
+        return self._command
+
+    def _check_open(self) -> None:
+        if self._ended is not None:
+            raise UsageError(self._ended.format(name=self._name))
+
+    def _check_live(self, stamp: list[int]) -> None:
+        if self._ended or stamp != self._stamp:
+            self._check_open()
+            raise UsageError((_FAILED if self._has_failed else _STALE).format(name=self._name))
+
+
+def _mask(inputs: Arrays) -> np.ndarray:
+    return inputs[1].astype(bool) if len(inputs) > 1 else np.zeros(0, bool)

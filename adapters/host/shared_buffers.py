@@ -1,0 +1,96 @@
+"""The memory that a pool shares with its steppers: the results, the actions and a few counters."""
+
+import mmap
+import os
+import tempfile
+from typing import Any
+
+import jax
+import numpy as np
+from gymnasium import Space
+
+from jaxenvs.core import spaces
+from jaxenvs.core.info import Info, Ragged, Text, columns_of, spill_ids_of
+from jaxenvs.core.trees import with_axes
+
+from .packing import Packing
+from .protocol import HostResults
+
+
+def open_shared_file() -> int:
+    """The descriptor of a file with no name, so that nothing outlives the processes."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("jaxenvs")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+class SharedBuffers:
+    """Moves `results` into a buffer, with the steppers' other arrays after it.
+
+    Args:
+        storage: a shared file's descriptor, a buffer that is large enough, or None for a new one.
+
+    Attributes:
+        actions, at_limit: of the steps in flight.
+        episodes, steps: where each env is, for spilled infos.
+        progress: for each runner, the env that it is running.
+    """
+
+    def __init__(
+        self, results: HostResults, action_space: Space[Any], runners: int, storage: Any
+    ) -> None:
+        flag, count = jax.ShapeDtypeStruct((), bool), jax.ShapeDtypeStruct((), np.int32)
+        by_env = with_axes((spaces.layout(action_space), flag, count, count), results.num_envs)
+        rest = Packing((*by_env, with_axes(count, runners)))
+        start = results.packing.nbytes
+        size = max(1, start + rest.nbytes)
+        if isinstance(storage, int):
+            os.ftruncate(storage, size)
+            storage = mmap.mmap(storage, size)
+        self.buffer = np.zeros(size, np.uint8) if storage is None else np.frombuffer(storage, "u1")
+        self.results, self._action_space = results, action_space
+        results._move_to(self.buffer)
+        _, views = rest.views(self.buffer[start:])
+        self.actions, self.at_limit, self.episodes, self.steps, self.progress = views
+
+    def take(self, indices: np.ndarray, runners: int) -> "SharedBuffers":
+        """These rows, laid out afresh in the same buffer. That spoils this object's arrays."""
+        counters = self.episodes[indices], self.steps[indices]
+        memory = SharedBuffers(self.results.take(indices), self._action_space, runners, self.buffer)
+        memory.episodes[:], memory.steps[:] = counters
+        return memory
+
+    def columns(self) -> dict[str, Any]:
+        """The arrays that a stepper uses, in built-in containers."""
+        names = ("obs", "final_obs", "obs_mask", "reward", "terminated", "truncated")
+        columns = {name: getattr(self.results, name) for name in names}
+        columns |= {
+            name: plain_info(getattr(self.results, name)) for name in ("info", "reset_info")
+        }
+        columns["spill_ids"] = (
+            spill_ids_of(self.results.info),
+            spill_ids_of(self.results.reset_info),
+        )
+        own = ("actions", "at_limit", "episodes", "steps")
+        return columns | {name: getattr(self, name) for name in own}
+
+    def locate(self, view: np.ndarray) -> tuple[int, tuple[int, ...], str] | None:
+        """An array's offset in the buffer, shape and dtype; None if it is empty."""
+        offset = view.ctypes.data - self.buffer.ctypes.data
+        return (offset, view.shape, view.dtype.name) if view.size else None
+
+
+def plain_info(info: Info) -> dict[str, Any]:
+    """For each key, `(mask, kind, *parts)`."""
+
+    def plain(column: Any) -> tuple[Any, ...]:
+        if isinstance(column, Info):
+            return "dict", plain_info(column)
+        if isinstance(column, Text):
+            return "text", column.values
+        if isinstance(column, Ragged):
+            return "ragged", column.values, column.shapes
+        return "scalar", column
+
+    return {key: (info.mask[key], *plain(column)) for key, column in columns_of(info).items()}

@@ -1,0 +1,1 @@
+"""Envs of other JAX libraries, each as a `jaxenvs.Env`."""

@@ -1,0 +1,142 @@
+"""Brax's and MuJoCo Playground's envs as a `jaxenvs.Env`."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium import spaces
+
+from jaxenvs.core.env import Env, static
+from jaxenvs.core.errors import UsageError
+from jaxenvs.core.keys import as_key
+from jaxenvs.core.timestep import TimeStep
+from jaxenvs.core.trees import fresh_containers
+from jaxenvs.numerics.threefry import is_key
+
+from .support import box, is_instance, layers, limited, relink
+
+_PACKAGES = ("brax", "mujoco_playground")
+# What these do, a batch does.
+_BYPASSED = (
+    "AutoResetWrapper",
+    "BraxAutoResetWrapper",
+    "EpisodeWrapper",
+    "EvalWrapper",
+    "VmapWrapper",
+)
+_RANDOMIZERS = ("DomainRandomizationVmapWrapper", "BraxDomainRandomizationVmapWrapper")
+_MODEL_NAMES = ("sys", "_mjx_model")  # Where each suite's own randomisation puts a model.
+
+
+def from_brax(env: Any) -> Env:
+    """A Brax or MuJoCo Playground env, with no autoreset and with truncation told apart.
+
+    The suite's training wrappers are taken off, and any others kept. The time limit is that of
+    the `EpisodeWrapper`, or else of a Playground env's config. The physics model becomes the
+    field `params`, and may be traced. Actions lie in [-1, 1], as both suites' agents assume.
+    """
+    if not (is_instance(env, "brax", "Env") or is_instance(env, "mujoco_playground", "MjxEnv")):
+        raise UsageError(
+            f"from_brax takes an env, not a {type(env).__name__}. Make one with "
+            "brax.envs.create(name) or mujoco_playground.registry.load(name)."
+        )
+    chain = layers(env, "env")
+    bare = chain[-1]
+    limit = getattr(getattr(bare, "_config", None), "episode_length", None)
+    for layer in reversed(chain):
+        if _is_one_of(layer, _RANDOMIZERS):
+            raise UsageError(
+                f"from_brax cannot keep a {type(layer).__name__}. Pass the env inside, and vary "
+                "the model with make_vec(..., per_env={'params': models}) or randomize=."
+            )
+        if _is_one_of(layer, ("EpisodeWrapper",)):
+            if layer.action_repeat != 1:
+                raise UsageError(
+                    "Brax's action_repeat steps on past the end of an episode. Leave it at 1, "
+                    f"and use make_vec(..., action_repeat={layer.action_repeat})."
+                )
+            limit = layer.episode_length
+    model_name = next((name for name in _MODEL_NAMES if name in vars(bare)), None)
+    model = None if model_name is None else getattr(bare, model_name)
+    if getattr(getattr(model, "impl", None), "value", None) == "warp":
+        raise UsageError(
+            "MuJoCo Warp keeps all envs' contacts in one buffer, so they cannot be reset or paused "
+            "one by one. Load the env with config_overrides={'impl': 'jax'}."
+        )
+    kept = [layer for layer in chain if not _is_one_of(layer, _BYPASSED)]
+    return limited(BraxEnv(model, _Source(kept, model_name)), limit)
+
+
+def _is_one_of(layer: Any, names: tuple[str, ...]) -> bool:
+    return any(is_instance(layer, package, *names) for package in _PACKAGES)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Source:
+    chain: list[Any]
+    model_name: str | None
+
+    def with_model(self, model: Any) -> Any:
+        """A copy of the env that simulates `model`."""
+        if (name := self.model_name) is None:
+            return relink(self.chain, "env")
+        return relink(self.chain, "env", lambda bare: setattr(bare, name, model))
+
+    @functools.cached_property
+    def observation_space(self) -> spaces.Space[Any]:
+        # Brax's `observation_size` runs a reset, and overlooks wrappers.
+        env = relink(self.chain, "env")
+        return _unbounded(jax.eval_shape(lambda: env.reset(jax.random.key(0)).obs))
+
+
+class BraxEnv(Env):
+    """What `from_brax` gives. Its state is the suite's own `State`."""
+
+    params: Any
+    source: _Source = static()
+
+    @property
+    def observation_space(self) -> spaces.Space[Any]:
+        return self.source.observation_space
+
+    @property
+    def action_space(self) -> spaces.Space[Any]:
+        return box(-1, 1, (int(relink(self.source.chain, "env").action_size),), np.float32)
+
+    def reset(self, key: jax.Array) -> tuple[Any, TimeStep]:
+        state = self.source.with_model(self.params).reset(as_key(key))
+        return state, TimeStep(state.obs, info=_info(state))
+
+    def step(self, state: Any, action: Any) -> tuple[Any, TimeStep]:
+        # These envs write into the dicts of the state that they are given, so give them copies.
+        state = fresh_containers(state)
+        state = self.source.with_model(self.params).step(state, action)
+        # Not "time_out", which InvertedPendulum sets when it falls, as a hint to Brax's PPO.
+        timed_out = jnp.asarray(state.info.get("truncation", False), bool)
+        done = jnp.asarray(state.done, bool)
+        flags = done & ~timed_out, done & timed_out
+        return state, TimeStep(state.obs, state.reward, *flags, _info(state))
+
+
+def _unbounded(obs: Any) -> spaces.Space[Any]:
+    if isinstance(obs, Mapping):
+        return spaces.Dict([(key, _unbounded(part)) for key, part in obs.items()])
+    return box(-np.inf, np.inf, obs.shape, obs.dtype)
+
+
+def _info(state: Any) -> dict[str, Any]:
+    return _numbers({**state.info, **state.metrics})
+
+
+def _numbers(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Less the keys and other structures, which are part of the state."""
+    return {
+        name: _numbers(value) if isinstance(value, Mapping) else value
+        for name, value in values.items()
+        if isinstance(value, Mapping | jax.Array | np.ndarray | np.generic | int | float)
+        and not is_key(value)
+    }

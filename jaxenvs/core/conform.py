@@ -1,0 +1,87 @@
+"""The one check that a value has the shape, and the kind of dtype, that its place needs."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium import Space
+from jaxtyping import PyTree
+
+from jaxenvs.core import spaces
+from jaxenvs.core.errors import UsageError
+from jaxenvs.core.trees import describe, is_traced
+
+
+def as_array(value: object) -> Any:
+    """`value` as a JAX or NumPy array. What is no array, such as a dict, has the dtype object."""
+    if isinstance(value, jax.Array):
+        return value
+    try:
+        return jnp.asarray(value) if is_traced(value) else np.asarray(value)
+    except (TypeError, ValueError):
+        return np.empty((), object)
+
+
+def checked(
+    value: object,
+    wanted: jax.ShapeDtypeStruct,
+    path: str,
+    *,
+    owner: object = "its space",
+    remedy: str = "",
+    kinds: str = "",
+) -> Any:
+    """`value` as an array of the wanted shape, still in its own dtype.
+
+    Args:
+        value: what was given.
+        wanted: its shape and dtype.
+        path: the value's name, for the message.
+        owner: what needs that shape and dtype, for the message.
+        remedy: a sentence. By default, to reshape or to cast the value.
+        kinds: NumPy's letters for the dtypes to accept. By default, any that a cast to the wanted
+            one would not round to whole numbers.
+    """
+    array = as_array(value)
+    kind = _kind(array.dtype)
+    kinds = kinds or ("biuf" if _kind(wanted.dtype) == "f" else "biu")
+    if array.shape == wanted.shape and kind in kinds:
+        return array
+    found, detail, fix = describe(array), "", "Cast it."
+    if kind not in "biufc":
+        found, fix = f"a {type(value).__name__}", "Pass one array."
+    elif array.shape != wanted.shape:
+        detail, fix = f": {path} has shape {array.shape}, not {wanted.shape}", "Reshape it."
+    raise UsageError(
+        f"{path} is {found}, but {owner} needs {describe(wanted)}{detail}. {remedy or fix}"
+    )
+
+
+def to_layout(tree: PyTree, like: PyTree, path: str, **wording: str) -> PyTree:
+    """`tree` as JAX arrays in the dtypes of `like`, a tree of shapes and dtypes."""
+
+    def cast(keys: Any, wanted: jax.ShapeDtypeStruct, value: object) -> jax.Array:
+        array = checked(value, wanted, path + jax.tree_util.keystr(keys), **wording)
+        return jnp.asarray(array).astype(wanted.dtype)
+
+    return jax.tree.map_with_path(cast, like, tree)
+
+
+def to_space(
+    tree: PyTree, space: Space[Any], path: str, axes: tuple[int, ...] = (), remedy: str = ""
+) -> PyTree:
+    """Values of `space` with these leading axes, as JAX arrays in its dtypes."""
+
+    def cast(path: str, leaf: Any, value: object) -> jax.Array:
+        wanted = jax.ShapeDtypeStruct(axes + leaf.shape, spaces.dtype_of(leaf))
+        return to_layout(value, wanted, path, remedy=remedy)
+
+    return spaces.map_space(cast, space, tree, path=path)
+
+
+def _kind(dtype: Any) -> str:
+    """NumPy's letter, which it lacks for bfloat16 and for keys."""
+    if jnp.issubdtype(dtype, jnp.floating):
+        return "f"
+    return dtype.kind if isinstance(dtype, np.dtype) else "O"

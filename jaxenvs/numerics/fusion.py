@@ -1,0 +1,37 @@
+"""Speed trick: fusion barriers, so that a value is worked out once.
+
+On CPU, XLA fuses cheap arithmetic into each consumer. A row's random index is then drawn again for
+every number in the row, and `optimization_barrier` is removed too early to stop that.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import PyTree
+
+
+def once(tree: PyTree) -> PyTree:
+    """`tree`, written to memory before anything reads it."""
+    if jax.default_backend() != "cpu":  # There a branch would wait for the device.
+        return lax.optimization_barrier(tree)
+    # Nothing fuses across a branch. This one is never batched, so it also survives `vmap`.
+    always = lax.optimization_barrier(jnp.asarray(True))
+    return lax.cond(always, lambda: tree, lambda: jax.tree.map(jnp.zeros_like, tree))
+
+
+def stored(x: jax.Array) -> jax.Array:
+    """The float32 `x`, which XLA will compute once and not in every kernel that reads it.
+
+    XLA repeats any chain of cheap operations, and drops `optimization_barrier` before it decides,
+    but it never repeats a division. It cannot see that this one is by 1. LLVM can, and removes it.
+    """
+    return x / ((lax.bitcast_convert_type(x, jnp.int32) | 1) & 1).astype(jnp.float32)
+
+
+def true_after(tree: PyTree) -> jax.Array:
+    """True, but known to XLA only once all of `tree` is computed.
+
+    `optimization_barrier` would not do: on CPU it is gone before the calls are put in order.
+    """
+    total = sum((leaf.astype(jnp.uint32).sum() for leaf in jax.tree.leaves(tree)), jnp.uint32(0))
+    return (total | 1) != 0

@@ -1,0 +1,94 @@
+"""Looking into traced functions: what they read, what they cost, and running them again."""
+
+import functools
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxpr_as_fun, jaxprs_in_params
+from jaxtyping import PyTree
+
+_RANDOM_WORD = 100  # The cost of drawing one, in element operations.
+
+
+def inputs_read(fn: Callable[..., Any], *args: PyTree) -> tuple[PyTree, ...]:
+    """For each leaf of `args`, whether the results may depend on it. Nothing is computed."""
+    jaxpr = jax.make_jaxpr(fn)(*args).jaxpr
+    return jax.tree.unflatten(jax.tree.structure(args), _read(jaxpr, [True] * len(jaxpr.outvars)))
+
+
+def _read(jaxpr: Jaxpr, wanted: Sequence[bool]) -> list[bool]:
+    def marked(variables: Sequence[Any], flags: Sequence[bool]) -> set[int]:
+        return {id(variable) for variable, flag in zip(variables, flags, strict=True) if flag}
+
+    used = marked(jaxpr.outvars, wanted)
+    for equation in reversed(jaxpr.eqns):
+        results = [id(variable) in used for variable in equation.outvars]
+        flags = [any(results)] * len(equation.invars)
+        if equation.primitive.name == "jit":
+            flags = _read(equation.params["jaxpr"].jaxpr, results)
+        used |= marked(equation.invars, flags)
+    return [id(variable) in used for variable in jaxpr.invars]
+
+
+class Program:
+    """A traced function that takes the arrays it read as its first argument.
+
+    Programs that compute the same are equal, so one can be a static argument of `jit`.
+    """
+
+    def __init__(self, jaxpr: Jaxpr, results: PyTree) -> None:
+        self.jaxpr, self._results = jaxpr, jax.tree.structure(results)
+
+    def __call__(self, consts: Sequence[jax.Array], *args: PyTree) -> PyTree:
+        run = jaxpr_as_fun(ClosedJaxpr(self.jaxpr, consts))
+        return jax.tree.unflatten(self._results, run(*jax.tree.leaves(args)))
+
+    @functools.cached_property
+    def _identity(self) -> Hashable:
+        return str(self.jaxpr), tuple(map(id, _hidden_objects(self.jaxpr))), self._results
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Program) and self._identity == other._identity
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+
+def hoist(fn: Callable[..., PyTree], *args: PyTree) -> tuple[Program, list[jax.Array]]:
+    """Trace `fn` afresh: the program, and the arrays that `fn` closes over."""
+    traced, results = jax.make_jaxpr(lambda *args: fn(*args), return_shape=True)(*args)
+    return Program(traced.jaxpr, results), traced.consts
+
+
+def _hidden_objects(jaxpr: Jaxpr) -> Iterator[object]:
+    """What a jaxpr's text leaves out: inner constants, callbacks, and arrays held inline."""
+    for equation in jaxpr.eqns:
+        for var in equation.invars:
+            if isinstance(var, Literal) and np.ndim(var.val):
+                yield var.val
+        if "callback" in equation.params:
+            yield equation.params["callback"]
+        for param in equation.params.values():
+            for inner in param if isinstance(param, tuple) else (param,):
+                yield from getattr(inner, "consts", ())
+        for inner in jaxprs_in_params(equation.params):
+            yield from _hidden_objects(inner)
+
+
+def traced_cost(jaxpr: Jaxpr) -> float:
+    """A rough count of the element operations in a traced function."""
+    total = 0.0
+    for equation in jaxpr.eqns:
+        name = equation.primitive.name
+        inner = sum(map(traced_cost, jaxprs_in_params(equation.params)))
+        size = sum(math.prod(getattr(var.aval, "shape", ())) for var in equation.outvars)
+        if inner:
+            turns = 10 if name == "while" else equation.params.get("length", 1)
+            total += turns * inner
+        else:
+            is_random = name in ("random_bits", "random_split", "random_fold_in")
+            total += size * (_RANDOM_WORD if is_random else 1)
+    return total

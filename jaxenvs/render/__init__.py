@@ -1,0 +1,1 @@
+"""Drawing envs with NumPy, and making videos."""

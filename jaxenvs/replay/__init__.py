@@ -1,0 +1,1 @@
+"""The storage under a replay buffer: a ring of rows for each env, and its episode index."""

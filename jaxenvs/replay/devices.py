@@ -1,0 +1,43 @@
+"""Where replay runs. Over a mesh, each device keeps the rows of its own envs."""
+
+import math
+import os
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+from jaxtyping import PyTree
+
+from jaxenvs.core import trees
+from jaxenvs.numerics import placement
+
+
+def first_env(mesh: Mesh | None, count: int) -> jax.Array:
+    """In `on_each_device`: the index of the first of this device's `count` envs."""
+    device = 0 if mesh is None else jax.lax.axis_index(mesh.axis_names[0])
+    return jnp.uint32(device) * count
+
+
+def of_all_envs(mesh: Mesh | None, values: jax.Array) -> jax.Array:
+    """In `on_each_device`: a value for each env of every device."""
+    return values if mesh is None else jax.lax.all_gather(values, mesh.axis_names[0], tiled=True)
+
+
+def pool(mesh: Mesh | None, is_mine: jax.Array, rows: PyTree) -> PyTree:
+    """In `on_each_device`: every row, each from the one device that has it."""
+    if mesh is None:
+        return rows
+    summed = placement.total(mesh, trees.zero_unless(is_mine, rows))
+    return jax.tree.map(lambda total, leaf: total.astype(leaf.dtype), summed, rows)
+
+
+def memory_bytes(mesh: Mesh | None) -> float:
+    """The most that the devices could hold, or infinity if that is not known."""
+    devices = jax.local_devices()[:1] if mesh is None else mesh.local_devices
+    if devices[0].platform != "cpu":
+        each = (devices[0].memory_stats() or {}).get("bytes_limit", math.inf)
+        return each * (1 if mesh is None else mesh.size)
+    if not hasattr(os, "sysconf"):
+        return math.inf
+    hosts = 1 if mesh is None else mesh.size / len(devices)
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * hosts

@@ -1,0 +1,163 @@
+"""`Ring`: stored transitions, with a ring of slots for each env. Buffers are views of it."""
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import lax
+from jaxtyping import PyTree
+
+from jaxenvs.core import state_dicts, trees
+from jaxenvs.core.errors import UsageError, whole_number
+from jaxenvs.core.state_dicts import Settings, StateDict
+from jaxenvs.core.timestep import Transition
+from jaxenvs.core.vec_env import VecEnv
+from jaxenvs.numerics import placement
+from jaxenvs.numerics.multiply import top_word
+from jaxenvs.replay import devices, transitions
+from jaxenvs.replay.episodes import Episodes
+from jaxenvs.replay.rows import RowLayout, unpack
+
+_EPISODE = jax.ShapeDtypeStruct((), "uint32")
+_KIND = "replay buffer"
+
+
+class BufferState(struct.PyTreeNode):
+    """What a buffer stores: plain arrays, whose first axis runs over envs. Treat it as opaque."""
+
+    matrices: dict[str, jax.Array]
+    episodes: Episodes
+
+
+class Ring:
+    """The storage for one batch's transitions.
+
+    Attributes:
+        like: the shapes and dtypes of one row.
+        capacity: the rows that it can hold, which the envs share equally.
+        nbytes: the memory that `init` will allocate.
+    """
+
+    def __init__(self, envs: VecEnv, capacity: int) -> None:
+        if not 0 < envs.num_envs <= whole_number("capacity", capacity):
+            raise UsageError(
+                f"capacity={capacity} cannot be shared by {envs.num_envs} envs. It counts the "
+                "transitions of all the envs, and each needs room for one at least."
+            )
+        self.num_envs, self.mesh = envs.num_envs, envs.mesh
+        self._slots = int(capacity) // envs.num_envs
+        self.capacity = self._slots * envs.num_envs
+        self.like = transitions.row_layout(envs)
+        self._row = RowLayout(_stored_part(self.like, _EPISODE))
+        self._layout = jax.eval_shape(lambda: self._empty(self.num_envs))
+        self.nbytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self._layout))
+        count = self.num_envs // (1 if self.mesh is None else self.mesh.size)
+        self._init = jax.jit(placement.on_each_device(self.mesh, lambda: self._empty(count), (), 0))
+
+    def init(self) -> BufferState:
+        """Allocate an empty ring, sharded as the batch is."""
+        memory = devices.memory_bytes(self.mesh)
+        if self.nbytes > memory:
+            raise UsageError(
+                f"capacity={self.capacity:_} needs {self.nbytes / 1e9:,.1f} GB, but there are "
+                f"{memory / 1e9:,.1f} GB in all. A row takes {self.nbytes // self.capacity:,} "
+                "bytes: lower the capacity, or shrink the observations or infos."
+            )
+        return self._init()
+
+    def _empty(self, count: int) -> BufferState:
+        widths = self._row.widths
+        matrices = {name: jnp.zeros((count, self._slots, widths[name]), name) for name in widths}
+        return BufferState(matrices, Episodes.empty(count, self._slots))
+
+    def append(self, stored: BufferState, rows: Transition) -> BufferState:
+        """Traced: add `[T, N]` or `[N]` transitions, which have been fitted to `like`."""
+        in_axes = (0, rows.valid.ndim - 1)
+        return placement.on_each_device(self.mesh, self._append, in_axes, 0)(stored, rows)
+
+    def _append(self, stored: BufferState, rows: Transition) -> BufferState:
+        rows = trees.rows(rows, None) if rows.valid.ndim == 1 else rows
+        episodes, slot, episode = stored.episodes.record(rows)
+        env = lax.broadcasted_iota(jnp.uint32, slot.shape, 1)
+        packed = self._row.pack(_stored_part(rows, episode), slot.shape)
+        matrices = {
+            name: matrix.at[env, slot].set(packed[name], mode="drop")
+            for name, matrix in stored.matrices.items()
+        }
+        return BufferState(matrices, episodes)
+
+    def read(
+        self, stored: BufferState, env: jax.Array, slot: jax.Array
+    ) -> tuple[Transition, jax.Array]:
+        """On one device: these rows, less `valid` and `fault`, and the episode of each."""
+        whole = {name: x.at[env, slot].get(mode="clip") for name, x in stored.matrices.items()}
+        return unpack(self._row.columns, lambda name, a, b: whole[name][:, a:b], len(env))
+
+    def read_next_obs(
+        self, stored: BufferState, env: jax.Array, slot: jax.Array, key: str
+    ) -> PyTree:
+        """On one device: one key of these rows' `next_obs`, with no other column read."""
+
+        def read(name: str, start: int, stop: int) -> jax.Array:
+            return stored.matrices[name].at[env, slot, start:stop].get(mode="clip")
+
+        return unpack(self._row.columns[0].next_obs[key], read, len(env))
+
+    def state_dict(self, stored: BufferState) -> StateDict:
+        """See `her.Buffer.state_dict`."""
+        state_dicts.check_concrete(stored, "state_dict")
+        runs = stored.episodes.bounds.ndim - 2 if isinstance(stored, BufferState) else 0
+        self.check(trees.without_axes(stored, runs) if runs else stored)
+        tree = {"stored": placement.gather(stored, self.mesh)}
+        return state_dicts.write(_KIND, self._settings(), tree)
+
+    def load_state_dict(self, saved: StateDict) -> BufferState:
+        """See `her.Buffer.load_state_dict`."""
+        remedy = "Make the buffer with the batch and the capacity that it was saved with."
+        old, new = state_dicts.read_settings(saved, _KIND), self._settings()
+        absent = dict.fromkeys(old | new, "absent")
+        state_dicts.check_settings(absent | old, absent | new, "this buffer", remedy)
+        tree, axes = state_dicts.read(saved, {"stored": self._layout}, "this buffer", remedy)
+        shard = placement.on_each_device(self.mesh, lambda stored: stored, (0,), 0)
+        return jax.jit(placement.vmap_over(shard, len(axes)))(tree["stored"])
+
+    def _settings(self) -> Settings:
+        """The columns are named, so the matrices can be read with no other knowledge."""
+        leaves = jax.tree.leaves_with_path(_stored_part(self.like, None)[0])
+        row = {f"traj{jax.tree_util.keystr(path)}": trees.describe(leaf) for path, leaf in leaves}
+        return {
+            "kind": _KIND,
+            "num_envs": str(self.num_envs),
+            "capacity": str(self.capacity),
+            **row,
+        }
+
+    def check(self, stored: object) -> None:
+        """Refuse anything but a state of this ring."""
+        if not isinstance(stored, BufferState):
+            raise UsageError(
+                f"Expected the state from buffer.init() or buffer.add(), not a "
+                f"{type(stored).__name__}. It comes first: stored = buffer.add(stored, traj)."
+            )
+        found, wanted = (jax.tree.map(trees.describe, x.matrices) for x in (stored, self._layout))
+        if found != wanted:
+            raise UsageError(
+                f"This state holds {list(found.values())}, but this buffer's holds "
+                f"{list(wanted.values())}. Use the batch and capacity that it was made with; for "
+                "a stack of states, use jax.vmap."
+            )
+
+
+def _stored_part(rows: Transition, episode: object) -> tuple[Transition, object]:
+    """Every stored row is valid and has no fault, so those fields take no room."""
+    return rows.replace(valid=None, fault=None), episode
+
+
+def choose_rows(sizes: jax.Array, high: jax.Array, low: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The envs and slots of uniformly drawn rows, from two random words for each."""
+    ends = jnp.cumsum(sizes, dtype=jnp.uint32)
+    total = jnp.broadcast_to(ends[-1], high.shape)
+    # The top word of (high, low) * total. One word alone would favour some rows of a large buffer.
+    middle = high * total
+    index = top_word(high, total) + (middle + top_word(low, total) < middle).astype(jnp.uint32)
+    env = jnp.searchsorted(ends, index, side="right", method="scan_unrolled").astype(jnp.uint32)
+    return env, index - (ends - sizes).at[env].get(mode="clip")

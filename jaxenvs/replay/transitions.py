@@ -1,0 +1,143 @@
+"""Checking the transitions that a caller passes, which may come from a dataset or by hand."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import PyTree
+
+from jaxenvs.core import conform, spaces
+from jaxenvs.core.errors import UsageError
+from jaxenvs.core.info import Info, Ragged, Text, columns_of, describe_column, padding
+from jaxenvs.core.timestep import Transition
+from jaxenvs.core.trees import describe, is_traced, same_structure, with_axes, without_axes
+from jaxenvs.core.vec_env import VecEnv
+
+
+def row_layout(envs: VecEnv) -> Transition:
+    """The shapes and dtypes of one of the batch's transitions."""
+    ts = without_axes(jax.eval_shape(lambda: envs.reset(jax.random.key(0))[1]), 1)
+    if envs.single_action_space is None:
+        action = without_axes(spaces.layout(envs.action_space), 1)
+    else:
+        action = spaces.layout(envs.single_action_space)
+    info = padding.template(dict(columns_of(ts.info)))  # Spilled values are not stored.
+    return Transition.between(ts, action, ts).replace(info=info, reset_info=info)
+
+
+def leading_axes(traj: Any) -> tuple[int, ...]:
+    """`(T, N)` or `(N,)`."""
+    if not isinstance(traj, Transition):
+        raise UsageError(
+            f"Expected a jaxenvs.Transition, not a {type(traj).__name__}. rollout returns one, "
+            "and Transition.between(ts, action, next_ts) builds one."
+        )
+    if jnp.ndim(traj.valid) not in (1, 2):
+        raise UsageError(
+            f"The transitions have the leading axes {jnp.shape(traj.valid)}, but need [T, N] or "
+            "[N]. For several runs at once, use jax.vmap."
+        )
+    return jnp.shape(traj.valid)
+
+
+def fitted(traj: Transition, like: Transition) -> Transition:
+    """`traj` with the fields, info keys and dtypes of the layout `like`."""
+    axes = leading_axes(traj)
+    fields = {}
+    for field in dataclasses.fields(like):
+        name = f"traj.{field.name}"
+        value, wanted = getattr(traj, field.name), getattr(like, field.name)
+        if isinstance(wanted, Info):
+            value = _fit_info(value, wanted, axes, name)
+        elif field.name == "obs_mask" and value is None:
+            value = jax.tree.map(lambda leaf: jnp.ones(axes + leaf.shape, bool), wanted)
+        elif field.name in ("aux", "relabeled"):
+            value = None
+        fields[field.name] = cast(value, wanted, axes, name)
+    return Transition(**fields)
+
+
+def for_relabeling(traj: Transition, obs: PyTree) -> Transition:
+    """`traj` with the fields that `relabel` reads checked. The others may be anything."""
+    axes = leading_axes(traj)
+    check_info(traj.info, axes, "traj.info")
+    if traj.fault is None:
+        traj = traj.replace(fault=jnp.zeros(axes, jnp.int32))
+    dtypes = dict.fromkeys(("valid", "first", "terminated", "truncated"), bool)
+    like = {"obs": obs, "next_obs": obs} | {
+        name: jax.ShapeDtypeStruct((), dtype)
+        for name, dtype in {**dtypes, "reward": np.float32, "fault": np.int32}.items()
+    }
+    return traj.replace(
+        **{name: cast(getattr(traj, name), like[name], axes, f"traj.{name}") for name in like}
+    )
+
+
+def check_ranges(traj: Transition, like: Transition) -> None:
+    """Refuse concrete integers that the batch's narrower dtypes would wrap round."""
+    for name in ("obs", "action", "next_obs"):
+        leaves = (jax.tree.leaves(getattr(rows, name)) for rows in (traj, like))
+        for value, wanted in zip(*leaves, strict=False):  # `fitted` refuses another structure.
+            dtype = getattr(value, "dtype", wanted.dtype)
+            is_cast = dtype != wanted.dtype and {dtype.kind, wanted.dtype.kind} <= {"i", "u"}
+            if is_cast and not is_traced(value):
+                exact = np.asarray(value)
+                if (exact.astype(wanted.dtype) != exact).any():
+                    raise UsageError(
+                        f"traj.{name} has values that this batch's {wanted.dtype} cannot hold. "
+                        "Pass the batch, with its wrappers, that gave the transitions."
+                    )
+
+
+def cast(tree: PyTree, like: PyTree, axes: tuple[int, ...], name: str) -> PyTree:
+    """`tree` in the dtypes of `like`. Another structure or shape, or a cast that rounds, fails."""
+    if not same_structure(tree, like):
+        raise UsageError(
+            f"{name} is {jax.tree.map(describe, tree)}, but one row of this batch has "
+            f"{jax.tree.map(describe, like)}. Pass the batch that gave the transitions."
+        )
+    remedy = "Pass the batch, with its wrappers, that gave the transitions."
+    return conform.to_layout(tree, with_axes(like, *axes), name, owner="this batch", remedy=remedy)
+
+
+def _rounds(value: Any, wanted: Any) -> bool:
+    return jnp.issubdtype(value.dtype, jnp.inexact) > jnp.issubdtype(wanted.dtype, jnp.inexact)
+
+
+def check_info(info: Any, axes: tuple[int, ...], name: str) -> None:
+    """Refuse anything but an `Info` with these axes."""
+    if not isinstance(info, Info) or info.shape != axes:
+        raise UsageError(
+            f"{name} must be a jaxenvs.Info with the leading axes {axes}, not {info!r}. "
+            "jaxenvs.stack_infos makes one from lists of dicts."
+        )
+
+
+def _fit_info(info: Any, like: Info, axes: tuple[int, ...], name: str) -> Info:
+    """Keep the keys that `like` has, and mark as absent those that `info` lacks."""
+    check_info(info, axes, name)
+    columns = {}
+    for key in filter(like.__contains__, info):
+        path, column, wanted = f"{name}[{key!r}]", columns_of(info)[key], columns_of(like)[key]
+        if isinstance(wanted, Info):
+            column = _fit_info(column, wanted, axes, path)
+        elif not _fits(info, like, key):
+            raise UsageError(
+                f"{path} is {describe_column(column)}, but a row of this batch has "
+                f"{describe_column(wanted)}. Convert it, or leave the key out."
+            )
+        columns[key] = column
+    known = Info(columns, {key: info.mask[key] for key in columns}, jnp.zeros(axes, bool))
+    return padding.pad(known, like)
+
+
+def _fits(info: Info, like: Info, key: str) -> bool:
+    column, wanted = columns_of(info)[key], columns_of(like)[key]
+    if isinstance(column, Info) or isinstance(column, Text) != isinstance(wanted, Text):
+        return False
+    shape, room = info[key].shape[len(info.shape) :], like[key].shape
+    is_inside = len(shape) == len(room) and all(map(int.__le__, shape, room))
+    keeps_sizes = isinstance(wanted, Ragged) or not isinstance(column, Ragged)
+    return is_inside and keeps_sizes and not _rounds(info[key], like[key])

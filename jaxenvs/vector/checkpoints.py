@@ -1,0 +1,118 @@
+"""`state_dict` and `load_state_dict`, for a batch under any wrappers.
+
+A wrapper's state is all meaning already, in whatever tree it chose. So only the `BatchState`
+inside is converted, by the batch that made it.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from gymnasium import Space
+from jaxtyping import PyTree
+
+from jaxenvs.core import spaces, state_dicts, trees
+from jaxenvs.core.errors import UsageError
+from jaxenvs.core.state_dicts import Settings, StateDict
+from jaxenvs.core.timestep import VecTimeStep
+from jaxenvs.core.vec_env import VecEnv, jit_for, layers
+from jaxenvs.numerics import placement
+from jaxenvs.vector import guards
+from jaxenvs.vector.state import BatchState
+
+_KIND = "batch"
+_ANY_KEY = np.zeros(2, np.uint32)
+_REMEDY = "Make the batch, and its wrappers, as they were when it was saved."
+
+
+@functools.wraps(VecEnv.state_dict, assigned=["__doc__"], updated=[])
+def state_dict(envs: VecEnv, state: PyTree, ts: VecTimeStep) -> StateDict:
+    settings = _settings(envs)
+    state_dicts.check_concrete((state, ts), "state_dict")
+    axes = ts.first.shape[:-1] if isinstance(ts, VecTimeStep) else ()
+    like = trees.with_axes(jax.eval_shape(envs.reset, _ANY_KEY), *axes)
+    if not trees.same_shapes((state, ts), like):
+        raise UsageError(
+            f"state_dict takes a state of {envs!r} and the whole time step that came with it: "
+            "envs.state_dict(state, ts), as the outermost wrapper's reset or step returned them."
+        )
+    state, ts = placement.gather((state, ts), envs.mesh)
+    tree = {"state": jit_for(envs, _save, "runs")(state, runs=len(axes))}
+    if envs.capabilities.can_snapshot:
+        tree["time_step"] = ts
+    return state_dicts.write(_KIND, settings, tree)
+
+
+@functools.wraps(VecEnv.load_state_dict, assigned=["__doc__"], updated=[])
+def load_state_dict(
+    envs: VecEnv, saved: StateDict, *, restart_episodes: bool = False, strict: bool = True
+) -> tuple[PyTree, VecTimeStep]:
+    settings, own = state_dicts.read_settings(saved, _KIND), _settings(envs)
+    if strict:
+        remedy = f"{_REMEDY} If the change is meant, pass strict=False."
+        state_dicts.check_settings(settings, own, repr(envs), remedy)
+    if not (envs.capabilities.can_snapshot or restart_episodes):
+        raise UsageError(
+            f"The running episodes of {envs!r} live on the host, and are not in the checkpoint. "
+            "Pass restart_episodes=True to start new ones, on new seeds, and keep the statistics."
+        )
+    state, ts = jax.eval_shape(envs.reset, _ANY_KEY)
+    like = {"state": jax.eval_shape(lambda state: _save(envs, state, 0), state)}
+    like |= {} if restart_episodes else {"time_step": ts}
+    tree, axes = state_dicts.read(saved, like, repr(envs), _REMEDY)
+
+    def load(tree: dict[str, PyTree]) -> tuple[PyTree, VecTimeStep]:
+        loaded = _map_batch_states(_batch_of(envs)._load, state, tree["state"])
+        if restart_episodes:
+            return envs.reset_where(loaded, np.ones(envs.num_envs, bool))
+        return loaded, tree["time_step"]
+
+    shardings = None
+    if envs.mesh is not None:
+        fresh = placement.vmap_over(envs.reset, len(axes))(np.broadcast_to(_ANY_KEY, (*axes, 2)))
+        shardings = jax.tree.map(lambda leaf: leaf.sharding, fresh)
+    return jax.jit(placement.vmap_over(load, len(axes)), out_shardings=shardings)(tree)
+
+
+def _batch_of(envs: VecEnv) -> Any:
+    batch = layers(envs)[-1]
+    if not hasattr(batch, "_save"):
+        raise UsageError(f"{batch!r} was not made by make_vec, so {envs!r} cannot be saved.")
+    return batch
+
+
+def _save(envs: VecEnv, state: PyTree, runs: int) -> PyTree:
+    save = _batch_of(envs)._save
+    return placement.vmap_over(lambda state: _map_batch_states(save, state, state), runs)(state)
+
+
+def _map_batch_states(fn: Callable[[PyTree], PyTree], like: PyTree, tree: PyTree) -> PyTree:
+    """Apply `fn` to the parts of `tree` that stand where `like` has a `BatchState`."""
+    return jax.tree.map(
+        lambda node, part: fn(part) if isinstance(node, BatchState) else part,
+        like,
+        tree,
+        is_leaf=lambda node: isinstance(node, BatchState),
+    )
+
+
+def _settings(envs: VecEnv) -> Settings:
+    *wrappers, batch = layers(envs)
+    return {
+        "the stack of wrappers": ", ".join(type(one).__name__ for one in wrappers) or "none",
+        **_batch_of(envs)._settings(),
+        "the observation space": _space_in_words(batch.single_observation_space),
+        "the action space": _space_in_words(guards.space_of(batch)),
+    }
+
+
+def _space_in_words(space: Space[Any]) -> str:
+    """Not its repr, which changes between releases of Gymnasium and NumPy."""
+
+    def in_words(path: str, leaf: Any) -> str:
+        low, high = (state_dicts.in_words(bound) for bound in spaces.bounds(leaf))
+        return f"{path}{list(leaf.shape)} from ({low}) to ({high})"
+
+    return ", ".join(jax.tree.leaves(spaces.map_space(in_words, space)))

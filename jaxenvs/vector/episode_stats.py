@@ -1,0 +1,143 @@
+"""Episode bookkeeping: from a backend's raw results to a `VecTimeStep`. Pure, for any backend."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from jaxenvs.core import trees
+from jaxenvs.core.backend import Outcome, View
+from jaxenvs.core.faults import Fault, flag, has
+from jaxenvs.core.timestep import VecTimeStep
+from jaxenvs.numerics.columns import all_finite
+
+
+class EpisodeStats(struct.PyTreeNode):
+    """What a batch remembers of each env's episode. Fields that it does not need are None."""
+
+    first: jax.Array
+    episode_return: jax.Array  # As last reported: final totals stay until the env next steps.
+    episode_length: jax.Array
+    faults: jax.Array  # Every flag since `reset`.
+    stopped: jax.Array | None  # Without autoreset: ended, and waiting for `reset_where`.
+    mid_game: jax.Array | None  # With lives: `first` marks a new life, and the totals go on.
+
+    @classmethod
+    def blank(cls, count: int, *, autoreset: bool, has_lives: bool) -> "EpisodeStats":
+        """The statistics of envs that are about to be reset."""
+        no, zero = jnp.zeros(count, bool), jnp.zeros(count, jnp.int32)
+        return cls(
+            first=no,
+            episode_return=jnp.zeros(count, jnp.float32),
+            episode_length=zero,
+            faults=zero,
+            stopped=None if autoreset else no,
+            mid_game=no if has_lives else None,
+        )
+
+    def running(self, active: jax.Array) -> jax.Array:
+        """The envs among `active` that can step."""
+        return active if self.stopped is None else active & ~self.stopped
+
+    def totals_so_far(self) -> tuple[jax.Array, jax.Array]:
+        """The return and the length that the next step adds to."""
+        is_new = self.first if self.mid_game is None else self.first & ~self.mid_game
+        return trees.zero_unless(~is_new, (self.episode_return, self.episode_length))
+
+    def restart(self, mask: jax.Array) -> "EpisodeStats":
+        """Open a new episode for the envs in `mask`."""
+        cleared = trees.zero_unless(~mask, self)
+        return cleared.replace(first=self.first | mask, faults=self.faults)
+
+
+@jax.named_scope("episode_stats")
+def record_reset(
+    stats: EpisodeStats, view: View, mask: jax.Array
+) -> tuple[EpisodeStats, VecTimeStep]:
+    """Account for a reset of the envs in `mask`."""
+    mask = mask if view.restarted is None else mask | view.restarted
+    fault = flag(Fault.NONFINITE_OBS, mask & ~all_finite(view.obs))
+    if view.restarted is not None:
+        fault |= flag(Fault.RESTARTED, view.restarted)
+    stats = stats.restart(mask).replace(faults=stats.faults | fault)
+    no = jnp.zeros_like(mask)
+    return stats, VecTimeStep(
+        **_standing(stats, view),
+        next_obs=view.obs,
+        reward=jnp.zeros(mask.shape, jnp.float32),
+        terminated=no,
+        truncated=no,
+        info=trees.zero_unless(mask, view.reset_info),
+        valid=no,
+        episode_done=no,
+        fault=fault,
+    )
+
+
+@jax.named_scope("episode_stats")
+def record_step(
+    stats: EpisodeStats, outcome: Outcome, active: jax.Array, bad_action: jax.Array
+) -> tuple[EpisodeStats, VecTimeStep]:
+    """Account for one inner step of the envs in `active`."""
+    restarted = outcome.view.restarted
+    valid = active if restarted is None else active & ~restarted
+    reward, terminated, truncated, info = trees.zero_unless(
+        valid, (outcome.reward, outcome.terminated, outcome.truncated, outcome.info)
+    )
+    done = terminated | truncated
+    episode_done = done if outcome.life_lost is None else done & ~outcome.life_lost
+    obs_is_finite = all_finite(outcome.next_obs) & all_finite(outcome.view.obs)
+    fault = (
+        flag(Fault.INVALID_ACTION, active & bad_action)
+        | flag(Fault.NONFINITE_OBS, valid & ~obs_is_finite)
+        | flag(Fault.NONFINITE_REWARD, ~jnp.isfinite(reward))
+    )
+
+    episode_return, episode_length = stats.totals_so_far()
+    autoreset = stats.stopped is None
+    stepped = EpisodeStats(
+        first=done if autoreset else jnp.zeros_like(done),
+        episode_return=episode_return + (reward if outcome.score is None else outcome.score),
+        episode_length=episode_length + 1,
+        faults=stats.faults,
+        stopped=None if autoreset else done,
+        mid_game=None if stats.mid_game is None else done & ~episode_done,
+    )
+    stats = trees.where(valid, stepped, stats)
+    if restarted is not None:
+        stats = stats.restart(restarted)
+        fault |= flag(Fault.RESTARTED, restarted)
+    stats = stats.replace(faults=stats.faults | fault)
+
+    return stats, VecTimeStep(
+        **_standing(stats, outcome.view),
+        next_obs=trees.where(valid, outcome.next_obs, outcome.view.obs),
+        reward=reward,
+        terminated=terminated,
+        truncated=truncated,
+        info=info,
+        valid=valid,
+        episode_done=episode_done,
+        fault=fault,
+    )
+
+
+def _standing(stats: EpisodeStats, view: View) -> dict[str, Any]:
+    """The fields that say where each env stands, whatever the call did."""
+    return {
+        "obs": view.obs,
+        "obs_mask": view.obs_mask,
+        "first": stats.first,
+        "reset_info": trees.zero_unless(stats.first, view.reset_info),
+        "episode_return": stats.episode_return,
+        "episode_length": stats.episode_length,
+    }
+
+
+def merge_repeats(earlier: VecTimeStep, later: VecTimeStep) -> VecTimeStep:
+    """Two inner steps of a repeated action as one: rewards add up, and the last real step wins."""
+    restarted = has(later.fault, Fault.RESTARTED)
+    merged = trees.where(later.valid | restarted, later, earlier)
+    reward = jnp.where(merged.valid, earlier.reward + later.reward, 0)
+    return merged.replace(reward=reward, fault=earlier.fault | later.fault)

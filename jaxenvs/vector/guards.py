@@ -1,0 +1,153 @@
+"""Guards: no bad action reaches an env.
+
+A batch and each wrapper that acts use them, each with its own action space.
+"""
+
+import functools
+import operator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium.spaces import Box, MultiBinary, MultiDiscrete, Space
+from jaxtyping import PyTree
+
+from jaxenvs.core import spaces, trees
+from jaxenvs.core.conform import as_array, checked
+from jaxenvs.core.errors import UsageError
+from jaxenvs.core.vec_env import VecEnv, layers
+
+
+class Screened(NamedTuple):
+    """Actions on their way inwards, and the rows whose action an outer wrapper has rejected."""
+
+    actions: PyTree
+    rejected: Any
+
+
+def unpack(actions: PyTree | Screened) -> Screened:
+    """What `step` or `send` was given. A caller's own actions have None as `rejected`."""
+    return actions if isinstance(actions, Screened) else Screened(actions, None)
+
+
+def space_of(envs: VecEnv) -> Space[Any]:
+    """One env's action space, or the whole batch's where the tasks differ."""
+    return envs.action_space if envs.single_action_space is None else envs.single_action_space
+
+
+def shape_of(envs: VecEnv, leaf: Any) -> tuple[int, ...]:
+    """The shape of one env's action, for a leaf of `space_of(envs)`."""
+    return leaf.shape[envs.single_action_space is None :]
+
+
+def bounds_of(envs: VecEnv, leaf: Any, like: Any, env_ids: Any, xp: Any = jnp) -> list[Any]:
+    """The bounds of a leaf of `space_of(envs)`, shaped like the actions of the envs `env_ids`."""
+    bounds: Any = spaces.bounds(leaf)
+    if envs.single_action_space is None and env_ids is not None:
+        bounds = [xp.broadcast_to(bound, leaf.shape)[env_ids] for bound in bounds]
+    return [xp.broadcast_to(bound, like.shape) for bound in bounds]
+
+
+def as_mask(name: str, mask: Any, count: int) -> Any:
+    """One bool for each env, or an error. Integers are refused, since they may be indices."""
+    mask = as_array(mask)
+    if mask.shape != (count,) or mask.dtype != bool:
+        raise UsageError(
+            f"{name} must be bool[{count}], one flag for each env, not {trees.describe(mask)}."
+        )
+    return mask
+
+
+def as_ids(env_ids: Any) -> Any:
+    """A vector of integers, whatever their values."""
+    ids = as_array(env_ids)
+    ids = ids if ids.size else ids.astype(np.int32)  # NumPy takes an empty list for floats.
+    if ids.ndim != 1 or ids.dtype.kind not in "iu":
+        raise UsageError(f"env_ids must be a vector of ints, not {trees.describe(ids)}.")
+    return ids
+
+
+def conform(envs: VecEnv, actions: PyTree, count: int) -> PyTree:
+    """`actions` as a tree of arrays. A wrong tree, shape or kind of dtype is refused."""
+
+    def conform_leaf(path: str, leaf: Space[Any], given: object) -> jax.Array | np.ndarray:
+        wanted = jax.ShapeDtypeStruct((count, *shape_of(envs, leaf)), spaces.dtype_of(leaf))
+        kinds = {"f": "f", "b": "b"}.get(wanted.dtype.kind, "iu")
+        kinds += "b" if isinstance(leaf, MultiBinary) else ""
+        value = checked(given, wanted, path, owner=envs, kinds=kinds)
+        if isinstance(value, np.ndarray) and value.dtype in (np.int64, np.uint64):
+            # JAX would wrap a large value round into the valid range.
+            limits = np.iinfo(jax.dtypes.canonicalize_dtype(value.dtype))
+            value = np.clip(value, limits.min, limits.max)
+        return value
+
+    return spaces.map_space(conform_leaf, space_of(envs), actions, path="actions")
+
+
+def _are_valid(envs: VecEnv, actions: PyTree, env_ids: Any, xp: Any) -> Any:
+    """For each env, whether its action may pass. `xp` is NumPy or `jax.numpy`."""
+
+    def check(_: str, leaf: Space[Any], value: Any) -> Any:
+        value = xp.asarray(value)
+        cast = value.astype(spaces.dtype_of(leaf))
+        if isinstance(leaf, Box) and cast.dtype.kind == "f":
+            return _all_in_row(xp.isfinite(cast))
+        fine = xp.ones(value.shape, bool)
+        if not isinstance(leaf, Box):
+            low, high = bounds_of(envs, leaf, value, env_ids, xp)
+            fine = (cast >= low) & (cast <= high)
+        if cast.dtype != value.dtype:  # The cast must not have wrapped the value round.
+            signs = (x < xp.zeros_like(x) for x in (cast, value))
+            fine &= (cast.astype(value.dtype) == value) & operator.eq(*signs)
+        return _all_in_row(fine)
+
+    verdicts = jax.tree.leaves(spaces.map_space(check, space_of(envs), actions))
+    return functools.reduce(operator.and_, verdicts)
+
+
+def sanitize(
+    envs: VecEnv, actions: PyTree, rejected: jax.Array | None, env_ids: jax.Array | None = None
+) -> Screened:
+    """The actions in their space's dtypes, with each bad or already rejected one replaced."""
+    with jax.named_scope("guards"):
+        is_bad = ~_are_valid(envs, actions, env_ids, jnp)
+        is_bad = is_bad if rejected is None else is_bad | rejected
+        actions = spaces.map_space(
+            lambda _, leaf, value: value.astype(spaces.dtype_of(leaf)), space_of(envs), actions
+        )
+        return Screened(replace(envs, actions, is_bad, env_ids), is_bad)
+
+
+def replace(envs: VecEnv, actions: PyTree, rows: jax.Array, env_ids: jax.Array | None) -> PyTree:
+    """Give these rows a harmless action: the first of a discrete space, or the nearest to 0."""
+
+    def replace_leaf(_: str, leaf: Space[Any], value: jax.Array) -> jax.Array:
+        low, high = bounds_of(envs, leaf, value, env_ids)
+        fallback = jnp.clip(jnp.zeros_like(low), low, high) if isinstance(leaf, Box) else low
+        return trees.where(rows, fallback.astype(value.dtype), value)
+
+    return spaces.map_space(replace_leaf, space_of(envs), actions)
+
+
+def refuse_invalid(envs: VecEnv, actions: PyTree, running: Any, env_ids: Any = None) -> None:
+    """Raise for the first running env whose concrete action is invalid."""
+    with np.errstate(over="ignore"):
+        is_bad = ~_are_valid(envs, actions, env_ids, np) & np.asarray(running)
+    # Concrete arguments can also be constants of a function that is being jitted.
+    if is_bad.any() and not trees.is_traced(jnp.zeros(()) + 0):
+        position = int(is_bad.argmax())
+        action = jax.tree.map(lambda leaf: np.asarray(leaf)[position].tolist(), actions)
+        env = position if env_ids is None else int(env_ids[position])
+        space, is_wrapper = space_of(envs), len(layers(envs)) > 1
+        task = repr(envs) if is_wrapper else envs.task_names[envs.task_ids[env]]
+        if envs.single_action_space is None and isinstance(space, MultiDiscrete):
+            space = space[env]
+        raise UsageError(
+            f"The action {action} for env {env} of {task} is out of range or not finite: the "
+            f"space is {space}. No env was stepped. Check the policy's output."
+        )
+
+
+def _all_in_row(flags: Any) -> Any:
+    return flags.all(axis=tuple(range(1, flags.ndim)))

@@ -1,0 +1,280 @@
+"""The native backend: one env's pure functions, vmapped."""
+
+import copy
+import functools
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jaxtyping import PyTree
+
+from jaxenvs.core import spaces, trees
+from jaxenvs.core.backend import Backend, Command, Outcome, Task, View
+from jaxenvs.core.capabilities import Capabilities
+from jaxenvs.core.env import Env
+from jaxenvs.core.errors import UsageError, check_choice
+from jaxenvs.core.goal import GoalEnv, NativeGoals, has_goals
+from jaxenvs.core.info import Info, padding
+from jaxenvs.core.time_limit import split_limit
+from jaxenvs.core.timestep import TimeStep
+from jaxenvs.numerics import columns, jaxprs, threefry
+from jaxenvs.vector.native import paused_gradients, resets, shared_obs, signature, variation
+
+
+class Origin(struct.PyTreeNode):
+    """What stays fixed for one env: the two words of its seed, and its `per_env` fields."""
+
+    seed: tuple[jax.Array, ...]
+    fields: dict[str, PyTree]
+
+
+class Slot(struct.PyTreeNode):
+    """What a reset replaces for one env."""
+
+    state: PyTree
+    obs: PyTree  # As `columns`, less what `shared_obs` finds in the state.
+    reset_info: Info | None  # None if a reset has no info.
+    fields: dict[str, PyTree]  # This episode's draws of `randomize`.
+
+
+class NativeState(struct.PyTreeNode):
+    """The native backend's part of a batch's state."""
+
+    origin: Origin
+    slots: Slot
+    next_episode: jax.Array
+    spare: resets.Prefetched | None
+
+
+class NativeBackend(Backend):
+    """Copies of one `Env`."""
+
+    capabilities = Capabilities(can_snapshot=True)
+
+    def __init__(
+        self,
+        env: Env,
+        num_envs: int,
+        *,
+        task_name: str | None = None,
+        randomize: variation.Randomize | None = None,
+        per_env: object = None,
+        reset_strategy: str = "auto",
+    ) -> None:
+        super().__init__(num_envs)
+        self.env, limit = split_limit(env)
+        self._class_name = type(self.env).__name__
+        self.tasks = (
+            Task(
+                task_name or self._class_name,
+                signature.read_space(self.env, "observation_space"),
+                signature.read_space(self.env, "action_space"),
+                limit,
+            ),
+        )
+        if randomize is not None and not callable(randomize):
+            raise UsageError("randomize must be a function: lambda key: {'field': value}.")
+        self._randomize = randomize
+        per_env = {} if per_env is None else per_env
+        self.constants = variation.as_fields(self.env, per_env, "per_env", (num_envs,))
+        self._trace(reset_strategy)
+        space = self.observation_space
+        if isinstance(self.env, GoalEnv) and has_goals(space):
+            self.goals = NativeGoals(self.env, space, self.info_template, self.varied_fields)
+
+    def _trace(self, reset_strategy: str) -> None:
+        """Find the shapes of everything, refuse an inconsistent env, and choose how to reset."""
+        fixed = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), self.constants)
+        variation.check_spaces_are_fixed(self.env, fixed, "per_env")
+        key = jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32"))
+        traced, first = jax.make_jaxpr(self._reset_one, return_shape=True)(key, fixed)
+        variation.check_spaces_are_fixed(self.env, first.fields, "randomize")
+        if both := sorted(fixed.keys() & first.fields.keys()):
+            raise UsageError(f"{both} are set by both per_env and randomize. Keep one of the two.")
+        self.varied_fields = {**fixed, **first.fields}
+
+        @functools.cache
+        def trace_step(*state_leaves: Any) -> Any:
+            state = trees.flatten(first.state)[1].unflatten(state_leaves)
+            action = spaces.layout(self.tasks[0].action_space)
+            trace = jax.make_jaxpr(self._step_one, return_shape=True)
+            return trace(state, action, self.varied_fields)
+
+        self._state_layout = signature.settle_state(
+            first.state, lambda state: trace_step(*jax.tree.leaves(state))[1][0], self._class_name
+        )
+        _, (_, ts) = trace_step(*jax.tree.leaves(self._state_layout))
+        self.info_template = padding.unite([first.reset_info or ts.info, ts.info])
+        size = sum(leaf.size for leaf in jax.tree.leaves(first))
+        copies = self._find_copies(key, fixed) if size <= resets.LARGE_STATE else set()
+        self._shared_obs = shared_obs.SharedObs(first.obs, self._state_layout, copies)
+
+        check_choice("reset_strategy", reset_strategy, ["auto", *resets.STRATEGIES])
+        if reset_strategy == "auto":
+            cost = jaxprs.traced_cost(traced.jaxpr)
+            reset_strategy = resets.choose(cost, size, jax.default_backend())
+        self._keeps_prefetched = resets.keeps_prefetched(reset_strategy, size)
+        if reset_strategy == "prefetch" and trees.is_traced((traced.consts, self.constants)):
+            # A start kept from an earlier call could be out of date, and cut off from gradients.
+            reset_strategy = "select"
+        self.reset_strategy = reset_strategy
+
+    def _find_copies(self, key: Any, fixed: PyTree) -> set[tuple[int, int]]:
+        """Traced with abstract fields, so that a state's tree is the same whichever are traced."""
+
+        def trace(method: Any, *args: Any) -> Any:
+            run = jax.make_jaxpr(lambda env, *a: method(self.with_env(env), *a), return_shape=True)
+            traced, shapes = run(env, *args)
+            return traced.jaxpr, shapes
+
+        action = spaces.layout(self.tasks[0].action_space)
+        try:
+            env = jax.tree.map(signature.as_strong_shape, self.env)
+            reset, first = trace(NativeBackend._reset_one, key, fixed)
+            step, (state, ts) = trace(
+                NativeBackend._step_one, self._state_layout, action, self.varied_fields
+            )
+        except Exception:  # The env needs some field to be concrete. Nothing is then shared.
+            return set()
+        at_reset = shared_obs.find_copies(reset, first.state, first.obs)
+        return at_reset & shared_obs.find_copies(step, state, ts.obs)
+
+    def with_env(self, env: Env) -> Self:
+        """This backend with other values, of the same types, for the env's fields."""
+        twin = copy.copy(self)
+        twin.env = env
+        return twin
+
+    def bind(self, state: NativeState) -> NativeState:
+        found = getattr(getattr(state, "slots", None), "state", None)
+        forms = [
+            [(x.shape[lead:], x.dtype) for x in jax.tree.leaves(tree)]
+            for tree, lead in ((found, 1), (self._state_layout, 0))
+        ]
+        if forms[0] != forms[1]:
+            wanted = jax.tree.map(trees.describe, self._state_layout)
+            raise UsageError(
+                f"This state was made by another env, or with fields of other dtypes: each "
+                f"{self._class_name} here has a state like {wanted}. Call this batch's reset."
+            )
+        if not self._shared_obs.fits(state.slots.obs):
+            raise UsageError(
+                f"This raw state was made by an env that builds its observation in another way "
+                f"than {self._class_name}. Restore it into that env's batch, and move it here with "
+                "state_dict and load_state_dict."
+            )
+        return state.replace(origin=state.origin.replace(fields=self.constants))
+
+    def _with(self, fields: dict[str, PyTree]) -> Env:
+        return self.env.replace(**fields) if fields else self.env
+
+    def _reset_one(self, key: jax.Array, fixed: dict[str, PyTree]) -> Slot:
+        drawn = {}
+        if self._randomize is not None:
+            key, fields_key = jax.random.split(key)
+            with signature.explaining("randomize"):
+                drawn = variation.as_fields(self.env, self._randomize(fields_key), "randomize", ())
+        where = f"{self._class_name}.reset"
+        with signature.explaining(where), jax.named_scope(where):
+            state, ts = signature.unpack(self._with(fixed | drawn).reset(key), where)
+        ts = signature.conform_time_step(ts, self.observation_space, where)
+        return Slot(state, columns.split(ts.obs), ts.info or None, drawn)
+
+    def _step_one(
+        self, state: PyTree, action: PyTree, fields: dict[str, PyTree]
+    ) -> tuple[PyTree, TimeStep]:
+        where = f"{self._class_name}.step"
+        with signature.explaining(where), jax.named_scope(where):
+            state, ts = signature.unpack(self._with(fields).step(state, action), where)
+        ts = signature.conform_time_step(ts, self.observation_space, where)
+        return state, ts.replace(obs=columns.split(ts.obs))
+
+    def _step_row(self, active: jax.Array, *inputs: PyTree) -> tuple[PyTree, TimeStep]:
+        backend = self.with_env(paused_gradients.gate_small(active, self.env))
+        return backend._step_one(*paused_gradients.gate(active, inputs))
+
+    def _start(self, origin: Origin, episode: jax.Array) -> Slot:
+        """The start of one env's given episode. It depends on nothing else."""
+        key = threefry.wrap(*threefry.fold_in(*origin.seed, episode))
+        slot = self._reset_one(key, origin.fields)
+        state = signature.cast_like(slot.state, self._state_layout)
+        return slot.replace(state=state, obs=self._shared_obs.strip(slot.obs))
+
+    def _view(self, state: NativeState) -> View:
+        info = state.slots.reset_info
+        if info is None:
+            info = padding.absent(self.info_template, state.next_episode.shape)
+        return View(self._obs(state.slots), padding.pad(info, self.info_template))
+
+    def _obs(self, slots: Slot) -> PyTree:
+        return columns.join(self._shared_obs.restore(slots.obs, slots.state))
+
+    def reset(self, seeds: jax.Array, constants: PyTree) -> tuple[NativeState, View]:
+        origin = Origin((seeds[:, 0], seeds[:, 1]), constants)
+        episode = jnp.zeros(len(seeds), jnp.uint32)
+        state = self._in_episode(origin, jax.vmap(self._start)(origin, episode), episode)
+        return state, self._view(state)
+
+    def _in_episode(self, origin: Origin, slots: Slot, episode: jax.Array) -> NativeState:
+        # No later reset asks for this episode's start, so any values can stand in for it.
+        spare = resets.Prefetched(slots, episode) if self._keeps_prefetched else None
+        return NativeState(origin, slots, episode + 1, spare)
+
+    def reset_where(self, state: NativeState, mask: jax.Array) -> tuple[NativeState, View]:
+        if len(mask):
+            with jax.named_scope("resets"):
+                spare, slots = resets.STRATEGIES[self.reset_strategy](self._start).restart(
+                    state.spare, state.slots, mask, state.origin, state.next_episode
+                )
+            next_episode = state.next_episode + mask.astype(jnp.uint32)
+            state = NativeState(state.origin, slots, next_episode, spare)
+        return state, self._view(state)
+
+    def save(self, state: NativeState) -> dict[str, PyTree]:
+        return {
+            **vars(state.slots),
+            "obs": self._obs(state.slots),
+            "fields": state.origin.fields | state.slots.fields,
+            "seed": jnp.stack(state.origin.seed, axis=-1),
+            "episode": state.next_episode - 1,
+        }
+
+    def load(self, saved: dict[str, PyTree]) -> NativeState:
+        origin = Origin(jnp.unstack(saved["seed"], axis=-1), self.constants)
+        obs = self._shared_obs.strip(columns.split(saved["obs"], batch_axes=1))
+        drawn = {name: x for name, x in saved["fields"].items() if name not in self.constants}
+        slots = Slot(saved["state"], obs, saved["reset_info"], drawn)
+        return self._in_episode(origin, slots, saved["episode"])
+
+    def settings(self) -> dict[str, str]:
+        return variation.settings(self.env, self.constants, self.varied_fields)
+
+    def step(self, state: NativeState, command: Command) -> tuple[NativeState, Outcome]:
+        slots = state.slots
+        fields = state.origin.fields | slots.fields
+        inner, ts = jax.vmap(self._step_row)(command.active, slots.state, command.action, fields)
+        inner = signature.cast_like(inner, self._state_layout)
+        stepped = (inner, self._shared_obs.strip(ts.obs))
+        inner, obs = trees.where(command.active, stepped, (slots.state, slots.obs))
+        state = state.replace(slots=slots.replace(state=inner, obs=obs))
+        truncated = ts.truncated | command.at_limit
+        if command.autoreset:
+            state, view = self.reset_where(state, command.active & (ts.terminated | truncated))
+        else:
+            view = self._view(state)
+        info = padding.pad(ts.info, self.info_template)
+        return state, Outcome(view, columns.join(ts.obs), ts.reward, ts.terminated, truncated, info)
+
+    def take(self, state: NativeState, indices: np.ndarray) -> tuple[Self, NativeState]:
+        smaller = copy.copy(self)
+        Backend.__init__(smaller, len(indices))
+        smaller.constants = trees.rows(self.constants, indices)
+        return smaller, trees.rows(state, indices)
+
+    def render(self, state: NativeState, index: int) -> np.ndarray:
+        inner, fields = trees.rows(
+            (state.slots.state, state.origin.fields | state.slots.fields), index
+        )
+        return np.asarray(self._with(fields).render(inner))

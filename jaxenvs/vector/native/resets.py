@@ -1,0 +1,156 @@
+"""Speed trick: three ways to give ended envs their next start. All give the same results.
+
+- `Select` resets every env on every step, and keeps the starts that it needs.
+- `Prefetch` keeps each env's next start ready, and refills all when one is needed twice.
+- `Gather` resets only the ended envs, a small chunk at a time.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import lax
+from jaxtyping import PyTree
+
+from jaxenvs.core import trees
+from jaxenvs.numerics import jaxprs
+
+# From what stays fixed for one env, and an episode's number, to that episode's start.
+Start = Callable[[PyTree, jax.Array], PyTree]
+
+
+@jax.custom_batching.custom_vmap
+def _any(flags: jax.Array) -> jax.Array:
+    """`flags.any()`, also over the axes of an outer `vmap`, so that a `cond` stays a branch."""
+    return flags.any()
+
+
+@_any.def_vmap
+def _any_under_vmap(size: int, batched: Any, flags: jax.Array) -> tuple[jax.Array, bool]:
+    return _any(flags), False
+
+
+class Select:
+    """Best where a reset is nearly free, or a branch is expensive."""
+
+    def __init__(self, start: Start) -> None:
+        self._start = start
+
+    def restart(
+        self, kept: PyTree, slots: PyTree, mask: jax.Array, origin: PyTree, episode: jax.Array
+    ) -> tuple[PyTree, PyTree]:
+        """Replace the rows of `slots` in `mask` with the start of `episode`."""
+        return kept, trees.where(mask, jax.vmap(self._start)(origin, episode), slots)
+
+
+class Prefetched(struct.PyTreeNode):
+    """A start for each env, and the episode that it belongs to."""
+
+    slots: PyTree
+    episode: jax.Array
+
+
+class Prefetch(Select):
+    """Best for cheap random resets on CPU: most steps touch no key."""
+
+    def restart(
+        self, kept: Prefetched, slots: PyTree, mask: jax.Array, origin: PyTree, episode: jax.Array
+    ) -> tuple[Prefetched, PyTree]:
+        def refill() -> Prefetched:
+            return Prefetched(jax.vmap(self._start)(origin, episode), episode)
+
+        kept = lax.cond(_any(mask & (kept.episode != episode)), refill, lambda: kept)
+        return kept, trees.where(mask, kept.slots, slots)
+
+
+class Gather(Select):
+    """Best for costly resets, such as world generation."""
+
+    def restart(
+        self, kept: PyTree, slots: PyTree, mask: jax.Array, origin: PyTree, episode: jax.Array
+    ) -> tuple[PyTree, PyTree]:
+        # A custom derivative cannot close over traced values, so hoist them all out.
+        start, captured = jaxprs.hoist(self._start, *trees.rows((origin, episode), 0))
+        chunk = _chunk_size(len(mask), jaxprs.traced_cost(start.jaxpr), jax.default_backend())
+        return kept, _gather(start, chunk, slots, mask, (origin, episode), captured)
+
+
+def _chunk_size(count: int, reset_cost: float, platform: str) -> int:
+    """A small chunk wastes few resets on padding; a large one takes fewer turns if all envs end."""
+    most = 64
+    if platform == "cpu":  # A huge reset fills the vector units alone, and batching it is slower.
+        most = min(most, int(_CHUNK_COST / max(reset_cost, 1)))
+    return max(min(count // 128, most), 1)
+
+
+def _start_rows(start: jaxprs.Program, inputs: PyTree, captured: list[jax.Array]) -> PyTree:
+    if len(inputs[1]) == 1:  # Even a batch of one can compile to far slower kernels than none.
+        row = start(captured, *trees.rows(inputs, 0))
+        return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], row)
+    return jax.vmap(functools.partial(start, captured))(*inputs)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _gather(
+    start: jaxprs.Program,
+    chunk: int,
+    slots: PyTree,
+    mask: jax.Array,
+    inputs: PyTree,
+    captured: list[jax.Array],
+) -> PyTree:
+    count = len(mask)
+    ended_so_far = jnp.cumsum(mask, dtype=jnp.int32)
+
+    def restart_chunk(carry: tuple[jax.Array, PyTree]) -> tuple[jax.Array, PyTree]:
+        handled, slots = carry
+        ranks = handled + 1 + jnp.arange(chunk, dtype=jnp.int32)
+        rows = jnp.searchsorted(ended_so_far, ranks)  # `count`, once the ended envs run out.
+        fresh = _start_rows(start, trees.rows(inputs, jnp.minimum(rows, count - 1)), captured)
+        slots = jax.tree.map(lambda old, new: old.at[rows].set(new, mode="drop"), slots, fresh)
+        return handled + chunk, slots
+
+    def any_left(carry: tuple[jax.Array, PyTree]) -> jax.Array:
+        return _any(carry[0] < ended_so_far[-1])
+
+    return lax.while_loop(any_left, restart_chunk, (jnp.int32(0), slots))[1]
+
+
+@_gather.defjvp
+def _gather_jvp(start: jaxprs.Program, chunk: int, primals: Any, tangents: Any) -> Any:
+    """A `while_loop` has no reverse mode, so differentiate the equal `Select`."""
+
+    def select(slots: PyTree, inputs: PyTree, captured: list[jax.Array]) -> PyTree:
+        return trees.where(primals[1], _start_rows(start, inputs, captured), slots)
+
+    return jax.jvp(select, primals[:1] + primals[2:], tangents[:1] + tangents[2:])
+
+
+STRATEGIES: dict[str, type[Select]] = {"select": Select, "prefetch": Prefetch, "gather": Gather}
+
+# Costs count the array elements that one env's reset computes, as `jaxprs.traced_cost` does.
+_TRIVIAL = 50
+_COSTLY = 5_000
+_CHUNK_COST = 2_000_000
+LARGE_STATE = 256  # Part of the checkpoint format, as it decides what a state holds.
+
+
+def choose(reset_cost: float, state_size: int, platform: str) -> str:
+    """The strategy for an env's reset, from its cost, its state's elements and the device."""
+    if platform != "cpu":
+        # A branch or a loop waits for the device, so only a very costly reset repays one.
+        return "gather" if reset_cost > 100 * _COSTLY else "select"
+    if reset_cost > _COSTLY or state_size > LARGE_STATE:
+        return "gather"
+    return "select" if reset_cost <= _TRIVIAL else "prefetch"
+
+
+def keeps_prefetched(strategy: str, state_size: int) -> bool:
+    """Whether a batch's state has a `Prefetched`.
+
+    A small one always does, so that its checkpoints open whatever is chosen on another device.
+    """
+    return strategy == "prefetch" or state_size <= LARGE_STATE

@@ -1,0 +1,167 @@
+"""Tracing an env once, to learn its shapes and to refuse it early if they are inconsistent."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium import Space
+from jaxtyping import PyTree
+
+from jaxenvs.core import conform, errors, spaces
+from jaxenvs.core.env import Env
+from jaxenvs.core.errors import EnvError, UsageError
+from jaxenvs.core.info import Info, padding
+from jaxenvs.core.info.stacking import from_dict
+from jaxenvs.core.timestep import TimeStep
+from jaxenvs.core.trees import describe, is_traced, same_structure
+from jaxenvs.numerics.threefry import is_key
+
+_STATIC_ADVICE = " Declare a field that sets a shape or a branch as jaxenvs.static(default)."
+explaining = functools.partial(errors.explaining, advice=_STATIC_ADVICE)
+
+
+def read_space(env: Env, attribute: str) -> Space[Any]:
+    """One of the env's spaces, which must be concrete and of a supported kind."""
+    name = type(env).__name__
+    try:
+        with jax.ensure_compile_time_eval():  # A space may be built with jnp.
+            space = getattr(env, attribute)
+    except (*errors.TRACER_ERRORS, TypeError, ValueError) as error:
+        if not is_traced(env):
+            raise
+        raise EnvError(
+            f"{name}.{attribute} reads a traced field, but a space must be concrete. Declare the "
+            "field as jaxenvs.static(default), or give the space bounds that fit all its values."
+        ) from error
+    spaces.layout(space, path=f"{name}.{attribute}")
+    return space
+
+
+def unpack(result: Any, where: str) -> tuple[PyTree, TimeStep]:
+    """The `(state, TimeStep)` that `reset` or `step` returned, with the state as arrays."""
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], TimeStep)):
+        parts = result if isinstance(result, tuple) else (result,)
+        found = ", ".join("array" if hasattr(x, "shape") else type(x).__name__ for x in parts)
+        raise EnvError(f"{where} must return (state, jaxenvs.TimeStep), not ({found}).")
+
+    def as_array(path: Any, leaf: Any) -> jax.Array:
+        if not isinstance(leaf, jax.Array | np.ndarray | np.generic | int | float | complex):
+            raise EnvError(
+                f"{where} returns a {type(leaf).__name__} as state{jax.tree_util.keystr(path)}. "
+                "A state holds arrays, in tuples, dicts or flax.struct dataclasses."
+            )
+        return jnp.asarray(leaf)
+
+    return jax.tree.map_with_path(as_array, result[0]), result[1]
+
+
+def conform_obs(obs: PyTree, space: Space[Any], where: str) -> PyTree:
+    """`obs` in its space's dtypes."""
+    with _blaming(where):
+        return conform.to_space(obs, space, "obs", remedy="Make the two agree.")
+
+
+@contextlib.contextmanager
+def _blaming(where: str) -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise EnvError(f"In {where}, {error}") from None
+
+
+def conform_scalar(ts: TimeStep, field: str, where: str) -> jax.Array:
+    """The reward as a float32 scalar, or a flag as a bool one."""
+    wanted = jax.ShapeDtypeStruct((), np.float32 if field == "reward" else bool)
+    remedy = "It must be a scalar: write the env for one instance, and index or reduce the value."
+    with _blaming(where):
+        return conform.to_layout(
+            getattr(ts, field), wanted, field, owner="a time step", remedy=remedy, kinds="biuf"
+        )
+
+
+def conform_info(info: object, where: str) -> Info:
+    """An env's info dict as an `Info`."""
+    with _blaming(where):
+        return from_dict(info)
+
+
+def conform_time_step(ts: TimeStep, space: Space[Any], where: str) -> TimeStep:
+    """`ts` with arrays of fixed dtypes throughout, and an `Info` for its dict."""
+    scalars = {
+        name: conform_scalar(ts, name, where) for name in ("reward", "terminated", "truncated")
+    }
+    info = conform_info(ts.info, where)
+    return TimeStep(obs=conform_obs(ts.obs, space, where), info=info, **scalars)
+
+
+def state_mismatches(before: PyTree, after: PyTree, name: str) -> list[str]:
+    """How a step changed the structure or the shapes of the state."""
+    if not same_structure(before, after):
+        return [
+            f"{name}.reset returns a state like {jax.tree.map(describe, before)}, but step "
+            f"returns one like {jax.tree.map(describe, after)}. Give both the same structure."
+        ]
+    pairs = zip(jax.tree.leaves_with_path(before), jax.tree.leaves(after), strict=True)
+    return [
+        f"In {name}, state{jax.tree_util.keystr(path)} has shape {old.shape} after reset and "
+        f"{new.shape} after step. Keep it the same, padding if need be."
+        for (path, old), new in pairs
+        if old.shape != new.shape
+    ]
+
+
+def settle_state(first: PyTree, step: Callable[[PyTree], PyTree], name: str) -> PyTree:
+    """The state's shapes, with dtypes wide enough for both `reset` and any number of steps."""
+
+    def widen(path: Any, old: Any, new: Any) -> jax.ShapeDtypeStruct:
+        dtype = _wider(old, new)
+        if dtype is None:
+            raise EnvError(
+                f"In {name}, state{jax.tree_util.keystr(path)} is {old.dtype} after reset and "
+                f"{new.dtype} after step. Give it one dtype."
+            )
+        return jax.ShapeDtypeStruct(old.shape, dtype)
+
+    state = first
+    while True:  # It ends, as weak types go in the first turn, and dtypes then only widen.
+        after = step(state)
+        if problems := state_mismatches(state, after, name):
+            raise EnvError(" ".join(problems))
+        wider = jax.tree.map_with_path(widen, state, after)
+        if jax.tree.leaves(wider) == jax.tree.leaves(state):
+            return wider
+        state = wider
+
+
+def _wider(old: Any, new: Any) -> Any:
+    """The dtype for a leaf that is `old` before a step and `new` after it, or None."""
+    if old.dtype == new.dtype:
+        return old.dtype
+    if is_key(old) or is_key(new):
+        return None
+    is_float = [jnp.issubdtype(leaf.dtype, jnp.inexact) for leaf in (old, new)]
+    if old.weak_type and new.dtype != bool and is_float[0] <= is_float[1]:
+        return new.dtype  # A Python scalar takes the type that the env gives it.
+    dtype = padding.join_dtypes([old.dtype, new.dtype])
+    return dtype if any(is_float) or dtype.kind != "f" else None
+
+
+def as_strong_shape(value: Any) -> jax.ShapeDtypeStruct:
+    """A field's shape and dtype. A Python float counts as float32, also with x64 on."""
+    like = jax.eval_shape(jnp.asarray, value)
+    is_loose = like.weak_type and like.dtype == np.float64
+    return jax.ShapeDtypeStruct(like.shape, np.float32 if is_loose else like.dtype)
+
+
+def cast_like(tree: PyTree, like: PyTree) -> PyTree:
+    """Give the leaves their settled dtypes, with no weak types."""
+
+    def cast(leaf: jax.Array, wanted: Any) -> jax.Array:
+        is_settled = leaf.dtype == wanted.dtype and not getattr(leaf, "weak_type", False)
+        return leaf if is_settled else leaf.astype(wanted.dtype)
+
+    return jax.tree.map(cast, tree, like)

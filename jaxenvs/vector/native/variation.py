@@ -1,0 +1,84 @@
+"""Fields that differ between a batch's envs: `per_env` and `randomize`."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import PyTree
+
+from jaxenvs.core.env import Env, check_field_names, static_field_names
+from jaxenvs.core.errors import EnvError, UsageError
+from jaxenvs.core.goal import GoalEnv
+from jaxenvs.core.state_dicts import Settings, in_words
+from jaxenvs.core.trees import flatten
+from jaxenvs.vector.native.signature import read_space
+
+Randomize = Callable[[jax.Array], Mapping[str, Any]]
+
+
+def as_fields(
+    env: Env, values: Any, option: str, batch_shape: tuple[int, ...]
+) -> dict[str, PyTree]:
+    """Check the values given for an env's fields, and make arrays of them."""
+    name = type(env).__name__
+    if not isinstance(values, Mapping):
+        raise UsageError(f"{option} must give a dict from field names to values, not {values!r}.")
+    check_field_names(type(env), values)
+    fields = {}
+    for field, value in values.items():
+        if field in static_field_names(env):
+            raise UsageError(
+                f"{option} cannot change {name}.{field}: it is static, so it may set a shape or a "
+                "space. Pass it to make_vec as a keyword, or make a mixed batch."
+            )
+
+        def as_array(default: Any, given: Any, field: str = field) -> jax.Array:
+            array, wanted = jnp.asarray(given), batch_shape + jnp.shape(default)
+            if array.shape != wanted:
+                raise UsageError(
+                    f"{option} gives {name}.{field} the shape {array.shape}, but it needs "
+                    f"{wanted}{', a row for each env' if batch_shape else ''}."
+                )
+            is_float = jnp.issubdtype(jnp.result_type(default), jnp.floating)
+            needs_cast = is_float and not jnp.issubdtype(array.dtype, jnp.floating)
+            return array.astype(jnp.float32 if needs_cast else array.dtype)
+
+        default = getattr(env, field)
+        try:
+            flatten(default)[1].flatten_up_to(value)
+        except ValueError:
+            raise UsageError(
+                f"{option} must give {name}.{field} the structure of its value, {default!r}: an "
+                "array for each number or array in it."
+            ) from None
+        fields[field] = jax.tree.map(as_array, default, value)
+    return fields
+
+
+def check_spaces_are_fixed(env: Env, fields: Mapping[str, PyTree], option: str) -> None:
+    """Refuse to vary a field that a space reads: the batch's spaces would be wrong."""
+    for field, value in fields.items():
+
+        def read_spaces(value: PyTree, field: str = field) -> None:
+            for attribute in ("observation_space", "action_space"):
+                read_space(env.replace(**{field: value}), attribute)
+
+        try:
+            jax.eval_shape(read_spaces, value)
+        except EnvError as error:
+            raise UsageError(f"{option} cannot change {field!r}. {error}") from None
+
+
+def settings(env: Env, per_env: Mapping[str, PyTree], varied: Collection[str]) -> Settings:
+    """The env's class and fields, for a checkpoint. A subclass counts as its base."""
+    family = [
+        cls for cls in type(env).__mro__ if issubclass(cls, Env) and cls not in (Env, GoalEnv)
+    ]
+    found = {"the env": family[-1].__name__}
+    for field in dataclasses.fields(env):
+        value = per_env.get(field.name, getattr(env, field.name))
+        is_drawn = field.name in varied and field.name not in per_env
+        found[f"the field {field.name}"] = "drawn" if is_drawn else in_words(value)
+    return found

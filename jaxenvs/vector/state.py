@@ -1,0 +1,76 @@
+"""A batch's state. Its field names are part of checkpoint format 1, and cannot change."""
+
+import dataclasses
+import traceback
+import warnings
+
+import jax
+from flax import serialization, struct
+from jaxtyping import PyTree
+
+from jaxenvs.core.errors import EnvWarning
+from jaxenvs.vector.episode_stats import EpisodeStats
+from jaxenvs.vector.overlap import Queue
+
+
+@struct.dataclass
+class BatchState:
+    """A batch's state. Treat it as opaque."""
+
+    backend: PyTree
+    ledger: EpisodeStats
+    queue: Queue | None = None
+
+    @property
+    def stats(self) -> EpisodeStats:
+        """Each env's totals and flags."""
+        return self.ledger
+
+    def advanced(
+        self, backend: PyTree, stats: EpisodeStats | None = None, queue: Queue | None = None
+    ) -> "BatchState":
+        """This state with the parts that a call changed."""
+        return type(self)(backend, stats or self.stats, queue or self.queue)
+
+
+class HostBatchState(BatchState):
+    """The state of a batch with host envs, which warns when it is saved as a raw tree."""
+
+
+_FIELDS = [field.name for field in dataclasses.fields(BatchState)]
+
+
+def _flatten(state: BatchState) -> tuple[tuple[PyTree, ...], None]:
+    return (state.backend, state.ledger, state.queue), None
+
+
+def _warn() -> None:
+    warnings.warn(
+        "A host batch's raw state does not hold its envs, so it cannot resume them. Save "
+        "envs.state_dict(state, ts), and load it with restart_episodes=True.",
+        EnvWarning,
+        stacklevel=1,
+    )
+
+
+def _flatten_with_keys(state: BatchState) -> tuple[list[tuple[object, PyTree]], None]:
+    # Orbax has no hook for a container, and `jit` asks for the keys too: only the caller tells.
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    if any(name.startswith("orbax.") for name in callers):
+        _warn()
+    return [(jax.tree_util.GetAttrKey(name), getattr(state, name)) for name in _FIELDS], None
+
+
+def _to_flax(state: BatchState) -> dict[str, PyTree]:
+    _warn()
+    return serialization.to_state_dict(BatchState(**vars(state)))
+
+
+def _from_flax(state: BatchState, saved: dict[str, PyTree]) -> HostBatchState:
+    return HostBatchState(**vars(serialization.from_state_dict(BatchState(**vars(state)), saved)))
+
+
+jax.tree_util.register_pytree_with_keys(
+    HostBatchState, _flatten_with_keys, lambda _, parts: HostBatchState(*parts), _flatten
+)
+serialization.register_serialization_state(HostBatchState, _to_flax, _from_flax)

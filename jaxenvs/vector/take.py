@@ -1,0 +1,89 @@
+"""Keeping some envs' rows of the caller's own data."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import PyTree
+
+from jaxenvs.core.errors import UsageError
+from jaxenvs.core.trees import describe, flatten, is_traced
+from jaxenvs.numerics import placement
+
+
+def as_indices(indices: Any, count: int) -> np.ndarray:
+    """Concrete positions below `count`, from positions or from a mask of that length."""
+    if is_traced(indices):
+        raise UsageError("take changes shapes, so call it outside jit. Inside, pause with active=.")
+    array = np.asarray(indices)
+    if array.dtype == bool and array.shape == (count,):
+        return np.flatnonzero(array)
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise UsageError(
+            f"indices must be a list of ints, or a mask of {count} bools, not {describe(array)}."
+        )
+    outside = array[(array < 0) | (array >= count)]
+    if outside.size:
+        raise UsageError(f"Index {outside[0]} is out of range: there are {count} envs, from 0.")
+    if len(array) == count > 2 and array.max() <= 1:
+        raise UsageError(f"indices is {array}, which looks like a mask. Make it bool.")
+    return array.astype(int)
+
+
+def _is_list_without_arrays(node: Any) -> bool:
+    """Such as a list of frames for each env, before the first. It must not pass unchanged."""
+    return isinstance(node, list) and bool(node) and not jax.tree.leaves(node)
+
+
+def take(tree: PyTree, indices: Any, axis: PyTree = 0) -> PyTree:
+    """Keep the rows `indices` of every array in `tree`, as `envs.take` does for a batch.
+
+    Args:
+        tree: arrays, in any containers. NumPy arrays stay NumPy arrays.
+        indices: the positions to keep, in order, or a mask of bools.
+        axis: a tree prefix, like `vmap`'s `in_axes`. An int is the axis that runs over envs,
+            None leaves a part alone, and "items" marks a list with one entry for each env.
+
+    >>> take((np.arange(3), ["a", "b", "c"]), [2, 0], axis=(0, "items"))
+    (array([2, 0]), ['c', 'a'])
+    """
+    lengths: dict[int, str] = {}
+
+    def positions(length: int, name: str) -> np.ndarray:
+        lengths.setdefault(length, name)
+        if len(lengths) > 1:
+            found = " but ".join(f"{where} has {n}" for n, where in lengths.items())
+            raise UsageError(f"The parts disagree on the number of envs: {found}. Check axis=.")
+        return as_indices(indices, length)
+
+    def take_part(prefix: Any, part_axis: Any, part: PyTree) -> PyTree:
+        def take_leaf(path: Any, leaf: Any) -> Any:
+            name = "tree" + jax.tree_util.keystr(prefix + path)
+            if not -getattr(leaf, "ndim", 0) <= part_axis < getattr(leaf, "ndim", 0):
+                raise UsageError(
+                    f"{name} is {describe(leaf)}, which has no axis {part_axis}. In axis=, mark "
+                    'it None to leave it alone, or its list "items" if that has one entry an env.'
+                )
+            rows = positions(leaf.shape[part_axis], name)
+            if not is_traced(leaf):  # A sharded batch, too, comes back unsharded.
+                leaf = placement.gather(
+                    leaf, getattr(getattr(leaf, "sharding", None), "mesh", None)
+                )
+            return leaf[(slice(None),) * (part_axis % leaf.ndim) + (rows,)]
+
+        if part_axis is None:
+            return part
+        if isinstance(part_axis, int | np.integer):
+            return jax.tree.map_with_path(take_leaf, part, is_leaf=_is_list_without_arrays)
+        name = "tree" + jax.tree_util.keystr(prefix)
+        if part_axis != "items" or not isinstance(part, list | tuple):
+            raise UsageError(
+                f'The axis for {name} is {part_axis!r}. Use an int, None, or "items" for a list.'
+            )
+        return type(part)(part[row] for row in positions(len(part), name))
+
+    try:
+        flatten(axis, is_leaf=lambda node: node is None)[1].flatten_up_to(tree)
+    except ValueError as error:
+        raise UsageError(f"axis={axis!r} is not a prefix of the tree: {error}") from error
+    return jax.tree.map_with_path(take_part, axis, tree, is_leaf=lambda node: node is None)

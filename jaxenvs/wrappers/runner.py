@@ -1,0 +1,179 @@
+"""Applying a `Transformation` before and after the batch inside a wrapper.
+
+The rules that every wrapper must keep are here: a paused env's row does not change, a row that
+is no transition has no reward, and a bad action or a non-finite result is a fault.
+"""
+
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jaxtyping import PyTree
+
+from jaxenvs.core import faults, trees
+from jaxenvs.core.faults import Fault
+from jaxenvs.core.timestep import VecTimeStep
+from jaxenvs.core.vec_env import VecEnv
+from jaxenvs.numerics import placement, threefry
+from jaxenvs.numerics.columns import all_finite
+from jaxenvs.vector import guards
+from jaxenvs.wrappers import changes
+from jaxenvs.wrappers.protocol import Memory, Transformation
+
+_UNREPORTED = 1 << 30  # In `Rows.faults`: the step under way has a rejected action.
+
+
+class Rows(struct.PyTreeNode):
+    """What a wrapper keeps for each env. The names are part of the checkpoint formats."""
+
+    memory: PyTree
+    faults: jax.Array  # The flags that this wrapper raised since `reset`.
+    stopped: jax.Array | None  # Without autoreset: ended, so that an action for it is ignored.
+    shown: tuple[PyTree, PyTree] | None = None
+
+    def raised(self) -> jax.Array:
+        """The `Fault` flags."""
+        return self.faults & ~_UNREPORTED
+
+
+class WrapperState(struct.PyTreeNode):
+    """A wrapped batch's state. Treat it as opaque."""
+
+    inner: PyTree
+    rows: Rows
+    shared: PyTree
+    owner: str = struct.field(pytree_node=False)
+
+
+class Runner:
+    """One wrapper's compiled passes. Each takes and gives its shared memory and its `Rows`.
+
+    Args:
+        wrapper: for its spaces and its mesh.
+        inner: the batch inside it.
+        transformation: what the wrapper does.
+        depth: how many wrappers inside it have its `key_stream`.
+    """
+
+    def __init__(
+        self, wrapper: VecEnv, inner: VecEnv, transformation: Transformation, depth: int
+    ) -> None:
+        self.wrapper, self.inner, self.transformation = wrapper, inner, transformation
+        self._name = type(wrapper).__name__
+        # Never 0, which is the envs' own stream.
+        self._stream = np.uint32(zlib.crc32(f"{transformation.key_stream} {depth}".encode()) | 1)
+        self.start, self.before = jax.jit(self._start), jax.jit(self._before)
+        self.after = jax.jit(self._after)
+
+    def _start(self, key: jax.Array, seed_ids: jax.Array, ts: VecTimeStep) -> Any:
+        """After `reset`: the shared memory, and the rows and the time step."""
+
+        def start(root: tuple[jax.Array, jax.Array], ids: jax.Array, ts: VecTimeStep) -> Any:
+            init, no = self.transformation.init, jnp.zeros_like(ts.first)
+            keys = threefry.wrap(*threefry.block(*root, self._stream, ids))
+            memory = init(keys, ts) if init else Memory()
+            tracks_stops = self.transformation.on_actions and not self.wrapper.autoreset
+            rows = Rows(memory.per_env, jnp.zeros_like(ts.fault), no if tracks_stops else None)
+            return self._observe(memory.shared, rows, ts, ~no)
+
+        return self._run(start, threefry.words(key), seed_ids.astype(np.uint32), ts)
+
+    def _before(
+        self,
+        shared: PyTree,
+        rows: Rows,
+        given: guards.Screened,
+        active: jax.Array | None,
+        env_ids: jax.Array | None,
+    ) -> Any:
+        """The shared memory, and the rows, the actions to pass on and which were rejected."""
+
+        def act(shared: PyTree, rows: Rows, given: guards.Screened, active: Any) -> Any:
+            assert self.transformation.on_actions is not None
+            actions, is_bad = guards.sanitize(self.wrapper, *given, env_ids)
+            running = jnp.ones_like(is_bad) if active is None else active
+            running = running if rows.stopped is None else running & ~rows.stopped
+            memory = Memory(rows.memory, shared, rows.shown)
+            memory, actions = self.transformation.on_actions(memory, actions, env_ids)
+            flags = rows.faults
+            if self.inner._takes_screened:
+                actions = guards.Screened(actions, is_bad)
+            else:  # A user's own `step` is inside. It gets a valid action, and this the fault.
+                actions = guards.conform(self.inner, actions, len(is_bad))
+                actions = guards.replace(self.inner, actions, is_bad, env_ids)
+                flags |= faults.flag(_UNREPORTED, is_bad & running)
+            per_env = trees.where(running, memory.per_env, rows.memory)
+            return memory.shared, ((per_env, flags), actions, is_bad & running)
+
+        shared, (kept, actions, is_bad) = self._run(
+            act, shared, _pick(rows, env_ids), given, active
+        )
+        return shared, (_put((rows.memory, rows.faults), kept, env_ids), actions, is_bad)
+
+    def _after(
+        self,
+        shared: PyTree,
+        rows: Rows,
+        ts: VecTimeStep,
+        reset_mask: jax.Array | None,
+        env_ids: jax.Array | None,
+    ) -> Any:
+        """After a step, a `recv` or a `reset_where`: as for `_start`."""
+        moved = ts.valid if reset_mask is None else reset_mask
+        moved |= faults.has(ts.fault, Fault.RESTARTED)
+        shared, (chosen, ts) = self._run(self._observe, shared, _pick(rows, env_ids), ts, moved)
+        return shared, (_put(rows, chosen, env_ids), ts)
+
+    def _observe(self, shared: PyTree, rows: Rows, ts: VecTimeStep, moved: jax.Array) -> Any:
+        rules, memory = self.transformation, Memory(rows.memory, shared, rows.shown)
+        if rules.on_actions and not self.inner._takes_screened:
+            fault = faults.flag(
+                Fault.INVALID_ACTION, ts.valid & faults.has(rows.faults, _UNREPORTED)
+            )
+            ts, rows = (
+                ts.replace(fault=ts.fault | fault),
+                rows.replace(faults=rows.raised() | fault),
+            )
+
+        memory, new = rules.on_timesteps(memory, ts, moved) if rules.on_timesteps else (memory, ts)
+        changed = changes.between(ts, new, self.wrapper.single_observation_space, self._name)
+        ts, fault, shown = ts.replace(**changed), jnp.zeros_like(ts.fault), None
+        if changed.keys() & {"obs", "obs_mask"}:
+            if rules.keeps_shown or jax.tree.leaves(memory.per_env):
+                shown = ts.obs, ts.obs_mask
+                shown = shown if rows.shown is None else trees.where(moved, shown, rows.shown)
+                ts = ts.replace(obs=shown[0], obs_mask=shown[1])
+            ts = ts.replace(next_obs=trees.where(ts.valid, ts.next_obs, ts.obs))
+            fault |= faults.flag(Fault.NONFINITE_OBS, moved & ~all_finite((ts.obs, ts.next_obs)))
+        if "reward" in changed:
+            ts = ts.replace(reward=trees.zero_unless(ts.valid, ts.reward))
+            fault |= faults.flag(Fault.NONFINITE_REWARD, moved & ~all_finite(ts.reward))
+        if not rules.stays_finite:
+            ts, rows = ts.replace(fault=ts.fault | fault), rows.replace(faults=rows.faults | fault)
+
+        if rows.stopped is not None:
+            rows = rows.replace(stopped=jnp.where(moved, ts.done, rows.stopped))
+        per_env = trees.where(moved, memory.per_env, rows.memory)
+        return memory.shared, (rows.replace(memory=per_env, shown=shown), ts)
+
+    def _run(self, fn: Callable[..., Any], shared: PyTree, *by_env: PyTree) -> Any:
+        """Call `fn`, which gives a shared part and a part with rows, on each device's rows."""
+        in_axes = (None, *[0] * len(by_env))
+        with jax.named_scope(self._name):
+            return placement.on_each_device(self.wrapper.mesh, fn, in_axes, (None, 0))(
+                shared, *by_env
+            )
+
+
+def _pick(tree: PyTree, env_ids: jax.Array | None) -> PyTree:
+    return tree if env_ids is None else trees.rows(tree, env_ids)
+
+
+def _put(tree: PyTree, chosen: PyTree, env_ids: jax.Array | None) -> PyTree:
+    if env_ids is None:
+        return chosen
+    return jax.tree.map(lambda whole, part: whole.at[env_ids].set(part), tree, chosen)
