@@ -36,10 +36,10 @@ bench: .venv/.dev
 	$(BIN)/python benchmarks/run_all.py
 
 docs: .venv/.dev
-	$(BIN)/python docs/build_api.py
+	$(BIN)/mkdocs build --strict
 
 clean:
-	rm -rf .venv .venv-suites .venv-newest build dist results
+	rm -rf .venv .venv-suites .venv-newest build dist results site
 
 .venv/pyvenv.cfg .venv-suites/pyvenv.cfg:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "jaxenvs needs Python 3.11 or newer: try make PYTHON=python3.11")'

@@ -26,7 +26,7 @@ from jaxenvs.vector.native import paused_gradients, resets, shared_obs, signatur
 class Origin(struct.PyTreeNode):
     """What stays fixed for one env: the two words of its seed, and its `per_env` fields."""
 
-    seed: tuple[jax.Array, ...]
+    seed: tuple[jax.Array, jax.Array]
     fields: dict[str, PyTree]
 
 
@@ -242,7 +242,7 @@ class NativeBackend(Backend):
         }
 
     def load(self, saved: dict[str, PyTree]) -> NativeState:
-        origin = Origin(jnp.unstack(saved["seed"], axis=-1), self.constants)
+        origin = Origin((saved["seed"][:, 0], saved["seed"][:, 1]), self.constants)
         obs = self._shared_obs.strip(columns.split(saved["obs"], batch_axes=1))
         drawn = {name: x for name, x in saved["fields"].items() if name not in self.constants}
         slots = Slot(saved["state"], obs, saved["reset_info"], drawn)
