@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxenvs.core.env import Env, static
 from jaxenvs.core.errors import UsageError
@@ -32,12 +33,15 @@ _RANDOMIZERS = ("DomainRandomizationVmapWrapper", "BraxDomainRandomizationVmapWr
 _MODEL_NAMES = ("sys", "_mjx_model")  # Where each suite's own randomisation puts a model.
 
 
-def from_brax(env: Any) -> Env:
+def from_brax(env: object) -> Env[Any]:
     """A Brax or MuJoCo Playground env, with no autoreset and with truncation told apart.
 
     The suite's training wrappers are taken off, and any others kept. The time limit is that of
     the `EpisodeWrapper`, or else of a Playground env's config. The physics model becomes the
     field `params`, and may be traced. Actions lie in [-1, 1], as both suites' agents assume.
+
+    Args:
+        env: what `brax.envs.create` or `mujoco_playground.registry.load` gave.
     """
     if not (is_instance(env, "brax", "Env") or is_instance(env, "mujoco_playground", "MjxEnv")):
         raise UsageError(
@@ -71,7 +75,7 @@ def from_brax(env: Any) -> Env:
     return limited(BraxEnv(model, _Source(kept, model_name)), limit)
 
 
-def _is_one_of(layer: Any, names: tuple[str, ...]) -> bool:
+def _is_one_of(layer: object, names: tuple[str, ...]) -> bool:
     return any(is_instance(layer, package, *names) for package in _PACKAGES)
 
 
@@ -80,7 +84,7 @@ class _Source:
     chain: list[Any]
     model_name: str | None
 
-    def with_model(self, model: Any) -> Any:
+    def with_model(self, model: object) -> Any:
         """A copy of the env that simulates `model`."""
         if (name := self.model_name) is None:
             return relink(self.chain, "env")
@@ -93,7 +97,7 @@ class _Source:
         return _unbounded(jax.eval_shape(lambda: env.reset(jax.random.key(0)).obs))
 
 
-class BraxEnv(Env):
+class BraxEnv(Env[Any]):
     """What `from_brax` gives. Its state is the suite's own `State`."""
 
     params: Any
@@ -107,11 +111,11 @@ class BraxEnv(Env):
     def action_space(self) -> spaces.Space[Any]:
         return box(-1, 1, (int(relink(self.source.chain, "env").action_size),), np.float32)
 
-    def reset(self, key: jax.Array) -> tuple[Any, TimeStep]:
+    def reset(self, key: PRNGKeyArray) -> tuple[Any, TimeStep]:
         state = self.source.with_model(self.params).reset(as_key(key))
         return state, TimeStep(state.obs, info=_info(state))
 
-    def step(self, state: Any, action: Any) -> tuple[Any, TimeStep]:
+    def step(self, state: Any, action: Float[Array, " actions"]) -> tuple[Any, TimeStep]:
         # These envs write into the dicts of the state that they are given, so give them copies.
         state = fresh_containers(state)
         state = self.source.with_model(self.params).step(state, action)

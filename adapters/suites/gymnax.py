@@ -1,7 +1,7 @@
 """gymnax's envs, and those with its interface such as Craftax's, as a `jaxenvs.Env`."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from gymnasium import spaces
+from jaxtyping import Array, Int32, PRNGKeyArray, PyTree
 
 from jaxenvs.core import trees
 from jaxenvs.core.env import Env, static
@@ -21,7 +22,7 @@ from .support import NEVER, box, limited
 _LIMIT_NAMES = ("max_steps_in_episode", "max_timesteps")  # gymnax's, and Craftax's.
 
 
-def from_gymnax(env: Any, params: Any = None) -> Env:
+def from_gymnax(env: Any, params: Any = None) -> Env[Any]:
     """A gymnax or Craftax env, with no autoreset and with truncation told from termination.
 
     Args:
@@ -61,11 +62,11 @@ class GymnaxState(struct.PyTreeNode):
     """The suite's own state, the key for its next steps, and a count of the steps so far."""
 
     suite: Any
-    key: jax.Array
-    steps: jax.Array
+    key: PRNGKeyArray
+    steps: Int32[Array, ""]
 
 
-class GymnaxEnv(Env):
+class GymnaxEnv(Env[GymnaxState]):
     """What `from_gymnax` gives."""
 
     params: Any
@@ -85,17 +86,17 @@ class GymnaxEnv(Env):
     def action_space(self) -> spaces.Space[Any]:
         return self._space(self.source.env.action_space)
 
-    def _space(self, read: Any) -> spaces.Space[Any]:
+    def _space(self, read: Callable[[Any], object]) -> spaces.Space[Any]:
         with jax.ensure_compile_time_eval():
             return _to_gymnasium(read(_concrete(self.params, self.source.concrete_params)))
 
-    def reset(self, key: jax.Array) -> tuple[GymnaxState, TimeStep]:
+    def reset(self, key: PRNGKeyArray) -> tuple[GymnaxState, TimeStep]:
         key = as_key(key)
         obs, state = self.source.env.reset_env(key, self.params)
         # The suite gets the key itself, so starts are equal to its own. No split reaches NEVER.
         return GymnaxState(state, jax.random.fold_in(key, NEVER), jnp.int32(0)), TimeStep(obs)
 
-    def step(self, state: GymnaxState, action: Any) -> tuple[GymnaxState, TimeStep]:
+    def step(self, state: GymnaxState, action: PyTree[Array]) -> tuple[GymnaxState, TimeStep]:
         env, name, steps = self.source.env, self.source.limit_name, state.steps + 1
         key, step_key = jax.random.split(state.key)
         obs, inner, reward, done, info = env.step_env(step_key, state.suite, action, self.params)
@@ -114,7 +115,7 @@ class GymnaxEnv(Env):
         return GymnaxState(inner, key, steps), TimeStep(obs, reward, terminated, truncated, info)
 
 
-def _concrete(params: Any, fallback: Any) -> Any:
+def _concrete(params: Any, fallback: object) -> Any:
     """`params`, with the values of `fallback` in place of its traced fields."""
     if not trees.is_traced(params):
         return params

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
+from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from jaxenvs.core.env import Env, static
 from jaxenvs.core.errors import UsageError
@@ -22,11 +23,14 @@ from .support import NEVER, box, is_instance, layers, limited, relink
 _BYPASSED = ("AutoResetWrapper", "VmapAutoResetWrapper", "VmapWrapper")
 
 
-def from_jumanji(env: Any) -> Env:
+def from_jumanji(env: Any) -> Env[Any]:
     """A Jumanji env, with no autoreset and with truncation told from termination.
 
     Its autoreset and vmap wrappers are taken off, and any others kept. Observations become dicts,
     `extras` the info, and `time_limit` a limit that `max_episode_steps` replaces.
+
+    Args:
+        env: what `jumanji.make` gave. Its reward must be one scalar.
     """
     if not is_instance(env, "jumanji", "Environment"):
         raise UsageError(
@@ -58,7 +62,7 @@ class _Source:
     action_space: spaces.Space[Any]
 
 
-class JumanjiEnv(Env):
+class JumanjiEnv(Env[Any]):
     """What `from_jumanji` gives. Its state is the suite's own, with a typed key."""
 
     source: _Source = static()
@@ -71,12 +75,12 @@ class JumanjiEnv(Env):
     def action_space(self) -> spaces.Space[Any]:
         return self.source.action_space
 
-    def reset(self, key: jax.Array) -> tuple[Any, TimeStep]:
+    def reset(self, key: PRNGKeyArray) -> tuple[Any, TimeStep]:
         state, ts = self.source.env.reset(as_key(key))
         obs = _to_dicts(ts.observation, self.observation_space)
         return _with_typed_key(state), TimeStep(obs, info=ts.extras or {})
 
-    def step(self, state: Any, action: Any) -> tuple[Any, TimeStep]:
+    def step(self, state: Any, action: PyTree[Array]) -> tuple[Any, TimeStep]:
         source = self.source
         after, ts = source.env.step(fresh_containers(state), action)
         # Most envs report a timeout as a termination, so ask one that never times out. The limit
@@ -109,7 +113,7 @@ def _space(spec: Any, name: str = "") -> spaces.Space[Any]:
     return box(*bounds, spec.shape, spec.dtype)
 
 
-def _to_dicts(obs: Any, space: spaces.Space[Any]) -> Any:
+def _to_dicts(obs: object, space: spaces.Space[Any]) -> PyTree[Array]:
     if not isinstance(space, spaces.Dict):
         return obs
     return {

@@ -1,10 +1,11 @@
 """What the adapters of other JAX suites share."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 from gymnasium.spaces import Box
 
 from jaxenvs.core.env import Env
@@ -19,11 +20,11 @@ def limited(env: Env, limit: int | None) -> Env:
     return env if limit is None else TimeLimit(env, whole_number("The env's time limit", limit))
 
 
-def box(low: Any, high: Any, shape: Any, dtype: Any) -> Box:
+def box(low: npt.ArrayLike, high: npt.ArrayLike, shape: int | Iterable[int], dtype: Any) -> Box:
     """A `Box`, from bounds of any dtype that broadcast to `shape`. They may be infinite."""
     dtype, shape = np.dtype(dtype), (shape,) if isinstance(shape, int) else tuple(shape)
 
-    def bound(value: Any) -> np.ndarray:
+    def bound(value: npt.ArrayLike) -> np.ndarray:
         value = np.broadcast_to(np.asarray(value, np.float64), shape)
         if dtype.kind == "b":
             return np.clip(value, 0, 1).astype(dtype)
@@ -39,7 +40,7 @@ def box(low: Any, high: Any, shape: Any, dtype: Any) -> Box:
     return Box(bound(low), bound(high), shape, dtype.type)
 
 
-def layers(env: Any, link: str) -> list[Any]:
+def layers(env: object, link: str) -> list[Any]:
     """A wrapped env's layers, outermost first. Each holds the next in the attribute `link`."""
     found = [env]
     while link in vars(found[-1]):
@@ -58,7 +59,7 @@ def relink(chain: list[Any], link: str, edit: Callable[[Any], None] | None = Non
     return env
 
 
-def is_instance(value: Any, package: str, *names: str) -> bool:
+def is_instance(value: object, package: str, *names: str) -> bool:
     """Whether `value` is of one of a package's classes, without importing the package."""
     return any(
         kind.__name__ in names and kind.__module__.partition(".")[0] == package

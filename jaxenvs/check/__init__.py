@@ -1,6 +1,7 @@
 """`check_env`: all that is wrong with a native env, in words that its author can act on."""
 
 import inspect
+from typing import Any
 
 from jaxenvs.check.contract import contract_problems
 from jaxenvs.check.episodes import episode_problems, play
@@ -12,12 +13,15 @@ from jaxenvs.core.time_limit import split_limit
 from jaxenvs.registry.ids import make
 
 
-def check_env(env: Env | str) -> None:
-    """Check one native env, or the env of an id.
+def check_env(env: Env[Any] | str) -> None:
+    """Check one native env.
 
     It checks the spaces, the shapes and dtypes of what `reset` and `step` return, that both are
     pure and can be traced, and, over 2,048 random steps, that observations stay in their space and
     that values stay finite. For a `GoalEnv` it also checks the goals and `compute_reward`.
+
+    Args:
+        env: an instance, or a native id.
 
     Raises:
         EnvError: listing every problem found, each with its remedy.

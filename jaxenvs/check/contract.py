@@ -7,7 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PyTree
+from gymnasium.spaces import Space
+from jaxtyping import Array, PyTree
 
 from jaxenvs.core import spaces
 from jaxenvs.core.env import Env
@@ -61,12 +62,16 @@ def contract_problems(env: Env) -> list[str]:
 
 
 def _check_call(
-    env: Env, method: str, args: tuple[Any, ...], observation_space: Any, problems: _Problems
+    env: Env,
+    method: str,
+    args: tuple[object, ...],
+    observation_space: Space[Any] | None,
+    problems: _Problems,
 ) -> tuple[PyTree, TimeStep] | None:
     """Check `reset` or `step`. Gives its result on concrete values, if it has one."""
     where = f"{type(env).__name__}.{method}"
 
-    def call(env: Env, *args: Any) -> tuple[PyTree, TimeStep]:
+    def call(env: Env, *args: object) -> tuple[PyTree, TimeStep]:
         return signature.unpack(getattr(env, method)(*fresh_containers(args)), where)
 
     result = None
@@ -96,8 +101,10 @@ def _check_call(
     return result
 
 
-def _impurity(call: Callable[[], PyTree], first: PyTree, where: str) -> list[str]:
-    def values(result: PyTree) -> dict[str, np.ndarray]:
+def _impurity(
+    call: Callable[[], tuple[PyTree, TimeStep]], first: tuple[PyTree, TimeStep], where: str
+) -> list[str]:
+    def values(result: tuple[PyTree, TimeStep]) -> dict[str, np.ndarray]:
         named = {"state": result[0], **vars(result[1])}
         return {
             f"{path[0].key}{jax.tree_util.keystr(path[1:])}": np.asarray(
@@ -120,10 +127,10 @@ def _impurity(call: Callable[[], PyTree], first: PyTree, where: str) -> list[str
     return []
 
 
-def _dtype_changes(before: PyTree, after: PyTree, name: str) -> list[str]:
+def _dtype_changes(before: PyTree[Array], after: PyTree[Array], name: str) -> list[str]:
     pairs = zip(jax.tree.leaves_with_path(before), jax.tree.leaves(after), strict=True)
 
-    def differ(old: Any, new: Any) -> bool:
+    def differ(old: jax.Array, new: jax.Array) -> bool:
         is_weak = getattr(old, "weak_type", False) or getattr(new, "weak_type", False)
         return old.dtype != new.dtype and not (is_weak and old.dtype.kind == new.dtype.kind)
 

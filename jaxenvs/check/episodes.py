@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from gymnasium import Space
+from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from jaxenvs.check.goals import goal_problems
 from jaxenvs.core import spaces, trees
-from jaxenvs.core.env import Env
+from jaxenvs.core.env import Env, State
 from jaxenvs.core.goal import GoalEnv
 from jaxenvs.core.timestep import TimeStep, Transition
 from jaxenvs.loops.policies import random_policy
@@ -20,10 +21,10 @@ _ENVS, _STEPS = 8, 256
 _FINITE_ADVICE = "Look for a division by zero, an overflow, or a log or root of a negative number."
 
 
-class _Exposed(Env):
+class _Exposed(Env[State]):
     """Reports what a batch hides: observations before their cast, and NaNs in the state."""
 
-    env: Env
+    env: Env[State]
 
     @property
     def observation_space(self) -> Space[Any]:
@@ -33,14 +34,14 @@ class _Exposed(Env):
     def action_space(self) -> Space[Any]:
         return self.env.action_space
 
-    def reset(self, key: jax.Array) -> tuple[Any, TimeStep]:
+    def reset(self, key: PRNGKeyArray) -> tuple[State, TimeStep]:
         return self._expose(*self.env.reset(key))
 
-    def step(self, state: Any, action: Any) -> tuple[Any, TimeStep]:
+    def step(self, state: State, action: PyTree[Array]) -> tuple[State, TimeStep]:
         return self._expose(*self.env.step(state, action))
 
-    def _expose(self, state: Any, ts: TimeStep) -> tuple[Any, TimeStep]:
-        raw: dict[str, Any] = {}
+    def _expose(self, state: State, ts: TimeStep) -> tuple[State, TimeStep]:
+        raw: dict[str, jax.Array] = {}
         spaces.map_space(
             lambda path, _, value: raw.update({path: jnp.asarray(value)}),
             self.observation_space,
@@ -80,7 +81,7 @@ def episode_problems(env: Env, traj: Any) -> list[str]:
             where = f"{type(env).__name__}.{method}"
             problems.append(f"In {where}, {subject} {values[row]}{moment}{rest}")
 
-    def check_obs(path: str, space: Any) -> None:
+    def check_obs(path: str, space: Space[Any]) -> None:
         low, high = spaces.bounds(space)
         for method, info, rows in calls:
             values = info["obs"][path]
@@ -104,7 +105,7 @@ def episode_problems(env: Env, traj: Any) -> list[str]:
     return problems
 
 
-def _some_steps(traj: Any) -> list[TimeStep]:
+def _some_steps(traj: Transition) -> list[TimeStep]:
     """A few steps with each kind of outcome, so that a rare success is among them."""
     steps = TimeStep(traj.next_obs, traj.reward, traj.terminated, traj.truncated, traj.info["own"])
     by_reward = np.argsort(traj.reward, axis=None)

@@ -6,7 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from gymnasium.spaces import Dict
+from gymnasium.spaces import Dict, Space
+from jaxtyping import Array, PyTree
 
 from jaxenvs.core import trees
 from jaxenvs.core.errors import EnvError
@@ -39,7 +40,7 @@ def goal_problems(env: GoalEnv, transitions: Sequence[TimeStep]) -> list[str]:
     return [problem for problem in problems if problem]
 
 
-def _space_problem(space: Any, name: str) -> str | None:
+def _space_problem(space: Space[Any], name: str) -> str | None:
     missing = [key for key in _KEYS if not isinstance(space, Dict) or key not in space.spaces]
     if missing:
         return (
@@ -50,10 +51,10 @@ def _space_problem(space: Any, name: str) -> str | None:
     return mismatch and f"In {name}.observation_space, {mismatch}"
 
 
-def _evaluate(env: GoalEnv, field: str, steps: TimeStep, desired: Any) -> np.ndarray:
+def _evaluate(env: GoalEnv, field: str, steps: TimeStep, desired: PyTree[Array]) -> np.ndarray:
     name, function = f"{type(env).__name__}.compute_{field}", getattr(env, f"compute_{field}")
 
-    def compute(achieved: Any, desired: Any, info: Info) -> jax.Array:
+    def compute(achieved: PyTree[Array], desired: PyTree[Array], info: Info) -> jax.Array:
         return for_each_pair(function, name, field, achieved, desired, info)
 
     return np.asarray(jax.jit(compute)(steps.obs["achieved_goal"], desired, steps.info))
@@ -87,8 +88,8 @@ def _function_problem(env: GoalEnv, field: str, steps: TimeStep) -> str | None:
             f"{name}.compute_{field} is not finite when the two goals are equal, as they often are "
             "in hindsight. Add a small constant before dividing by the distance or taking its log."
         )
-    pair = trees.rows((steps.obs["achieved_goal"], steps.obs["desired_goal"], steps.info), 0)
-    if field == "reward" and not any(jax.tree.leaves(inputs_read(env.compute_reward, *pair)[1])):
+    first = trees.rows((steps.obs["achieved_goal"], steps.obs["desired_goal"], steps.info), 0)
+    if field == "reward" and not any(jax.tree.leaves(inputs_read(env.compute_reward, *first)[1])):
         return (
             f"{name}.compute_reward never reads desired_goal, so hindsight would change no reward. "
             "Compare the two goals in it, and do not read is_success from info."

@@ -2,24 +2,34 @@
 
 import dataclasses
 import inspect
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, Generic, TypeVar
 
 import jax
 import numpy as np
 from flax import struct
 from gymnasium import Space
+from jaxtyping import Array, PRNGKeyArray, PyTree, UInt8
 
 from jaxenvs.core.errors import EnvError, UsageError, suggest
 from jaxenvs.core.timestep import TimeStep
 
+State = TypeVar("State")
+Value = TypeVar("Value")
 
-def static(default: Any = dataclasses.MISSING) -> Any:
-    """Declare an `Env` field that sets a shape or a space, and so is never traced."""
+_NO_DEFAULT: Any = dataclasses.MISSING
+
+
+def static(default: Value = _NO_DEFAULT) -> Value:
+    """Declare an `Env` field that sets a shape or a space, and so is never traced.
+
+    Args:
+        default: the field's default. Without one, the field is required.
+    """
     return struct.field(pytree_node=False, default=default)
 
 
-def _declare_fields(cls: Any) -> None:
+def _declare_fields(cls: type) -> None:
     """Make a class's attributes the fields that their author means.
 
     A bare dataclass would ignore an override with no annotation, drop `static` from one with it,
@@ -45,11 +55,31 @@ def _is_static(field: dataclasses.Field[Any]) -> bool:
     return not field.metadata.get("pytree_node", True)
 
 
-class Env(struct.PyTreeNode):
+class Env(struct.PyTreeNode, Generic[State]):
     """One environment: a frozen pytree of parameters, with pure `reset` and `step`.
 
     Annotated class attributes are its fields, and may be traced unless they are `static`. Write
     no batching, autoreset, time limit or info padding: `make_vec` adds those.
+
+    The state is any pytree of arrays. Subclass `Env[MyState]` to have a type checker hold `reset`,
+    `step` and `render` to it; a bare `Env` works the same.
+
+    Examples:
+        >>> from gymnasium.spaces import Discrete
+        >>> class Walk(Env[jax.Array]):
+        ...     size: int = static(5)
+        ...     observation_space = property(lambda self: Discrete(self.size))
+        ...     action_space = property(lambda self: Discrete(2))
+        ...
+        ...     def reset(self, key):
+        ...         return jax.numpy.int32(0), TimeStep(obs=0)
+        ...
+        ...     def step(self, state, action):
+        ...         state += action
+        ...         return state, TimeStep(state, -1.0, terminated=state == self.size - 1)
+        >>> state, ts = Walk(size=2).step(0, 1)
+        >>> state, ts.terminated
+        (1, True)
     """
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -66,16 +96,29 @@ class Env(struct.PyTreeNode):
         """A Gymnasium space, read once from concrete values."""
         raise _undefined(self, "an action_space property")
 
-    def reset(self, key: jax.Array) -> tuple[Any, TimeStep]:
-        """Start an episode. A stochastic env keeps a key, split from this one, in its state."""
+    def reset(self, key: PRNGKeyArray) -> tuple[State, TimeStep]:
+        """Start an episode, and give its first state and time step.
+
+        Args:
+            key: one typed key. A stochastic env keeps a key, split from this one, in its state.
+        """
         raise _undefined(self, "reset(self, key)")
 
-    def step(self, state: Any, action: Any) -> tuple[Any, TimeStep]:
-        """Apply one action."""
+    def step(self, state: State, action: PyTree[Array]) -> tuple[State, TimeStep]:
+        """Apply one action, and give the next state and time step.
+
+        Args:
+            state: what `reset` or `step` gave. Keep its structure, shapes and dtypes.
+            action: a value of `action_space`, with no batch axis.
+        """
         raise _undefined(self, "step(self, state, action)")
 
-    def render(self, state: Any) -> np.ndarray:
-        """Optional: draw a concrete state as a uint8 RGB image `[height, width, 3]`."""
+    def render(self, state: State) -> UInt8[np.ndarray, "height width 3"]:
+        """Optional: draw an RGB image.
+
+        Args:
+            state: one env's, with concrete values.
+        """
         raise _undefined(self, "render(self, state)")
 
 
@@ -83,7 +126,7 @@ def _undefined(env: Env, what: str) -> EnvError:
     return EnvError(f"{type(env).__name__} does not define {what}. Add it to the class.")
 
 
-def check_field_names(cls: type, names: Any) -> None:
+def check_field_names(cls: type, names: Iterable[str]) -> None:
     """Refuse a keyword that is no field of the env class."""
     known = [field.name for field in dataclasses.fields(cls)]
     for name in names:
@@ -93,7 +136,7 @@ def check_field_names(cls: type, names: Any) -> None:
             )
 
 
-def check_fields(cls: type, values: Mapping[str, Any]) -> None:
+def check_fields(cls: type, values: Mapping[str, object]) -> None:
     """Refuse a keyword that is no field, and one that is no number for a field declared as one."""
     check_field_names(cls, values)
     for field in dataclasses.fields(cls):

@@ -10,6 +10,8 @@ from types import ModuleType
 from typing import Any
 
 import jax
+import numpy as np
+from jaxtyping import Int32
 
 TRACER_ERRORS = (
     jax.errors.ConcretizationTypeError,
@@ -38,14 +40,17 @@ class MissingExtraError(Error, ImportError):
 class FaultError(Error):
     """Some envs met bad actions or gave non-finite values.
 
-    Attributes:
-        faults: each env's `Fault` flags.
+    Args:
+        message: what went wrong, in which envs.
+        faults: each env's `Fault` flags. It is kept as an attribute, as `result` is.
         result: what `rollout` or `evaluate` would have returned, or None.
     """
 
-    def __init__(self, message: str, faults: Any = None, result: Any = None) -> None:
+    def __init__(
+        self, message: str, faults: Int32[np.ndarray, " envs"] | None = None, result: Any = None
+    ) -> None:
         super().__init__(message)
-        self.faults = faults
+        self.faults: Any = faults  # None only in an error made by hand.
         self.result = result
 
 

@@ -1,11 +1,11 @@
 """What can go wrong inside compiled code, where nothing can be raised."""
 
 import enum
-from typing import Any
+from collections.abc import Sequence
 
-import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Int32
 
 from jaxenvs.core.errors import FaultError
 
@@ -37,15 +37,17 @@ _EXPLANATIONS = {
 }
 
 
-def name_envs(indices: Any, most: int = 8) -> str:
+def name_envs(indices: Sequence[int] | np.ndarray, most: int = 8) -> str:
     """Words such as "env 3" or "envs 0, 1 and 40 more"."""
     shown = ", ".join(str(index) for index in indices[:most])
     rest = f" and {len(indices) - most} more" if len(indices) > most else ""
     return f"{'env' if len(indices) == 1 else 'envs'} {shown}{rest}"
 
 
-def raise_any(faults: Any, name: str, *, ignore: int = 0, result: Any = None) -> None:
-    """Raise a `FaultError` if any of the flags `[..., N]` is set."""
+def raise_any(
+    faults: Int32[ArrayLike, "*steps envs"], name: str, *, ignore: int = 0, result: object = None
+) -> None:
+    """Raise a `FaultError` if any flag is set."""
     flags = np.asarray(faults) & ~int(ignore)
     if not flags.any():
         return
@@ -58,11 +60,11 @@ def raise_any(faults: Any, name: str, *, ignore: int = 0, result: Any = None) ->
     raise FaultError("\n".join([f"Faults in {name}:", *lines]), flags, result)
 
 
-def flag(fault: int, condition: jax.Array) -> jax.Array:
+def flag(fault: int, condition: Bool[Array, "*batch"]) -> Int32[Array, "*batch"]:
     """`fault` where the condition holds, and 0 elsewhere."""
     return jnp.where(condition, np.int32(fault), np.int32(0))
 
 
-def has(flags: jax.Array, fault: int) -> jax.Array:
+def has(flags: Int32[Array, "*batch"], fault: int) -> Bool[Array, "*batch"]:
     """Where `fault` is among the flags."""
     return (flags & int(fault)) != 0

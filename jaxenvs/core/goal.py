@@ -8,19 +8,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from gymnasium.spaces import Dict, Space
-from jaxtyping import PyTree
+from jaxtyping import Array, ArrayLike, Bool, PyTree, Real
 
 from jaxenvs.core import conform, spaces
-from jaxenvs.core.env import Env
+from jaxenvs.core.env import Env, State
 from jaxenvs.core.errors import EnvError, UsageError, explaining
 from jaxenvs.core.info import Info
 from jaxenvs.core.info.stacking import stack_infos
-from jaxenvs.core.trees import describe
+from jaxenvs.core.trees import Tree, describe
 from jaxenvs.numerics.jaxprs import inputs_read
 from jaxenvs.numerics.placement import vmap_over
 
 # `(achieved_goal, desired_goal, info) -> scalar`, for one pair.
-PairFunction = Callable[[PyTree, PyTree, Any], Any]
+PairFunction = Callable[[PyTree, PyTree, Info], ArrayLike]
 
 InfoLike: TypeAlias = Mapping[str, Any] | Sequence[Any] | np.ndarray | None
 
@@ -28,7 +28,7 @@ InfoLike: TypeAlias = Mapping[str, Any] | Sequence[Any] | np.ndarray | None
 GOAL_FIELDS: dict[str, type] = {"reward": np.float32, "terminated": np.bool_}
 
 
-class GoalEnv(Env):
+class GoalEnv(Env[State]):
     """An env whose observation is a Dict of `observation`, `achieved_goal` and `desired_goal`.
 
     Write both functions for one pair of goals, and call them in `step` with the goals of the
@@ -39,12 +39,28 @@ class GoalEnv(Env):
     the result needs besides the goals, and do not read a value that depends on the desired goal.
     """
 
-    def compute_reward(self, achieved_goal: Any, desired_goal: Any, info: Any) -> Any:
-        """The scalar reward of a step that reached `achieved_goal`."""
+    def compute_reward(
+        self, achieved_goal: PyTree[Array], desired_goal: PyTree[Array], info: Mapping[str, Any]
+    ) -> Real[ArrayLike, ""]:
+        """The reward of one step.
+
+        Args:
+            achieved_goal: the goal that the step reached, with no batch axis.
+            desired_goal: the goal to judge it by.
+            info: the step's info.
+        """
         raise EnvError(_undefined(self, "reward"))
 
-    def compute_terminated(self, achieved_goal: Any, desired_goal: Any, info: Any) -> Any:
-        """Optional: whether that step terminates. Define it if the goal can end an episode."""
+    def compute_terminated(
+        self, achieved_goal: PyTree[Array], desired_goal: PyTree[Array], info: Mapping[str, Any]
+    ) -> Bool[ArrayLike, ""]:
+        """Optional: whether a step terminates. Define it if the goal can end an episode.
+
+        Args:
+            achieved_goal: the goal that the step reached, with no batch axis.
+            desired_goal: the goal to judge it by.
+            info: the step's info.
+        """
         raise EnvError(_undefined(self, "terminated"))
 
 
@@ -80,12 +96,14 @@ class Goals(abc.ABC):
 
     @abc.abstractmethod
     def compute(
-        self, fields: tuple[str, ...], achieved: PyTree, desired: PyTree, info: Info, needed: Any
+        self,
+        fields: tuple[str, ...],
+        achieved: PyTree,
+        desired: PyTree,
+        info: Info,
+        needed: Bool[Array | np.ndarray, "*pairs"],
     ) -> dict[str, jax.Array]:
-        """The fields of many pairs, whose leading axes are those of the bools `needed`.
-
-        The results mean nothing where `needed` is false.
-        """
+        """The fields of many pairs. The results mean nothing where `needed` is false."""
 
     def close(self) -> None:  # noqa: B027 (native functions hold nothing)
         """Release what the functions hold. They still work afterwards."""
@@ -107,7 +125,7 @@ class NativeGoals(Goals):
         if not self._varied:
             return None
 
-        def call(varied: dict[str, PyTree], obs: PyTree, info: Info) -> Any:
+        def call(varied: dict[str, PyTree], obs: PyTree, info: Info) -> ArrayLike:
             function = getattr(self._env.replace(**varied), f"compute_{field}")
             return function(obs["achieved_goal"], obs["desired_goal"], info)
 
@@ -121,7 +139,12 @@ class NativeGoals(Goals):
         return None
 
     def compute(
-        self, fields: tuple[str, ...], achieved: PyTree, desired: PyTree, info: Info, needed: Any
+        self,
+        fields: tuple[str, ...],
+        achieved: PyTree,
+        desired: PyTree,
+        info: Info,
+        needed: Bool[Array | np.ndarray, "*pairs"],
     ) -> dict[str, jax.Array]:
         results = {}
         for field in fields:
@@ -164,7 +187,7 @@ def for_each_pair(
 
 
 def compute_field(
-    goals: Goals | None, owner: str, field: str, achieved: PyTree, desired: PyTree, info: Any
+    goals: Goals | None, owner: str, field: str, achieved: PyTree, desired: PyTree, info: InfoLike
 ) -> jax.Array:
     """`VecEnv.compute_<field>`: check a user's arguments, and broadcast their leading axes."""
     if goals is None or not goals.defines(field):
@@ -200,13 +223,13 @@ def _as_goals(space: Any, name: str, goals: PyTree) -> tuple[PyTree, tuple[int, 
     return spaces.map_space(as_array, space[name], goals, path=name), found[0]
 
 
-def _broadcast(tree: PyTree, have: tuple[int, ...], want: tuple[int, ...]) -> PyTree:
+def _broadcast(tree: Tree, have: tuple[int, ...], want: tuple[int, ...]) -> Tree:
     if have == want:
         return tree
     return jax.tree.map(lambda x: jnp.broadcast_to(x, want + x.shape[len(have) :]), tree)
 
 
-def _as_info(info: Any, axes: tuple[int, ...], path: str = "info") -> Info:
+def _as_info(info: object, axes: tuple[int, ...], path: str = "info") -> Info:
     """An `Info` with these axes, from one, from lists of dicts, from a dict of arrays or None."""
     if isinstance(info, np.ndarray):
         info = info.tolist()
@@ -224,7 +247,7 @@ def _as_info(info: Any, axes: tuple[int, ...], path: str = "info") -> Info:
             f"{path} must be an Info, a dict of arrays, a list of dicts or None, not {info!r}."
         )
 
-    def column(key: str, value: Any) -> Any:
+    def column(key: str, value: Any) -> Info | jax.Array:
         if isinstance(value, Mapping):
             return _as_info(value, axes, f"{path}[{key!r}]")
         array = jnp.asarray(value)

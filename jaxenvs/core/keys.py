@@ -4,14 +4,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import PyTree
+from jaxtyping import PRNGKeyArray
 
 from jaxenvs.core.errors import UsageError
-from jaxenvs.core.trees import describe, flatten
+from jaxenvs.core.trees import Tree, describe, flatten
 from jaxenvs.numerics.threefry import is_key
 
 
-def as_key(key: Any) -> jax.Array:
+def as_key(key: Any) -> PRNGKeyArray:
     """One typed key, from a typed or a legacy one."""
     if getattr(key, "dtype", None) == jnp.uint32 and key.shape in ((2,), (4,)):
         key = jax.random.wrap_key_data(key)
@@ -23,11 +23,21 @@ def as_key(key: Any) -> jax.Array:
     return key
 
 
-def rekey(state: PyTree, key: jax.Array) -> PyTree:
+def rekey(state: Tree, key: PRNGKeyArray) -> Tree:
     """Replace the keys in one env's state, so that a planner cannot see the real future.
+
+    Args:
+        state: a native env's state, with no batch axis.
+        key: the new keys are derived from it.
 
     Raises:
         UsageError: if the state holds no typed key.
+
+    Examples:
+        >>> state = {"position": 3, "key": jax.random.key(0)}
+        >>> imagined = rekey(state, jax.random.key(1))
+        >>> imagined["position"], bool(imagined["key"] == state["key"])
+        (3, False)
     """
     key = as_key(key)
     leaves, structure = flatten(state)

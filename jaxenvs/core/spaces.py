@@ -7,8 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpy.typing as npt
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
-from jaxtyping import PyTree
+from jaxtyping import Array, ArrayLike, Bool, PRNGKeyArray, PyTree
 
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.keys import as_key
@@ -27,7 +28,7 @@ def map_space(fn: Callable[..., Any], space: Space[Any], *values: Any, path: str
     if isinstance(space, _LEAF_SPACES):
         return fn(path, space, *values)
 
-    def child(key: Any) -> PyTree:
+    def child(key: str | int) -> PyTree:
         parts = (value[key] for value in values)
         return map_space(fn, space[key], *parts, path=f"{path}[{key!r}]")  # type: ignore[index]
 
@@ -43,7 +44,7 @@ def map_space(fn: Callable[..., Any], space: Space[Any], *values: Any, path: str
     )
 
 
-def _check_container(space: Space[Any], value: Any, path: str) -> None:
+def _check_container(space: Space[Any], value: object, path: str) -> None:
     if isinstance(space, Dict):
         wanted = f"a dict with keys {list(space.spaces)}"
         fits = isinstance(value, Mapping) and set(value) == set(space.spaces)
@@ -66,14 +67,14 @@ def dtype_of(space: Space[Any]) -> np.dtype[Any]:
     return np.dtype(jax.dtypes.canonicalize_dtype(space.dtype))
 
 
-def layout(space: Space[Any], path: str = "") -> PyTree:
-    """The shapes and dtypes of one value, as a tree of `jax.ShapeDtypeStruct`."""
+def layout(space: Space[Any], path: str = "") -> PyTree[jax.ShapeDtypeStruct]:
+    """The shapes and dtypes of one value."""
     return map_space(
         lambda _, leaf: jax.ShapeDtypeStruct(leaf.shape, dtype_of(leaf)), space, path=path
     )
 
 
-def zeros(space: Space[Any], batch_shape: tuple[int, ...] = ()) -> PyTree:
+def zeros(space: Space[Any], batch_shape: tuple[int, ...] = ()) -> PyTree[Array]:
     """Zeros laid out like the space's values."""
     return map_space(lambda _, leaf: jnp.zeros(batch_shape + leaf.shape, dtype_of(leaf)), space)
 
@@ -85,18 +86,18 @@ def leaves_of(space: Space[Any]) -> list[Any]:
 
 def bounds(space: Any) -> tuple[np.ndarray, np.ndarray]:
     """A leaf space's inclusive bounds, in JAX's dtype. One that is the same throughout is 0-d."""
-    low: Any
-    high: Any
+    low: npt.ArrayLike
+    high: npt.ArrayLike
     if isinstance(space, Box):
         low, high = space.low, space.high
     elif isinstance(space, MultiBinary):
         low, high = 0, 1
     else:
         low = space.start
-        high = low + ((space.n if isinstance(space, Discrete) else space.nvec) - 1)
+        high = space.start + ((space.n if isinstance(space, Discrete) else space.nvec) - 1)
     dtype = dtype_of(space)
 
-    def narrow(bound: Any) -> np.ndarray:
+    def narrow(bound: npt.ArrayLike) -> np.ndarray:
         bound = np.asarray(bound)
         if dtype.kind in "iu" and bound.dtype != dtype:
             bound = np.clip(bound, np.iinfo(dtype).min, np.iinfo(dtype).max)
@@ -112,7 +113,7 @@ def within(x: jax.Array, low: np.ndarray, high: np.ndarray) -> jax.Array:
     """Compare `x` with bounds of any dtype, element by element, with no value wrapping round."""
     if x.dtype == bool:
         x = x.astype(jnp.uint8)
-    possible: Any = True
+    possible: bool | np.ndarray = True
     if jnp.issubdtype(x.dtype, jnp.integer):
         limits = jnp.iinfo(x.dtype)
         if low.dtype.kind in "fb":
@@ -125,14 +126,21 @@ def within(x: jax.Array, low: np.ndarray, high: np.ndarray) -> jax.Array:
     return inside if np.all(possible) else inside & jnp.broadcast_to(possible, x.shape)
 
 
-def contains(space: Space[Any], x: PyTree) -> jax.Array:
-    """Whether `x` is in `space`, as a scalar bool array. It works under `jit` and `vmap`.
+def contains(space: Space[Any], x: PyTree[ArrayLike]) -> Bool[Array, ""]:
+    """Whether `x` is in `space`. It works under `jit` and `vmap`.
 
-    A wrong structure or shape gives false, and so does a float for a space of integers.
+    Args:
+        space: a Box, Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple of those.
+        x: one value. A wrong structure or shape gives false, and so does a float for a space of
+            integers.
+
+    Examples:
+        >>> bool(contains(Discrete(3), 2)), bool(contains(Discrete(3), 2.0))
+        (True, False)
     """
     layout(space)  # An unsupported space is an error, not a false.
 
-    def leaf_contains(_: str, leaf: Space[Any], value: Any) -> jax.Array:
+    def leaf_contains(_: str, leaf: Space[Any], value: object) -> jax.Array:
         if not isinstance(value, jax.Array):
             exact = np.asarray(value)
             if exact.dtype.kind not in "biuf":
@@ -152,10 +160,18 @@ def contains(space: Space[Any], x: PyTree) -> jax.Array:
     return functools.reduce(jnp.logical_and, jax.tree.leaves(verdicts), jnp.asarray(True))
 
 
-def sample(space: Space[Any], key: jax.Array) -> PyTree:
+def sample(space: Space[Any], key: PRNGKeyArray) -> PyTree[Array]:
     """Draw from `space` with Gymnasium's distributions. It works under `jit` and `vmap`.
 
     Bounded values are uniform, half-bounded floats exponential, and unbounded floats normal.
+
+    Args:
+        space: a Box, Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple of those.
+        key: one key. For many values, `vmap` over keys.
+
+    Examples:
+        >>> sample(Box(-1, 1, (3,)), jax.random.key(0)).shape
+        (3,)
     """
     leaves, structure = flatten(map_space(lambda _, leaf: leaf, space))
     key = as_key(key)
@@ -169,7 +185,9 @@ def _sample_leaf(space: Any, key: jax.Array) -> jax.Array:
     return draw(key, space.shape, low, high).astype(dtype_of(space))
 
 
-def _sample_integers(key: jax.Array, shape: tuple[int, ...], low: Any, high: Any) -> jax.Array:
+def _sample_integers(
+    key: jax.Array, shape: tuple[int, ...], low: np.ndarray, high: np.ndarray
+) -> jax.Array:
     word: Any = np.uint64 if low.dtype.itemsize == 8 else np.uint32
     with np.errstate(over="ignore"):
         spread = high.astype(word) - low.astype(word)
@@ -186,7 +204,9 @@ def _sample_integers(key: jax.Array, shape: tuple[int, ...], low: Any, high: Any
     return offset.astype(word) + low.astype(word)
 
 
-def _sample_floats(key: jax.Array, shape: tuple[int, ...], low: Any, high: Any) -> jax.Array:
+def _sample_floats(
+    key: jax.Array, shape: tuple[int, ...], low: np.ndarray, high: np.ndarray
+) -> jax.Array:
     dtype = np.promote_types(low.dtype, np.float32)
     has_low, has_high = np.isfinite(low), np.isfinite(high)
     start, end = np.where(has_low, low, 0).astype(dtype), np.where(has_high, high, 0).astype(dtype)

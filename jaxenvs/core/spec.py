@@ -27,6 +27,12 @@ class Spec:
         backends: the backend that each entry resolved to.
         env_kwargs: the keywords for each entry's env.
         options: the options of `make_vec` that were given.
+
+    Examples:
+        >>> import jaxenvs
+        >>> text = jaxenvs.make_vec("Pendulum-v1", 2, g=9.0).spec.to_json()
+        >>> Spec.from_json(text).env_kwargs
+        ({'g': 9.0},)
     """
 
     ids: tuple[Any, ...]
@@ -55,7 +61,11 @@ class Spec:
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Spec":
-        """Read what `to_json` wrote, in this release or an earlier one."""
+        """Read what `to_json` wrote, in this release or an earlier one.
+
+        Args:
+            text: the JSON itself, not a path.
+        """
         try:
             text = text.removeprefix("\ufeff") if isinstance(text, str) else text
             document = json.loads(text, object_pairs_hook=_decode)
@@ -81,7 +91,7 @@ def _same(a: Any, b: Any) -> bool:
     return a is b or bool(np.array_equal(a, b))
 
 
-def _encode(value: Any, name: str) -> Any:
+def _encode(value: Any, name: str) -> object:
     """Tuples, arrays and infinities get a tag, so that they come back as they were."""
     is_array = isinstance(value, np.ndarray | np.generic | jax.Array) and not is_traced(value)
     if is_array and not is_key(value) and value.dtype.kind in "biuf":
@@ -102,7 +112,7 @@ def _encode(value: Any, name: str) -> Any:
     )
 
 
-def _decode(pairs: list[tuple[str, Any]]) -> Any:
+def _decode(pairs: list[tuple[str, Any]]) -> object:
     fields = dict(pairs)
     if len(fields) < len(pairs):
         names = [name for name, _ in pairs]
@@ -115,7 +125,7 @@ def _decode(pairs: list[tuple[str, Any]]) -> Any:
         raise UsageError(f"The spec's value {fields} cannot be read: {error}.") from None
 
 
-def _untag(fields: dict[str, Any]) -> Any:
+def _untag(fields: dict[str, Any]) -> object:
     if fields.keys() == {"$float"}:
         return float(fields["$float"])
     if fields.keys() == {"$tuple"} and isinstance(fields["$tuple"], list):

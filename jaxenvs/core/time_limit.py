@@ -1,12 +1,13 @@
 """The time limit that `make` puts on one env. A batch unwraps it and counts steps itself."""
 
+from collections.abc import Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from gymnasium import Space
+from jaxtyping import Array, ArrayLike, Int32, PRNGKeyArray, PyTree
 
 from jaxenvs.core.env import Env, check_fields, static
 from jaxenvs.core.goal import GoalEnv
@@ -16,11 +17,11 @@ from jaxenvs.core.timestep import TimeStep
 class LimitedState(struct.PyTreeNode):
     """An env's own state, and the steps taken in this episode."""
 
-    inner: Any
-    steps: jax.Array
+    inner: PyTree[Array]
+    steps: Int32[Array, ""]
 
 
-class TimeLimit(Env):
+class TimeLimit(Env[LimitedState]):
     """Truncates an env's episodes. The env's fields and methods show through."""
 
     unwrapped: Env
@@ -34,11 +35,11 @@ class TimeLimit(Env):
     def action_space(self) -> Space[Any]:
         return self.unwrapped.action_space
 
-    def reset(self, key: jax.Array) -> tuple[LimitedState, TimeStep]:
+    def reset(self, key: PRNGKeyArray) -> tuple[LimitedState, TimeStep]:
         state, ts = self.unwrapped.reset(key)
         return LimitedState(state, jnp.int32(0)), ts
 
-    def step(self, state: LimitedState, action: Any) -> tuple[LimitedState, TimeStep]:
+    def step(self, state: LimitedState, action: PyTree[Array]) -> tuple[LimitedState, TimeStep]:
         inner, ts = self.unwrapped.step(state.inner, action)
         steps = state.steps + 1
         truncated = jnp.logical_or(ts.truncated, steps >= self.max_episode_steps)
@@ -53,15 +54,19 @@ class TimeLimit(Env):
         return getattr(self.unwrapped, name)
 
 
-class GoalTimeLimit(TimeLimit, GoalEnv):
+class GoalTimeLimit(TimeLimit, GoalEnv[LimitedState]):
     """The limit on a `GoalEnv`, which is a `GoalEnv` too."""
 
     unwrapped: GoalEnv
 
-    def compute_reward(self, achieved_goal: Any, desired_goal: Any, info: Any) -> Any:
+    def compute_reward(
+        self, achieved_goal: PyTree[Array], desired_goal: PyTree[Array], info: Mapping[str, Any]
+    ) -> ArrayLike:
         return self.unwrapped.compute_reward(achieved_goal, desired_goal, info)
 
-    def compute_terminated(self, achieved_goal: Any, desired_goal: Any, info: Any) -> Any:
+    def compute_terminated(
+        self, achieved_goal: PyTree[Array], desired_goal: PyTree[Array], info: Mapping[str, Any]
+    ) -> ArrayLike:
         return self.unwrapped.compute_terminated(achieved_goal, desired_goal, info)
 
 

@@ -3,10 +3,9 @@
 import dataclasses
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from flax import struct
-from jaxtyping import PyTree
+from jaxtyping import Array, ArrayLike, Bool, Float32, Int32, PyTree, Shaped
 
 from jaxenvs.core.info import Info
 from jaxenvs.core.trees import summarize
@@ -17,7 +16,7 @@ class _Step(struct.PyTreeNode):
         super().__init_subclass__(repr=False, **kwargs)
 
     @property
-    def done(self) -> jax.Array:
+    def done(self) -> Bool[Array, "*batch"]:
         """The episode ended, by termination, truncation or both."""
         return jnp.logical_or(self.terminated, self.truncated)  # type: ignore[attr-defined]
 
@@ -38,7 +37,7 @@ class TimeStep(_Step):
         info: a dict of extras. Its keys may differ between `reset` and `step`; see `when`.
     """
 
-    obs: PyTree
+    obs: PyTree[ArrayLike]
     reward: Any = 0.0
     terminated: Any = False
     truncated: Any = False
@@ -53,7 +52,7 @@ class VecTimeStep(_Step):
         first: `obs` starts an episode. It stays true until that env next steps.
         reset_info: the info of the reset that made `obs`, present exactly where `first` is.
         next_obs: the true result of this step, before any reset. Bootstrap from this.
-        reward: this step's, float32.
+        reward: this step's.
         terminated: this step reached a state with no future.
         truncated: this step cut the episode short.
         info: this step's, also when it ended the episode. After a reset call, the reset's.
@@ -65,20 +64,20 @@ class VecTimeStep(_Step):
         obs_mask: None, or where observations can be padded, true for the real values of `obs`.
     """
 
-    obs: PyTree
-    first: jax.Array
+    obs: PyTree[Shaped[Array, "envs ..."]]
+    first: Bool[Array, " envs"]
     reset_info: Info
-    next_obs: PyTree
-    reward: jax.Array
-    terminated: jax.Array
-    truncated: jax.Array
+    next_obs: PyTree[Shaped[Array, "envs ..."]]
+    reward: Float32[Array, " envs"]
+    terminated: Bool[Array, " envs"]
+    truncated: Bool[Array, " envs"]
     info: Info
-    valid: jax.Array
-    episode_return: jax.Array
-    episode_length: jax.Array
-    episode_done: jax.Array
-    fault: jax.Array
-    obs_mask: PyTree = None
+    valid: Bool[Array, " envs"]
+    episode_return: Float32[Array, " envs"]
+    episode_length: Int32[Array, " envs"]
+    episode_done: Bool[Array, " envs"]
+    fault: Int32[Array, " envs"]
+    obs_mask: PyTree[Bool[Array, "envs ..."]] | None = None
 
 
 class Transition(_Step):
@@ -88,32 +87,44 @@ class Transition(_Step):
     fields of `VecTimeStep` describe the step. Split episodes on `first & valid`, since a
     `reset_where` or a restart ends one without `done`.
 
+    Every leaf starts with the axes `*batch`: `[steps, envs]` from `rollout`, `[envs]` from
+    `between`, and `[batch_size]` from a buffer.
+
     Attributes:
+        action: what was done on `obs`.
         aux: what the policy returned beside its action, or None.
         relabeled: for hindsight replay, the rows whose goal was replaced; otherwise None.
     """
 
-    obs: PyTree
-    first: jax.Array
+    obs: PyTree[Array]
+    first: Bool[Array, "*batch"]
     reset_info: Info
-    action: PyTree
-    next_obs: PyTree
-    reward: jax.Array
-    terminated: jax.Array
-    truncated: jax.Array
+    action: PyTree[Array]
+    next_obs: PyTree[Array]
+    reward: Float32[Array, "*batch"]
+    terminated: Bool[Array, "*batch"]
+    truncated: Bool[Array, "*batch"]
     info: Info
-    valid: jax.Array
-    episode_return: jax.Array
-    episode_length: jax.Array
-    episode_done: jax.Array
-    fault: jax.Array
-    obs_mask: PyTree = None
+    valid: Bool[Array, "*batch"]
+    episode_return: Float32[Array, "*batch"]
+    episode_length: Int32[Array, "*batch"]
+    episode_done: Bool[Array, "*batch"]
+    fault: Int32[Array, "*batch"]
+    obs_mask: PyTree[Bool[Array, "..."]] | None = None
     aux: PyTree = None
-    relabeled: Any = None
+    relabeled: Bool[Array, "*batch"] | None = None
 
     @classmethod
-    def between(cls, ts: VecTimeStep, action: PyTree, next_ts: VecTimeStep) -> "Transition":
-        """The transition in which `action`, taken on `ts`, gave `next_ts`."""
+    def between(
+        cls, ts: VecTimeStep, action: PyTree[Shaped[ArrayLike, "envs ..."]], next_ts: VecTimeStep
+    ) -> "Transition":
+        """The transition of one step of a batch.
+
+        Args:
+            ts: the time step that was acted on.
+            action: what was given to `step`.
+            next_ts: what `step` gave.
+        """
         before = ("obs", "obs_mask", "first", "reset_info")
         names = (field.name for field in dataclasses.fields(VecTimeStep))
         values = {name: getattr(ts if name in before else next_ts, name) for name in names}

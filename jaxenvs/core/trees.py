@@ -1,21 +1,24 @@
 """Operations on pytrees whose leaves share leading batch axes."""
 
 import operator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PyTree
+from jaxtyping import ArrayLike, Bool, PyTree
+
+Tree = TypeVar("Tree")  # A pytree that comes back with the same structure.
 
 
-def flatten(tree: PyTree, is_leaf: Any = None) -> tuple[list[Any], Any]:
+def flatten(tree: object, is_leaf: Callable[[Any], bool] | None = None) -> tuple[list[Any], Any]:
     """`jax.tree.flatten`, whose declared result type a checker cannot read."""
     return jax.tree.flatten(tree, is_leaf)
 
 
-def same_structure(one: PyTree, other: PyTree) -> bool:
+def same_structure(one: object, other: object) -> bool:
     """Whether two trees have the same containers and keys."""
     return flatten(one)[1] == flatten(other)[1]
 
@@ -29,27 +32,27 @@ def same_shapes(one: PyTree, other: PyTree) -> bool:
     return True
 
 
-def is_same(one: PyTree, other: PyTree) -> bool:
+def is_same(one: object, other: object) -> bool:
     """Whether two trees hold the very same arrays, so that nothing was computed between them."""
     return same_structure(one, other) and jax.tree.all(jax.tree.map(operator.is_, one, other))
 
 
-def with_axes(tree: PyTree, *axes: int) -> PyTree:
+def with_axes(tree: PyTree, *axes: int) -> PyTree[jax.ShapeDtypeStruct]:
     """The shapes and dtypes of `tree`, with these axes in front."""
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((*axes, *leaf.shape), leaf.dtype), tree)
 
 
-def without_axes(tree: PyTree, count: int) -> PyTree:
+def without_axes(tree: PyTree, count: int) -> PyTree[jax.ShapeDtypeStruct]:
     """The shapes and dtypes of `tree`, less its first `count` axes."""
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[count:], leaf.dtype), tree)
 
 
-def fresh_containers(tree: PyTree) -> PyTree:
+def fresh_containers(tree: Tree) -> Tree:
     """The same leaves in new dicts and lists, for a caller's function that may assign into them."""
     return jax.tree.map(lambda leaf: leaf, tree)
 
 
-def where(condition: Any, if_true: PyTree, if_false: PyTree) -> PyTree:
+def where(condition: Bool[ArrayLike, "*batch"], if_true: Tree, if_false: Tree) -> Tree:
     """Choose whole rows. `condition` has the leaves' leading axes."""
 
     def choose(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -58,41 +61,41 @@ def where(condition: Any, if_true: PyTree, if_false: PyTree) -> PyTree:
     return jax.tree.map(choose, if_true, if_false)
 
 
-def zero_unless(condition: Any, tree: PyTree) -> PyTree:
+def zero_unless(condition: Bool[ArrayLike, "*batch"], tree: Tree) -> Tree:
     """Zero the rows where `condition` is false."""
     return where(condition, tree, jax.tree.map(jnp.zeros_like, tree))
 
 
-def expand_like(rows: Any, leaf: Any) -> jax.Array:
+def expand_like(rows: ArrayLike, leaf: ArrayLike) -> jax.Array:
     """Append axes of size 1, so that one value for each row broadcasts against `leaf`."""
     return jnp.reshape(rows, jnp.shape(rows) + (1,) * (jnp.ndim(leaf) - jnp.ndim(rows)))
 
 
-def rows(tree: PyTree, indices: Any) -> PyTree:
+def rows(tree: Tree, indices: ArrayLike | slice | tuple[ArrayLike, ...] | None) -> Tree:
     """Index every leaf along its first axis."""
     return jax.tree.map(lambda leaf: leaf[indices], tree)
 
 
-def pad_to(array: Any, shape: tuple[int, ...]) -> jax.Array:
+def pad_to(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     """Pad the trailing axes with zeros, up to `shape`."""
     lead = array.ndim - len(shape)
     widths = [(0, want - have) for want, have in zip(shape, array.shape[lead:], strict=True)]
     return jnp.pad(array, [(0, 0)] * lead + widths) if any(w for _, w in widths) else array
 
 
-def is_traced(tree: PyTree) -> bool:
+def is_traced(tree: object) -> bool:
     """Whether any leaf belongs to a JAX transformation."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
-def describe(leaf: Any) -> str:
+def describe(leaf: object) -> str:
     """A short form such as `float32[8,4]`."""
     if not hasattr(leaf, "dtype") or not hasattr(leaf, "shape"):
         return repr(leaf)
     return f"{leaf.dtype}[{','.join(map(str, leaf.shape))}]"
 
 
-def summarize(tree: PyTree) -> str:
+def summarize(tree: object) -> str:
     """One line for a repr: the values of small arrays, the shapes of large ones."""
     if isinstance(tree, dict):
         return "{" + ", ".join(f"{key!r}: {summarize(item)}" for key, item in tree.items()) + "}"

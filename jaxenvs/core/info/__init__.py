@@ -1,12 +1,13 @@
 """`Info`: dicts whose keys differ, held as one pytree of padded columns and masks."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any
 
 import jax
 import numpy as np
 from flax import struct
+from jaxtyping import Array, ArrayLike, Bool
 
 from jaxenvs.core.errors import suggest
 from jaxenvs.core.info import strings
@@ -16,17 +17,28 @@ from jaxenvs.core.trees import describe
 class When(struct.PyTreeNode):
     """An info value that is present only where `condition` holds."""
 
-    condition: Any
-    value: Any
+    condition: Bool[ArrayLike, ""]
+    value: object
 
 
-def when(condition: Any, value: Any) -> When:
-    """Make a native env's info key conditional: `info={"score": when(done, score)}`."""
+def when(condition: Bool[ArrayLike, ""], value: object) -> When:
+    """Make a native env's info key conditional.
+
+    Args:
+        condition: whether the key is present on this step.
+        value: a number, an array, a string or a dict of those.
+
+    Examples:
+        >>> import jaxenvs
+        >>> infos = [{"score": when(done, 7)} for done in (False, True)]
+        >>> jaxenvs.stack_infos(infos).to_list()
+        [{}, {'score': 7}]
+    """
     return When(condition, value)
 
 
 class Text(struct.PyTreeNode):
-    """A column of strings, as the int32 codes of `jaxenvs.core.strings`."""
+    """A column of strings, as the int32 codes of `jaxenvs.core.info.strings`."""
 
     values: Any
 
@@ -43,7 +55,8 @@ class Info(Mapping[str, Any]):
     """The infos of many steps or envs: a pytree, and a mapping over the union of their keys.
 
     `info["k"]` is zero where the key was absent, and `info.mask["k"]` is true where it was
-    present. A nested dict is an `Info` too. Make one with `stack_infos`.
+    present. A column is an array `[*batch, ...]`, or an `Info` for a nested dict. Make one with
+    `stack_infos`.
     """
 
     def __init__(
@@ -60,8 +73,8 @@ class Info(Mapping[str, Any]):
         self._blank: Any = spill_ids if columns or spill_ids is not None else blank
 
     @property
-    def mask(self) -> Mapping[str, Any]:
-        """For each key, bools with the batch's shape: where the key is present."""
+    def mask(self) -> Mapping[str, Bool[Array | np.ndarray, "*batch"]]:
+        """For each key, where it is present."""
         return MappingProxyType(self._mask)
 
     @property
@@ -103,7 +116,7 @@ class Info(Mapping[str, Any]):
         return [(jax.tree_util.GetAttrKey(name), part) for name, part in parts.items()], None
 
     @classmethod
-    def tree_unflatten(cls, _: None, children: Any) -> "Info":
+    def tree_unflatten(cls, _: None, children: Iterable[Any]) -> "Info":
         """The pytree protocol."""
         info = object.__new__(cls)  # A library may put anything in place of a child.
         info._columns, info._mask, info._blank = children
@@ -120,7 +133,7 @@ def spill_ids_of(info: Info) -> Any:
     return None if info._blank is None or info._blank.dtype == bool else info._blank
 
 
-def describe_column(column: Any) -> str:
+def describe_column(column: object) -> str:
     """A few words for a column's type."""
     if isinstance(column, Text):
         return "a string"

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, PyTree
 
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.info import Info, Ragged, Text, columns_of, describe_column, spill_ids_of
@@ -46,7 +47,7 @@ def unite(templates: Sequence[Info], path: str = "info") -> Info:
     return template(columns, can_spill=any(spill_ids_of(one) is not None for one in templates))
 
 
-def _unite_columns(columns: list[Any], path: str) -> Any:
+def _unite_columns(columns: list[Any], path: str) -> Info | Text | Ragged | jax.ShapeDtypeStruct:
     arrays = [column.values if isinstance(column, Ragged) else column for column in columns]
     kinds = [type(a) if isinstance(a, Info | Text) else a.ndim for a in arrays]
     for kind, column in zip(kinds, columns, strict=True):
@@ -66,7 +67,7 @@ def _unite_columns(columns: list[Any], path: str) -> Any:
     return values
 
 
-def absent(like: Any, batch_shape: tuple[int, ...]) -> Any:
+def absent(like: PyTree[jax.ShapeDtypeStruct], batch_shape: tuple[int, ...]) -> PyTree[Array]:
     """An info, or one column, with the structure of the template `like` and nothing present."""
     return jax.tree.map(lambda leaf: jnp.zeros(batch_shape + leaf.shape, leaf.dtype), like)
 
@@ -86,7 +87,7 @@ def pad(info: Info, like: Info) -> Info:
     return Info(columns, mask, None if columns else absent(_FLAG, info.shape), spill_ids)
 
 
-def _pad_column(column: Any, wanted: Any, present: jax.Array) -> Any:
+def _pad_column(column: Any, wanted: Any, present: jax.Array | np.ndarray) -> Any:
     if isinstance(wanted, Info):
         return pad(column, wanted)
     if isinstance(wanted, Text):

@@ -12,24 +12,24 @@ from jaxenvs.core.errors import UsageError
 from jaxenvs.core.info import Info, Ragged, Text, When, columns_of, padding, strings
 
 
-def from_dict(values: Any, path: str = "info") -> Info:
+def from_dict(values: object, path: str = "info") -> Info:
     """One native env's info dict, which may hold tracers and `when`, as an `Info` with no axes."""
     if isinstance(values, Info):
         return values
-    _check_dict(values, path)
     columns, mask = {}, {}
-    for key, value in values.items():
+    for key, value in _checked_dict(values, path).items():
         if value is not None:
             columns[key], mask[key] = _column(value, f"{path}[{key!r}]")
     return Info(columns, mask, jnp.asarray(False))
 
 
-def _check_dict(values: Any, path: str) -> None:
+def _checked_dict(values: object, path: str) -> Mapping[str, object]:
     if not isinstance(values, Mapping) or not all(isinstance(key, str) for key in values):
         raise UsageError(f"{path} must be a dict whose keys are strings, not {values!r}.")
+    return values
 
 
-def _column(value: Any, path: str) -> tuple[Any, jax.Array]:
+def _column(value: object, path: str) -> tuple[Info | Text | jax.Array, jax.Array]:
     if isinstance(value, When):
         if jnp.shape(value.condition) != ():
             raise UsageError(
@@ -47,7 +47,7 @@ def _column(value: Any, path: str) -> tuple[Any, jax.Array]:
     return array.astype(array.dtype), jnp.asarray(True)  # The cast drops a weak type.
 
 
-def _narrow(value: Any, path: str) -> np.ndarray:
+def _narrow(value: object, path: str) -> np.ndarray:
     """`value` in JAX's dtype for it, unless that would wrap or overflow."""
     try:
         exact = np.asarray(value)
@@ -66,12 +66,16 @@ def _narrow(value: Any, path: str) -> np.ndarray:
     return narrow
 
 
-def stack_infos(dicts: Sequence[Any]) -> Info:
-    """Pad a list of dicts (or nested lists of them) into one `Info`: the inverse of `to_list`.
+def stack_infos(dicts: Sequence[Mapping[str, Any] | Sequence[Any]]) -> Info:
+    """Pad dicts whose keys differ into one `Info`: the inverse of `to_list`.
 
-    >>> info = stack_infos([{"a": 1}, {"a": 0.5, "b": True}])
-    >>> info["a"].tolist(), info.mask["b"].tolist()
-    ([1.0, 0.5], [False, True])
+    Args:
+        dicts: a list of dicts, or nested lists of them. Each level becomes a leading axis.
+
+    Examples:
+        >>> info = stack_infos([{"a": 1}, {"a": 0.5, "b": True}])
+        >>> info["a"].tolist(), info.mask["b"].tolist()
+        ([1.0, 0.5], [False, True])
     """
     shape: tuple[int, ...] = ()
     flat: list[Any] = [dicts]
@@ -90,7 +94,7 @@ def stack_infos(dicts: Sequence[Any]) -> Info:
     return jax.tree.map(lambda leaf: jnp.asarray(leaf).reshape(shape + leaf.shape[1:]), stacked)
 
 
-def _needs_jax(value: Any) -> bool:
+def _needs_jax(value: object) -> bool:
     if isinstance(value, dict):
         return any(map(_needs_jax, value.values()))
     return isinstance(value, When | Info | jax.core.Tracer)
@@ -100,8 +104,7 @@ def _stack_on_host(dicts: dict[int, Any], count: int, path: str) -> Info:
     """Stack in NumPy, a column at a time: one JAX call for each value would take far longer."""
     by_key: dict[str, dict[int, Any]] = {}
     for row, values in dicts.items():
-        _check_dict(values, path)
-        for key, value in values.items():
+        for key, value in _checked_dict(values, path).items():
             if value is not None:
                 by_key.setdefault(key, {})[row] = value
     columns = {key: _stack_column(by_key[key], count, path, key) for key in by_key}
@@ -109,11 +112,11 @@ def _stack_on_host(dicts: dict[int, Any], count: int, path: str) -> Info:
     return Info(columns, mask, np.zeros(count, bool))
 
 
-def _stack_column(values: dict[int, Any], count: int, parent: str, key: str) -> Any:
+def _stack_column(values: dict[int, object], count: int, parent: str, key: str) -> Any:
     path = f"{parent}[{key!r}]"
     if all(isinstance(value, Mapping) for value in values.values()):
         return _stack_on_host(values, count, path)
-    items = {
+    items: dict[int, Any] = {
         row: _column(value, path)[0] if isinstance(value, Mapping) else _host_item(value, path)
         for row, value in values.items()
     }
@@ -131,5 +134,5 @@ def _stack_column(values: dict[int, Any], count: int, parent: str, key: str) -> 
     return column
 
 
-def _host_item(value: Any, path: str) -> Any:
+def _host_item(value: object, path: str) -> Text | np.ndarray:
     return Text(strings.encode(value)) if isinstance(value, str) else _narrow(value, path)

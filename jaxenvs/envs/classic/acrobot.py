@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from gymnasium.spaces import Box, Discrete
+from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt8
 
 from jaxenvs.core.env import Env, static
 from jaxenvs.core.timestep import TimeStep
@@ -18,13 +19,13 @@ from jaxenvs.numerics.trig import cos, sin, wrap_angle
 class AcrobotState(NamedTuple):
     """The first link's angle from hanging, the second's from the first, and their velocities."""
 
-    theta1: jax.Array
-    theta2: jax.Array
-    theta1_dot: jax.Array
-    theta2_dot: jax.Array
+    theta1: Float[Array, ""]
+    theta2: Float[Array, ""]
+    theta1_dot: Float[Array, ""]
+    theta2_dot: Float[Array, ""]
 
 
-class Acrobot(Env):
+class Acrobot(Env[AcrobotState]):
     """Swing the tip of a two-link chain above a line, with a motor at the middle joint.
 
     - Observation: float32 `[6]`: each angle's cosine and sine, then both velocities.
@@ -32,15 +33,24 @@ class Acrobot(Env):
     - Reward: -1 for each step, but 0 for the one that reaches the line.
     - Start: each angle and velocity uniform within 0.1 of zero.
     - Ends: terminates with the tip one link above the pivot. The id's limit is 500.
+
+    Attributes:
+        gravity: its acceleration.
+        link_length_1: the first link's length.
+        link_mass_1: the first link's mass; `link_mass_2` is the second's.
+        link_com_pos_1: from the first link's joint to its centre of mass; also `link_com_pos_2`.
+        link_moi: each link's moment of inertia.
+        dt: the seconds in a step.
+        max_vel_1: the bound on the first joint's velocity; `max_vel_2` is the second's.
     """
 
     gravity: float = 9.8
     link_length_1: float = 1.0
     link_mass_1: float = 1.0
     link_mass_2: float = 1.0
-    link_com_pos_1: float = 0.5  # From a link's joint to its centre of mass.
+    link_com_pos_1: float = 0.5
     link_com_pos_2: float = 0.5
-    link_moi: float = 1.0  # Each link's moment of inertia.
+    link_moi: float = 1.0
     dt: float = 0.2
     max_vel_1: float = static(4 * math.pi)
     max_vel_2: float = static(9 * math.pi)
@@ -54,11 +64,11 @@ class Acrobot(Env):
     def action_space(self) -> Discrete:
         return Discrete(3)
 
-    def reset(self, key: jax.Array) -> tuple[AcrobotState, TimeStep]:
+    def reset(self, key: PRNGKeyArray) -> tuple[AcrobotState, TimeStep]:
         state = AcrobotState(*uniform(key, (4,), -0.1, 0.1))
         return state, TimeStep(obs=_observe(state))
 
-    def step(self, state: AcrobotState, action: jax.Array) -> tuple[AcrobotState, TimeStep]:
+    def step(self, state: AcrobotState, action: Int[Array, ""]) -> tuple[AcrobotState, TimeStep]:
         moved = self._runge_kutta(state, torque=jnp.float32(action) - 1)
         state = AcrobotState(
             wrap_angle(moved.theta1),
@@ -72,7 +82,7 @@ class Acrobot(Env):
         reward = jnp.where(reached, 0.0, -1.0)
         return state, TimeStep(obs=obs, reward=reward, terminated=reached)
 
-    def render(self, state: AcrobotState) -> np.ndarray:
+    def render(self, state: AcrobotState) -> UInt8[np.ndarray, "height width 3"]:
         return drawing.acrobot(float(state.theta1), float(state.theta2))
 
     def _runge_kutta(self, state: AcrobotState, torque: jax.Array) -> AcrobotState:

@@ -3,10 +3,10 @@
 import math
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from gymnasium.spaces import Box, Discrete
+from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt8
 
 from jaxenvs.core.env import Env, static
 from jaxenvs.core.timestep import TimeStep
@@ -18,13 +18,13 @@ from jaxenvs.numerics.trig import cos, sin
 class CartPoleState(NamedTuple):
     """The cart's position and the pole's angle from upright, with their velocities."""
 
-    x: jax.Array
-    x_dot: jax.Array
-    theta: jax.Array
-    theta_dot: jax.Array
+    x: Float[Array, ""]
+    x_dot: Float[Array, ""]
+    theta: Float[Array, ""]
+    theta_dot: Float[Array, ""]
 
 
-class CartPole(Env):
+class CartPole(Env[CartPoleState]):
     """Keep a pole upright by pushing the cart that it stands on.
 
     - Observation: float32 `[4]`: x, its velocity, the angle, its velocity.
@@ -32,14 +32,22 @@ class CartPole(Env):
     - Reward: 1 for each step, the last too. With `sutton_barto_reward`, 0, and -1 for the fall.
     - Start: each value uniform within 0.05 of zero.
     - Ends: terminates past `x_threshold` or `theta_threshold_radians`. The id's limit is 500.
+
+    Attributes:
+        gravity: its acceleration.
+        masscart: the cart's mass.
+        masspole: the pole's mass.
+        length: half of the pole's length.
+        force_mag: the force of a push.
+        tau: the seconds in a step.
     """
 
     gravity: float = 9.8
     masscart: float = 1.0
     masspole: float = 0.1
-    length: float = 0.5  # Half of the pole's.
+    length: float = 0.5
     force_mag: float = 10.0
-    tau: float = 0.02  # Seconds in a step.
+    tau: float = 0.02
     x_threshold: float = static(2.4)
     theta_threshold_radians: float = static(math.radians(12))
     sutton_barto_reward: bool = static(False)
@@ -55,11 +63,11 @@ class CartPole(Env):
     def action_space(self) -> Discrete:
         return Discrete(2)
 
-    def reset(self, key: jax.Array) -> tuple[CartPoleState, TimeStep]:
+    def reset(self, key: PRNGKeyArray) -> tuple[CartPoleState, TimeStep]:
         state = CartPoleState(*uniform(key, (4,), -0.05, 0.05))
         return state, TimeStep(obs=jnp.stack(state))
 
-    def step(self, state: CartPoleState, action: jax.Array) -> tuple[CartPoleState, TimeStep]:
+    def step(self, state: CartPoleState, action: Int[Array, ""]) -> tuple[CartPoleState, TimeStep]:
         x, x_dot, theta, theta_dot = state
         force = jnp.where(action == 1, self.force_mag, -self.force_mag)
         mass = self.masscart + self.masspole
@@ -81,6 +89,6 @@ class CartPole(Env):
         reward = jnp.where(fell, -1.0, 0.0) if self.sutton_barto_reward else 1.0
         return state, TimeStep(obs=jnp.stack(state), reward=reward, terminated=fell)
 
-    def render(self, state: CartPoleState) -> np.ndarray:
+    def render(self, state: CartPoleState) -> UInt8[np.ndarray, "height width 3"]:
         pole_length = 2 * float(self.length)
         return drawing.cartpole(float(state.x), float(state.theta), pole_length, self.x_threshold)

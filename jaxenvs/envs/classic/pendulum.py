@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from gymnasium.spaces import Box
+from jaxtyping import Array, Float, PRNGKeyArray, UInt8
 
 from jaxenvs.core.env import Env, static
 from jaxenvs.core.timestep import TimeStep
@@ -18,11 +19,11 @@ from jaxenvs.numerics.trig import cos, sin, wrap_angle
 class PendulumState(NamedTuple):
     """The angle from upright, within half a turn, and its velocity."""
 
-    theta: jax.Array
-    theta_dot: jax.Array
+    theta: Float[Array, ""]
+    theta_dot: Float[Array, ""]
 
 
-class Pendulum(Env):
+class Pendulum(Env[PendulumState]):
     """Swing a rod upright and hold it there, with a motor too weak to lift it.
 
     - Observation: float32 `[3]`: the angle's cosine and sine, and its velocity.
@@ -30,6 +31,13 @@ class Pendulum(Env):
     - Reward: `-(angle² + 0.1 velocity² + 0.001 torque²)`, before the step.
     - Start: any angle, with a velocity uniform within 1 of zero.
     - Ends: never terminates. The id's limit is 200.
+
+    Attributes:
+        g: the acceleration of gravity.
+        m: the rod's mass.
+        l: its length.
+        dt: the seconds in a step.
+        max_speed: the bound on the velocity.
     """
 
     g: float = 10.0
@@ -48,12 +56,14 @@ class Pendulum(Env):
     def action_space(self) -> Box:
         return Box(-self.max_torque, self.max_torque, (1,), np.float32)
 
-    def reset(self, key: jax.Array) -> tuple[PendulumState, TimeStep]:
+    def reset(self, key: PRNGKeyArray) -> tuple[PendulumState, TimeStep]:
         half_turns, theta_dot = uniform(key, (2,), -1.0, 1.0)
         state = PendulumState(math.pi * half_turns, theta_dot)
         return state, TimeStep(obs=_observe(state))
 
-    def step(self, state: PendulumState, action: jax.Array) -> tuple[PendulumState, TimeStep]:
+    def step(
+        self, state: PendulumState, action: Float[Array, " 1"]
+    ) -> tuple[PendulumState, TimeStep]:
         theta, theta_dot = state
         torque = jnp.clip(action[0], -self.max_torque, self.max_torque)
         cost = wrap_angle(theta) ** 2 + 0.1 * theta_dot**2 + 0.001 * torque**2
@@ -64,7 +74,7 @@ class Pendulum(Env):
         state = PendulumState(wrap_angle(theta + self.dt * theta_dot), theta_dot)
         return state, TimeStep(obs=_observe(state), reward=-cost)
 
-    def render(self, state: PendulumState) -> np.ndarray:
+    def render(self, state: PendulumState) -> UInt8[np.ndarray, "height width 3"]:
         return drawing.pendulum(float(state.theta))
 
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from gymnasium.spaces import Box
+from jaxtyping import Array, Float, PRNGKeyArray, UInt8
 
 from jaxenvs.core.env import Env, static
 from jaxenvs.core.timestep import TimeStep
@@ -17,12 +18,19 @@ from jaxenvs.numerics.trig import cos
 class CarState(NamedTuple):
     """The car's horizontal position and velocity."""
 
-    position: jax.Array
-    velocity: jax.Array
+    position: Float[Array, ""]
+    velocity: Float[Array, ""]
 
 
-class Valley(Env):
-    """A car on the curve `sin(3 position)`, with a wall on the left and a goal on the right."""
+class Valley(Env[CarState]):
+    """A car on the curve `sin(3 position)`, with a wall on the left and a goal on the right.
+
+    Attributes:
+        gravity: the velocity that the steepest slope takes away in a step.
+        goal_velocity: the least velocity with which reaching `goal_position` counts.
+        min_position: the wall's position; `max_position` is the other end.
+        max_speed: the bound on the velocity.
+    """
 
     gravity: float = 0.0025
     goal_position: float = 0.5
@@ -36,11 +44,11 @@ class Valley(Env):
         low, high = (self.min_position, -self.max_speed), (self.max_position, self.max_speed)
         return Box(np.array(low, np.float32), np.array(high, np.float32))
 
-    def reset(self, key: jax.Array) -> tuple[CarState, TimeStep]:
+    def reset(self, key: PRNGKeyArray) -> tuple[CarState, TimeStep]:
         state = CarState(uniform(key, (), -0.6, -0.4), jnp.float32(0))
         return state, TimeStep(obs=jnp.stack(state))
 
-    def render(self, state: CarState) -> np.ndarray:
+    def render(self, state: CarState) -> UInt8[np.ndarray, "height width 3"]:
         position, goal = float(state.position), float(self.goal_position)
         return drawing.mountain_car(position, self.min_position, self.max_position, goal)
 

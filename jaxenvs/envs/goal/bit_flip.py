@@ -1,11 +1,13 @@
 """BitFlip-v0."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from gymnasium.spaces import Dict, Discrete, MultiBinary
+from jaxtyping import Array, Bool, Float32, Int, Int8, PRNGKeyArray, UInt8
 
 from jaxenvs.core.env import Env, check_fields, static
 from jaxenvs.core.errors import whole_number
@@ -18,11 +20,11 @@ from jaxenvs.render.canvas import BLUE, GREEN, MIST, RED, Canvas
 class BitFlipState(NamedTuple):
     """The bits as they are, and as they should be."""
 
-    bits: jax.Array
-    goal: jax.Array
+    bits: Int8[Array, " n_bits"]
+    goal: Int8[Array, " n_bits"]
 
 
-class BitFlip(GoalEnv):
+class BitFlip(GoalEnv[BitFlipState]):
     """Turn one string of bits into another, a flip at a time (Andrychowicz et al. 2017).
 
     - Observation: int8 `[n_bits]` under each key. `observation` and `achieved_goal` are the bits.
@@ -46,13 +48,23 @@ class BitFlip(GoalEnv):
     def action_space(self) -> Discrete:
         return Discrete(self.n_bits)
 
-    def compute_reward(self, achieved_goal: Any, desired_goal: Any, info: Any) -> jax.Array:
+    def compute_reward(
+        self,
+        achieved_goal: Int[Array, " n_bits"],
+        desired_goal: Int[Array, " n_bits"],
+        info: Mapping[str, Any],
+    ) -> Float32[Array, ""]:
         return self.compute_terminated(achieved_goal, desired_goal, info).astype(jnp.float32) - 1
 
-    def compute_terminated(self, achieved_goal: Any, desired_goal: Any, info: Any) -> jax.Array:
+    def compute_terminated(
+        self,
+        achieved_goal: Int[Array, " n_bits"],
+        desired_goal: Int[Array, " n_bits"],
+        info: Mapping[str, Any],
+    ) -> Bool[Array, ""]:
         return jnp.all(achieved_goal == desired_goal)
 
-    def reset(self, key: jax.Array) -> tuple[BitFlipState, TimeStep]:
+    def reset(self, key: PRNGKeyArray) -> tuple[BitFlipState, TimeStep]:
         words = jax.random.bits(key, (self.n_bits,), jnp.uint32)
         bits, differs = (words & np.uint32(1)) > 0, (words & np.uint32(2)) > 0
         # If no bit differs, a random one must.
@@ -60,7 +72,7 @@ class BitFlip(GoalEnv):
         state = BitFlipState(bits.astype(jnp.int8), (bits ^ differs).astype(jnp.int8))
         return state, TimeStep(obs=_observe(state))
 
-    def step(self, state: BitFlipState, action: Any) -> tuple[BitFlipState, TimeStep]:
+    def step(self, state: BitFlipState, action: Int[Array, ""]) -> tuple[BitFlipState, TimeStep]:
         chosen = jnp.arange(self.n_bits, dtype=jnp.int32) == jnp.int32(action)
         state = state._replace(bits=state.bits ^ chosen.astype(jnp.int8))
         success = self.compute_terminated(state.bits, state.goal, {})
@@ -68,8 +80,8 @@ class BitFlip(GoalEnv):
         reward = self.compute_reward(state.bits, state.goal, info)
         return state, TimeStep(_observe(state), reward, terminated=success, info=info)
 
-    def render(self, state: BitFlipState) -> np.ndarray:
-        """The bits above the goal, with a dot between those that differ. Long strings wrap."""
+    def render(self, state: BitFlipState) -> UInt8[np.ndarray, "height width 3"]:
+        """The bits of `state` above its goal, with a dot where they differ. Long strings wrap."""
         bits, goal = np.asarray(state.bits), np.asarray(state.goal)
         columns = min(self.n_bits, 25)
         margin, lines = max(12 - columns, 1) / 2, -(-self.n_bits // columns)
@@ -87,7 +99,7 @@ def _observe(state: BitFlipState) -> dict[str, jax.Array]:
     return {"observation": state.bits, "achieved_goal": state.bits, "desired_goal": state.goal}
 
 
-def limited_bit_flip(**fields: Any) -> Env:
+def limited_bit_flip(**fields: Any) -> Env[Any]:
     """The id's factory: its time limit depends on `n_bits`."""
     check_fields(BitFlip, fields)
     env = BitFlip(**fields)

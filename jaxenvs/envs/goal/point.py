@@ -1,19 +1,23 @@
 """What the two point-mass tasks share: the motor, and the reward for nearing a goal."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from gymnasium.spaces import Box
+from jaxtyping import Array, Float
 
-from jaxenvs.core.env import static
+from jaxenvs.core.env import State, static
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.goal import GoalEnv
 from jaxenvs.render.canvas import BLUE, GREEN, MINT, Canvas
 
+Point: TypeAlias = Float[Array, " 2"]  # An x and a y.
 
-class PointEnv(GoalEnv):
+
+class PointEnv(GoalEnv[State]):
     """A point in the plane, whose position is its achieved goal. Velocities are shares of `speed`.
 
     Attributes:
@@ -37,17 +41,19 @@ class PointEnv(GoalEnv):
     def action_space(self) -> Box:
         return Box(-1, 1, (2,), np.float32)
 
-    def compute_reward(self, achieved_goal: Any, desired_goal: Any, info: Any) -> jax.Array:
+    def compute_reward(
+        self, achieved_goal: Point, desired_goal: Point, info: Mapping[str, Any]
+    ) -> Float[Array, ""]:
         if self.reward_type == "sparse":
             return self._is_success(achieved_goal, desired_goal).astype(jnp.float32) - 1
         squared = jnp.sum((achieved_goal - desired_goal) ** 2)
         # Hindsight often gives a distance of exactly 0, where a bare root has no gradient.
         return jnp.where(squared == 0, 0, -jnp.sqrt(jnp.where(squared == 0, 1, squared)))
 
-    def _is_success(self, achieved_goal: Any, desired_goal: Any) -> jax.Array:
+    def _is_success(self, achieved_goal: Point, desired_goal: Point) -> jax.Array:
         return jnp.sum((achieved_goal - desired_goal) ** 2) <= jnp.float32(self.goal_radius) ** 2
 
-    def _accelerate(self, velocity: jax.Array, action: Any) -> jax.Array:
+    def _accelerate(self, velocity: Point, action: Point) -> Point:
         inertia, push = jnp.float32(self.inertia), jnp.asarray(action, jnp.float32)
         return jnp.clip(inertia * velocity + (1 - inertia) * jnp.clip(push, -1, 1), -1, 1)
 

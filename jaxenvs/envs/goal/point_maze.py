@@ -1,33 +1,36 @@
 """PointMaze-v0."""
 
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from gymnasium.spaces import Box, Dict
+from jaxtyping import Array, Bool, PRNGKeyArray, UInt8
 
 from jaxenvs.core.env import static
 from jaxenvs.core.errors import whole_number
 from jaxenvs.core.timestep import TimeStep
-from jaxenvs.envs.goal.point import PointEnv
+from jaxenvs.envs.goal.point import Point, PointEnv
 from jaxenvs.numerics.threefry import uniform
 from jaxenvs.render.canvas import INK, Canvas
 
 _DIRECTIONS = ((1, 0), (-1, 0), (0, 1), (0, -1))
 _LONGEST_MOVE = 0.99  # In blocks. A longer one could jump a wall.
+_Walk: TypeAlias = tuple[jax.Array, jax.Array, jax.Array]  # The walls, the path, and its depth.
 
 
 class PointMazeState(NamedTuple):
     """`walls[x, y]` is true if the block from `(x, y)` to `(x + 1, y + 1)` is solid."""
 
-    position: jax.Array
-    velocity: jax.Array
-    goal: jax.Array
-    walls: jax.Array
+    position: Point
+    velocity: Point
+    goal: Point
+    walls: Bool[Array, "side side"]
 
 
-class PointMaze(PointEnv):
+class PointMaze(PointEnv[PointMazeState]):
     """Steer a point through a maze that is new in every episode.
 
     The maze has `size` × `size` rooms, with exactly one path between any two. With its walls it
@@ -58,10 +61,12 @@ class PointMaze(PointEnv):
         goals = {key: Box(0, side, (2,), np.float32) for key in ("achieved_goal", "desired_goal")}
         return Dict({"observation": Box(low, high), **goals})
 
-    def compute_terminated(self, achieved_goal: Any, desired_goal: Any, info: Any) -> jax.Array:
+    def compute_terminated(
+        self, achieved_goal: Point, desired_goal: Point, info: Mapping[str, Any]
+    ) -> Bool[Array, ""]:
         return self._is_success(achieved_goal, desired_goal)
 
-    def reset(self, key: jax.Array) -> tuple[PointMazeState, TimeStep]:
+    def reset(self, key: PRNGKeyArray) -> tuple[PointMazeState, TimeStep]:
         maze_key, rooms_key, offset_key = jax.random.split(key, 3)
         _, rooms = jax.lax.top_k(uniform(rooms_key, (self.size**2,)), 2)
         middles = 2 * jnp.stack(jnp.divmod(rooms, self.size), axis=1).astype(jnp.float32) + 1.5
@@ -70,7 +75,7 @@ class PointMaze(PointEnv):
         state = PointMazeState(position, jnp.zeros(2, jnp.float32), goal, walls)
         return state, TimeStep(obs=_observe(state))
 
-    def step(self, state: PointMazeState, action: Any) -> tuple[PointMazeState, TimeStep]:
+    def step(self, state: PointMazeState, action: Point) -> tuple[PointMazeState, TimeStep]:
         position, velocity = state.position, self._accelerate(state.velocity, action)
         move = jnp.clip(jnp.float32(self.speed) * velocity, -_LONGEST_MOVE, _LONGEST_MOVE)
         for along in np.eye(2, dtype=bool):  # An axis at a time, so that no corner is cut.
@@ -84,7 +89,7 @@ class PointMaze(PointEnv):
         terminated = self.compute_terminated(position, state.goal, info)
         return state, TimeStep(_observe(state), reward, terminated, info=info)
 
-    def render(self, state: PointMazeState) -> np.ndarray:
+    def render(self, state: PointMazeState) -> UInt8[np.ndarray, "height width 3"]:
         side = len(state.walls)
         # A whole number of pixels a block leaves no seams.
         canvas = Canvas(x=(0, side), y=(0, side), width=side * 2 * max(160 // side, 2))
@@ -99,7 +104,7 @@ def _dig(key: jax.Array, size: int) -> jax.Array:
     start_key, turns_key = jax.random.split(key)
     start = 2 * jax.random.randint(start_key, (2,), 0, size, jnp.int32) + 1
 
-    def walk(carry: Any, preferences: jax.Array) -> tuple[Any, None]:
+    def walk(carry: _Walk, preferences: jax.Array) -> tuple[_Walk, None]:
         walls, path, depth = carry
         room = path[depth]
         neighbours = room[None] + 2 * directions

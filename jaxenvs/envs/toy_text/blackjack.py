@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from gymnasium.spaces import Discrete, Tuple
+from jaxtyping import Array, Bool, Int, Int32, PRNGKeyArray, UInt8
 
 from jaxenvs.core.env import Env, static
 from jaxenvs.core.timestep import TimeStep
@@ -17,15 +18,15 @@ RANKS = 13
 class BlackjackState(NamedTuple):
     """What the table shows. The dealer's other cards are drawn only when the player sticks."""
 
-    total: jax.Array
-    showing: jax.Array
-    usable_ace: jax.Array  # An ace counts as 11 in the total.
-    is_natural: jax.Array  # The player holds just an ace and a ten.
-    dealer_ending: jax.Array  # 0 until the dealer has played.
-    key: jax.Array
+    total: Int32[Array, ""]
+    showing: Int32[Array, ""]
+    usable_ace: Bool[Array, ""]  # An ace counts as 11 in the total.
+    is_natural: Bool[Array, ""]  # The player holds just an ace and a ten.
+    dealer_ending: Int32[Array, ""]  # 0 until the dealer has played.
+    key: PRNGKeyArray
 
 
-class Blackjack(Env):
+class Blackjack(Env[BlackjackState]):
     """Get nearer to 21 than the dealer, who draws to 17 from an infinite deck.
 
     - Observation: three ints `[]`: the player's total, the dealer's card (1 is an ace), and
@@ -48,14 +49,16 @@ class Blackjack(Env):
     def action_space(self) -> Discrete:
         return Discrete(2)
 
-    def reset(self, key: jax.Array) -> tuple[BlackjackState, TimeStep]:
+    def reset(self, key: PRNGKeyArray) -> tuple[BlackjackState, TimeStep]:
         key, deal = chance.below(key, RANKS**3)
         first, second, showing = (_value(deal // RANKS**place % RANKS) for place in range(3))
         total, usable_ace = _count(first + second, (first == 1) | (second == 1))
         state = BlackjackState(total, showing, usable_ace, total == 21, jnp.int32(0), key)
         return state, TimeStep(obs=_observe(state))
 
-    def step(self, state: BlackjackState, action: jax.Array) -> tuple[BlackjackState, TimeStep]:
+    def step(
+        self, state: BlackjackState, action: Int[Array, ""]
+    ) -> tuple[BlackjackState, TimeStep]:
         # Only one of the two happens, so they can share a draw.
         _, rank = chance.below(state.key, RANKS)
         key, ending = dealer.play(state.key, state.showing)
@@ -75,7 +78,7 @@ class Blackjack(Env):
         reward = jnp.where(bust, -1, jnp.where(hits, 0, self._settle(state)))
         return state, TimeStep(obs=_observe(state), reward=reward, terminated=bust | ~hits)
 
-    def render(self, state: BlackjackState) -> np.ndarray:
+    def render(self, state: BlackjackState) -> UInt8[np.ndarray, "height width 3"]:
         ending = int(state.dealer_ending)
         rival = {0: None, dealer.NATURAL: 21}.get(ending, ending)
         return drawing.blackjack(

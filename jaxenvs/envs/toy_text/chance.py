@@ -1,10 +1,9 @@
 """Speed trick: one fused Threefry block gives both a draw and the next key."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import ArrayLike, Float
 
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.trees import is_traced
@@ -30,7 +29,7 @@ def below(key: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
     return key, (word % np.uint32(count)).astype(jnp.int32)
 
 
-def slip(key: jax.Array, success: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+def slip(key: jax.Array, success: Float[ArrayLike, ""]) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The next key, a turn, and its probability: 0 with `success`, or else -1 or 1 evenly."""
     key, draw = fraction(key)
     success = jnp.asarray(success, jnp.float32)
@@ -39,7 +38,7 @@ def slip(key: jax.Array, success: Any) -> tuple[jax.Array, jax.Array, jax.Array]
     return key, turn.astype(jnp.int32), jnp.where(draw < success, success, sideways)
 
 
-def check_probability(name: str, value: Any) -> None:
+def check_probability(name: str, value: object) -> None:
     """Refuse a concrete value that is no probability."""
     if not is_traced(value):
         array = np.asarray(value)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from gymnasium.spaces import Discrete
+from jaxtyping import Array, Int, Int32, PRNGKeyArray, UInt8
 
 from jaxenvs.core.env import Env, static
 from jaxenvs.core.timestep import TimeStep
@@ -19,12 +20,12 @@ ROWS, COLUMNS = 4, 12
 class CliffWalkingState(NamedTuple):
     """The walker's tile, from the top left. The key is None on firm ground."""
 
-    row: jax.Array
-    column: jax.Array
-    key: jax.Array | None = None
+    row: Int32[Array, ""]
+    column: Int32[Array, ""]
+    key: PRNGKeyArray | None = None
 
 
-class CliffWalking(Env):
+class CliffWalking(Env[CliffWalkingState]):
     """Walk between the bottom corners of a 4 by 12 grid, round the cliff that lies between them.
 
     - Observation: int `[]`: `row * 12 + column`.
@@ -45,13 +46,13 @@ class CliffWalking(Env):
     def action_space(self) -> Discrete:
         return Discrete(4)
 
-    def reset(self, key: jax.Array) -> tuple[CliffWalkingState, TimeStep]:
+    def reset(self, key: PRNGKeyArray) -> tuple[CliffWalkingState, TimeStep]:
         kept = chance.fraction(key)[0] if self.is_slippery else None
         state = CliffWalkingState(jnp.int32(ROWS - 1), jnp.int32(0), kept)
         return state, TimeStep(obs=_observe(state), info={"prob": jnp.float32(1)})
 
     def step(
-        self, state: CliffWalkingState, action: jax.Array
+        self, state: CliffWalkingState, action: Int[Array, ""]
     ) -> tuple[CliffWalkingState, TimeStep]:
         row, column, key = state
         way, prob = jnp.asarray(action, jnp.int32), jnp.float32(1)
@@ -68,7 +69,7 @@ class CliffWalking(Env):
         reward = jnp.where(fell, -100.0, -1.0)
         return state, TimeStep(_observe(state), reward, terminated=arrived, info={"prob": prob})
 
-    def render(self, state: CliffWalkingState) -> np.ndarray:
+    def render(self, state: CliffWalkingState) -> UInt8[np.ndarray, "height width 3"]:
         return drawing.cliff_walking(ROWS, COLUMNS, int(state.row), int(state.column))
 
 

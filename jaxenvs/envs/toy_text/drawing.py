@@ -96,7 +96,7 @@ def blackjack(total: int, usable_ace: bool, showing: int, dealer_total: int | No
     return canvas.image
 
 
-def _board(rows: int, columns: int, longest_side: int) -> Canvas:
+def _grid(rows: int, columns: int, longest_side: int) -> Canvas:
     pixels = min(max(longest_side / (max(rows, columns) + 2 * _MARGIN), 6), 80)
     edge = 0.5 + _MARGIN
     width = round(pixels * (columns + 2 * _MARGIN))
@@ -130,7 +130,7 @@ def _penguin(canvas: Canvas, tile: Tile, size: float = 1.0) -> None:
 
 @functools.lru_cache(maxsize=8)
 def _lake(tiles: tuple[str, ...]) -> Canvas:
-    canvas = _board(len(tiles), len(tiles[0]), 420)
+    canvas = _grid(len(tiles), len(tiles[0]), 420)
     for row, letters in enumerate(tiles):
         for column, letter in enumerate(letters):
             _tile(canvas, row, column, {"S": MIST, "G": MINT}.get(letter, SKY))
@@ -145,7 +145,7 @@ def _lake(tiles: tuple[str, ...]) -> Canvas:
 
 @functools.cache
 def _meadow(rows: int, columns: int) -> Canvas:
-    canvas, last = _board(rows, columns, 620), rows - 1
+    canvas, last = _grid(rows, columns, 620), rows - 1
     for row, column in np.ndindex(last, columns):
         _tile(canvas, row, column, MINT)
     _tile(canvas, last, 0, MIST)
@@ -161,7 +161,7 @@ def _meadow(rows: int, columns: int) -> Canvas:
 
 @functools.cache
 def _town(size: int, stands: tuple[Tile, ...], walls: tuple[Tile, ...]) -> Canvas:
-    canvas = _board(size, size, 400)
+    canvas = _grid(size, size, 400)
     for row, column in np.ndindex(size, size):
         _tile(canvas, row, column, MIST)
     for (row, column), color, letter in zip(stands, _STAND_COLORS, "RGYB", strict=True):

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from gymnasium.spaces import Discrete
+from jaxtyping import Array, Int, Int32, PRNGKeyArray, UInt8
 
 from jaxenvs.core.env import Env, static
 from jaxenvs.core.errors import UsageError
@@ -20,12 +21,12 @@ START, HOLE, GOAL = b"SHG"
 class FrozenLakeState(NamedTuple):
     """The walker's tile, from the top left. The key is None on firm ice."""
 
-    row: jax.Array
-    column: jax.Array
-    key: jax.Array | None = None
+    row: Int32[Array, ""]
+    column: Int32[Array, ""]
+    key: PRNGKeyArray | None = None
 
 
-class FrozenLake(Env):
+class FrozenLake(Env[FrozenLakeState]):
     """Cross a lake to the goal without falling into a hole.
 
     - Observation: int `[]`: `row * columns + column`.
@@ -59,7 +60,7 @@ class FrozenLake(Env):
     def action_space(self) -> Discrete:
         return Discrete(4)
 
-    def reset(self, key: jax.Array) -> tuple[FrozenLakeState, TimeStep]:
+    def reset(self, key: PRNGKeyArray) -> tuple[FrozenLakeState, TimeStep]:
         self._check_fields()
         starts = jnp.asarray(np.argwhere(self._tiles == START), jnp.int32)
         choice: jax.Array | int = 0
@@ -69,7 +70,9 @@ class FrozenLake(Env):
         state = FrozenLakeState(row, column, key if self.is_slippery else None)
         return state, TimeStep(obs=self._observe(state), info={"prob": jnp.float32(1)})
 
-    def step(self, state: FrozenLakeState, action: jax.Array) -> tuple[FrozenLakeState, TimeStep]:
+    def step(
+        self, state: FrozenLakeState, action: Int[Array, ""]
+    ) -> tuple[FrozenLakeState, TimeStep]:
         row, column, key = state
         tiles = jnp.asarray(self._tiles)
         way, prob = jnp.asarray(action, jnp.int32), jnp.float32(1)
@@ -93,7 +96,7 @@ class FrozenLake(Env):
             info={"prob": jnp.where(was_over, 1, prob)},
         )
 
-    def render(self, state: FrozenLakeState) -> np.ndarray:
+    def render(self, state: FrozenLakeState) -> UInt8[np.ndarray, "height width 3"]:
         return drawing.frozen_lake(self._map, int(state.row), int(state.column))
 
     @property

@@ -24,7 +24,7 @@ _MAPS: dict[str, Map] = {
 }
 
 
-def named(name: Any) -> Map:
+def named(name: object) -> Map:
     """A standard map."""
     if not isinstance(name, str) or name not in _MAPS:
         raise UsageError(

@@ -2,12 +2,13 @@
 
 import functools
 from operator import or_
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from gymnasium.spaces import Discrete
+from jaxtyping import Array, Bool, Int, Int32, PRNGKeyArray, UInt8
 
 from jaxenvs.core.env import Env, static
 from jaxenvs.core.timestep import TimeStep
@@ -20,6 +21,8 @@ SIZE = 5
 STANDS = ((0, 0), (0, 4), (4, 0), (4, 3))  # Red, green, yellow and blue, as (row, column).
 ABOARD = len(STANDS)
 
+Ints: TypeAlias = int | np.integer[Any] | np.ndarray | jax.Array
+
 
 class TaxiState(NamedTuple):
     """The taxi's tile, the passenger's stand (4 when aboard), and the stand that they want.
@@ -27,15 +30,15 @@ class TaxiState(NamedTuple):
     `undecided` is None unless the passenger is fickle, and the key is None if nothing is random.
     """
 
-    row: jax.Array
-    column: jax.Array
-    passenger: jax.Array
-    destination: jax.Array
-    undecided: jax.Array | None = None
-    key: jax.Array | None = None
+    row: Int32[Array, ""]
+    column: Int32[Array, ""]
+    passenger: Int32[Array, ""]
+    destination: Int32[Array, ""]
+    undecided: Bool[Array, ""] | None = None
+    key: PRNGKeyArray | None = None
 
 
-class Taxi(Env):
+class Taxi(Env[TaxiState]):
     """Fetch a passenger from one of four stands in a walled 5 by 5 grid, and drive to another.
 
     - Observation: int `[]`, below 500: see `encode`.
@@ -62,20 +65,31 @@ class Taxi(Env):
         return Discrete(6)
 
     @staticmethod
-    def encode(row: Any, column: Any, passenger: Any, destination: Any) -> Any:
-        """The observation of a state, for ints or arrays."""
+    def encode(row: Ints, column: Ints, passenger: Ints, destination: Ints) -> Ints:
+        """The observation of a state, for ints or arrays.
+
+        Args:
+            row: the taxi's, from 0 at the top.
+            column: the taxi's, from 0 at the left.
+            passenger: their stand (red, green, yellow, blue), or 4 when aboard.
+            destination: the stand that they want.
+        """
         return ((row * SIZE + column) * 5 + passenger) * 4 + destination
 
     @staticmethod
-    def decode(obs: Any) -> tuple[Any, Any, Any, Any]:
+    def decode(obs: Ints) -> tuple[Ints, Ints, Ints, Ints]:
         """The row, column, passenger and destination in an observation.
 
-        >>> Taxi.decode(Taxi.encode(3, 1, 2, 0))
-        (3, 1, 2, 0)
+        Args:
+            obs: an int, or an array of them.
+
+        Examples:
+            >>> Taxi.decode(Taxi.encode(3, 1, 2, 0))
+            (3, 1, 2, 0)
         """
         return obs // 100, obs // 20 % SIZE, obs // 4 % 5, obs % 4
 
-    def reset(self, key: jax.Array) -> tuple[TaxiState, TimeStep]:
+    def reset(self, key: PRNGKeyArray) -> tuple[TaxiState, TimeStep]:
         chance.check_probability("Taxi's rainy_probability", self.rainy_probability)
         chance.check_probability("Taxi's fickle_probability", self.fickle_probability)
         key, start = chance.below(key, SIZE * SIZE * 4 * 3)
@@ -90,7 +104,7 @@ class Taxi(Env):
         )
         return state, _time_step(state, prob=jnp.float32(1))
 
-    def step(self, state: TaxiState, action: jax.Array) -> tuple[TaxiState, TimeStep]:
+    def step(self, state: TaxiState, action: Int[Array, ""]) -> tuple[TaxiState, TimeStep]:
         action = jnp.asarray(action, jnp.int32)
         driven, prob = self._drive(state, action)
 
@@ -106,7 +120,7 @@ class Taxi(Env):
         state = self._reconsider(driven._replace(passenger=passenger), moved)
         return state, _time_step(state, prob, reward=reward, terminated=delivered)
 
-    def render(self, state: TaxiState) -> np.ndarray:
+    def render(self, state: TaxiState) -> UInt8[np.ndarray, "height width 3"]:
         walls = tuple(tile for tile in np.ndindex(SIZE, SIZE) if _wall_to_east(*tile))
         row, column, passenger, destination = (int(np.asarray(part)) for part in state[:4])
         return drawing.taxi(SIZE, STANDS, walls, (row, column), passenger, destination)
