@@ -4,10 +4,10 @@ import argparse
 import json
 import pkgutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from gymnasium.spaces import Box, Dict
+from gymnasium.spaces import Box, Dict, Space
 
 import jaxenvs
 from jaxenvs.cli.bench import measure
@@ -33,7 +33,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"jaxenvs {jaxenvs.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(name: str, run: Any) -> argparse.ArgumentParser:
+    def command(name: str, run: Callable[[argparse.Namespace], None]) -> argparse.ArgumentParser:
         subparser = commands.add_parser(name, help=run.__doc__, description=run.__doc__)
         subparser.set_defaults(run=run)
         return subparser
@@ -83,7 +83,7 @@ def _list(_: argparse.Namespace) -> None:
     print("\nGymnasium ids, Crafter-v1 and ALE/*-v5 work too, on the host.")
 
 
-def _short(space: Any) -> str:
+def _short(space: Space[Any]) -> str:
     if isinstance(space, Dict):
         return "Dict"
     return f"Box{list(space.shape)}" if isinstance(space, Box) else str(space)

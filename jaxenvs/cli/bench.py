@@ -5,6 +5,7 @@ import time
 from typing import Any
 
 import jax
+from jaxtyping import Array, PyTree
 
 from jaxenvs.core import spaces
 from jaxenvs.core.vec_env import VecEnv
@@ -34,7 +35,7 @@ def measure(envs: VecEnv, steps: int | None = None) -> dict[str, Any]:
         steps = max(1, min(steps, _MOST_STEPS))
     actions = jax.block_until_ready(draw(jax.random.split(key, steps)))
 
-    def step(state: Any, action: Any) -> tuple[Any, Any]:
+    def step(state: PyTree[Array], action: PyTree[Array]) -> tuple[PyTree, tuple[PyTree, ...]]:
         state, ts = envs.step(state, action)
         return state, (ts.obs, ts.reward, ts.terminated, ts.truncated)
 

@@ -1,10 +1,11 @@
 """Giving transitions new goals, and the rewards and endings that go with them."""
 
-from typing import Any
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import PyTree
+import numpy as np
+from jaxtyping import Array, Bool, PyTree
 
 from jaxenvs.core import faults, trees
 from jaxenvs.core.errors import UsageError
@@ -44,10 +45,12 @@ class Hindsight:
         self._goals = envs.goals
         self._own = tuple(field for field in left if _uses_own(envs, field))
 
-    def apply(self, rows: Transition, goals: PyTree, chosen: jax.Array) -> Transition:
+    def apply(
+        self, rows: Transition, goals: PyTree[Array], chosen: Bool[Array, "*batch"]
+    ) -> Transition:
         """Aim the `chosen` rows at `goals`."""
 
-        def aim(obs: PyTree) -> PyTree:
+        def aim(obs: Mapping[str, PyTree]) -> Mapping[str, PyTree]:
             return {**obs, "desired_goal": trees.where(chosen, goals, obs["desired_goal"])}
 
         results = self.compute(rows.next_obs["achieved_goal"], goals, rows.info, chosen)
@@ -61,7 +64,13 @@ class Hindsight:
             obs=aim(rows.obs), next_obs=aim(rows.next_obs), relabeled=chosen, **changed
         )
 
-    def compute(self, achieved: PyTree, desired: PyTree, info: Info, needed: Any) -> dict[str, Any]:
+    def compute(
+        self,
+        achieved: PyTree[Array],
+        desired: PyTree[Array],
+        info: Info,
+        needed: Bool[Array | np.ndarray, "*pairs"],
+    ) -> dict[str, jax.Array]:
         """The reward of each pair, and whether it terminates if the goal has a say in that."""
         try:
             results = {

@@ -1,12 +1,11 @@
 """`relabel`: hindsight for a whole trajectory, with no buffer."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
-from jaxtyping import PyTree
+from jaxtyping import PRNGKeyArray, PyTree
 
 from jaxenvs.core import spaces, trees
 from jaxenvs.core.errors import UsageError, check_choice
@@ -24,7 +23,7 @@ from jaxenvs.replay.episodes import Episodes
 def relabel(
     envs: VecEnv,
     traj: Transition,
-    key: jax.Array,
+    key: PRNGKeyArray,
     strategy: str = "future",
     *,
     reward_fn: PairFunction | None = None,
@@ -44,6 +43,13 @@ def relabel(
 
     Returns:
         `traj` with new desired goals, rewards and `terminated` in the rows marked `relabeled`.
+
+    Examples:
+        >>> import jaxenvs
+        >>> envs, key = jaxenvs.make_vec("PointReach-v0", 2), jax.random.key(0)
+        >>> _, traj = jaxenvs.rollout(envs, jaxenvs.random_policy(envs), envs.reset(key), key, 3)
+        >>> relabel(envs, traj, key, "final").reward[-1].tolist()  # The last step meets its goal.
+        [0.0, 0.0]
     """
     check_choice("strategy", strategy, STRATEGIES)
     hindsight = Hindsight(envs, reward_fn, terminated_fn)
@@ -63,7 +69,9 @@ def relabel(
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
-def _draw_goals(traj: Transition, key: jax.Array, strategy: str, mesh: Mesh | None) -> Any:
+def _draw_goals(
+    traj: Transition, key: jax.Array, strategy: str, mesh: Mesh | None
+) -> tuple[PyTree, jax.Array]:
     def draw(traj: Transition, key: jax.Array) -> tuple[PyTree, jax.Array]:
         steps, count = shape = traj.valid.shape
         time, env = (jax.lax.broadcasted_iota(jnp.uint32, shape, axis) for axis in (0, 1))

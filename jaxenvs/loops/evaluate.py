@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jaxtyping import PyTree
+from jaxtyping import Array, ArrayLike, Int32, PRNGKeyArray, PyTree, Shaped
 from tqdm import tqdm
 
 from jaxenvs.core import faults, trees
@@ -36,19 +36,19 @@ class _Run(struct.PyTreeNode):
     state: PyTree
     ts: VecTimeStep
     carry: tuple[PyTree, ...]
-    key: jax.Array
-    finished: jax.Array  # For each env, a count of episodes.
-    records: tuple[jax.Array, ...]  # Returns, lengths and cuts, each [envs, largest quota].
-    faults: jax.Array
+    key: PRNGKeyArray
+    finished: Int32[Array, " envs"]  # A count of episodes.
+    records: tuple[Shaped[Array, "envs largest_quota"], ...]  # Returns, lengths and cuts.
+    faults: Int32[Array, " envs"]
 
 
 def evaluate(
     envs: VecEnv,
     policy: policies.Policy,
-    key: jax.Array,
+    key: PRNGKeyArray,
     episodes: int = 100,
     *,
-    carry: PyTree = None,
+    carry: PyTree[ArrayLike] | None = None,
     has_aux: bool = False,
     max_steps: int | None = None,
     video: str | os.PathLike[str] | None = None,
@@ -76,6 +76,13 @@ def evaluate(
     Raises:
         FaultError: when called directly, if this run had faults other than restarts. What it
             would have returned is in `error.result`.
+
+    Examples:
+        >>> import jaxenvs
+        >>> envs = jaxenvs.make_vec("MountainCar-v0", 2, max_episode_steps=5)
+        >>> policy = jaxenvs.random_policy(envs)
+        >>> evaluate(envs, policy, jax.random.key(0), episodes=3, progress=False)
+        Evaluation(MountainCar-v0: -5 ± 0 over 3 episodes)
     """
     max_steps = None if max_steps is None else whole_number("max_steps", max_steps)
     plan = _Plan(whole_number("episodes", episodes), max_steps, has_aux)

@@ -1,12 +1,12 @@
 """What `evaluate` gives, and how it shares out the episodes."""
 
-from typing import Any
-
 import jax
 import numpy as np
 from flax import struct
+from jaxtyping import Array, Bool, Float32, Int, Int32
 
 from jaxenvs.core.trees import describe, is_traced
+from jaxenvs.render.video import Video
 
 
 class Evaluation(struct.PyTreeNode):
@@ -22,15 +22,15 @@ class Evaluation(struct.PyTreeNode):
         video: the saved video, which shows inline in a notebook, or None.
     """
 
-    returns: jax.Array
-    lengths: jax.Array
-    task_ids: jax.Array
-    cut: jax.Array
-    fault: jax.Array
+    returns: Float32[Array, " episodes"]
+    lengths: Int32[Array, " episodes"]
+    task_ids: Int32[Array, " episodes"]
+    cut: Bool[Array, " episodes"]
+    fault: Int32[Array, " envs"]
     task_names: tuple[str, ...] = struct.field(pytree_node=False)
-    video: Any = struct.field(pytree_node=False, default=None)
+    video: Video | None = struct.field(pytree_node=False, default=None)
 
-    def by_task(self) -> dict[str, np.ndarray]:
+    def by_task(self) -> dict[str, Float32[np.ndarray, "*runs _episodes"]]:
         """Each task's returns, by name. Entries that share a name get their position: "Name#1"."""
         task_ids = np.asarray(self.task_ids).reshape(-1, self.task_ids.shape[-1])[0]
         groups = {}
@@ -50,7 +50,7 @@ class Evaluation(struct.PyTreeNode):
         return f"Evaluation({scores})"
 
 
-def quotas(task_ids: np.ndarray, episodes: int) -> np.ndarray:
+def quotas(task_ids: Int[np.ndarray, " envs"], episodes: int) -> Int32[np.ndarray, " envs"]:
     """Each env's episodes: even over tasks, then over their envs. The first get any remainder."""
 
     def share(total: int, among: int) -> np.ndarray:

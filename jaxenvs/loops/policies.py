@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from gymnasium.spaces import Space, Tuple
 from jax.tree_util import Partial
-from jaxtyping import PyTree
+from jaxtyping import Array, PRNGKeyArray, PyTree, Shaped
 
 from jaxenvs.core import spaces
 from jaxenvs.core.errors import UsageError
@@ -27,19 +27,25 @@ class _Sampler:
     identity: int  # A space has no hash.
     space: Space[Any] = dataclasses.field(compare=False)
 
-    def __call__(self, key: jax.Array, ts: VecTimeStep) -> PyTree:
+    def __call__(self, key: PRNGKeyArray, ts: VecTimeStep) -> PyTree[Array]:
         return spaces.sample(self.space, key)
 
 
-def random_policy(envs: VecEnv) -> Policy:
-    """The policy `(key, ts) -> actions` that samples each env's own action space."""
+def random_policy(
+    envs: VecEnv,
+) -> Callable[[PRNGKeyArray, VecTimeStep], PyTree[Shaped[Array, "envs ..."]]]:
+    """The policy `(key, ts) -> actions` that samples each env's own action space.
+
+    Args:
+        envs: the batch to act in.
+    """
     return Partial(_Sampler(id(envs.action_space), envs.action_space))
 
 
 def act(
     envs: VecEnv,
     policy: Policy,
-    key: jax.Array,
+    key: PRNGKeyArray,
     ts: VecTimeStep,
     carry: tuple[PyTree, ...],
     has_aux: bool,
@@ -66,7 +72,7 @@ def act(
     return result[0], result[1 : 1 + len(carry)], result[-1] if has_aux else None
 
 
-def as_pytree(policy: Policy, *example_args: Any) -> Policy:
+def as_pytree(policy: Policy, *example_args: object) -> Policy:
     """The policy as an argument for `jit`: new weights neither compile again nor go unseen.
 
     A `Partial` already is one. A plain function may read weights from a variable that has been

@@ -1,9 +1,10 @@
 """`rollout`: a policy and a batch in one `scan`."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import PRNGKeyArray, PyTree
 
 from jaxenvs.core import faults, trees
 from jaxenvs.core.errors import UsageError, whole_number
@@ -12,18 +13,20 @@ from jaxenvs.core.timestep import Transition, VecTimeStep
 from jaxenvs.core.vec_env import VecEnv, jit_for
 from jaxenvs.loops import policies
 
+Start = TypeVar("Start", bound=tuple[PyTree, ...])  # `(state, ts)` or `(state, ts, carry)`.
+
 _POLICY_STREAM = 2**31 - 1  # No env has this index.
 
 
 def rollout(
     envs: VecEnv,
     policy: policies.Policy,
-    start: tuple[Any, ...],
-    key: jax.Array,
+    start: Start,
+    key: PRNGKeyArray,
     steps: int,
     *,
     has_aux: bool = False,
-) -> tuple[tuple[Any, ...], Transition]:
+) -> tuple[Start, Transition]:
     """Run a policy for `steps` steps, in one compiled loop.
 
     Args:
@@ -41,6 +44,13 @@ def rollout(
     Raises:
         FaultError: when called directly, if this run had faults other than restarts. What it
             would have returned is in `error.result`.
+
+    Examples:
+        >>> import jaxenvs
+        >>> envs, key = jaxenvs.make_vec("CartPole-v1", 2), jax.random.key(0)
+        >>> (state, ts), traj = rollout(envs, jaxenvs.random_policy(envs), envs.reset(key), key, 5)
+        >>> traj.obs.shape, traj.reward.shape
+        ((5, 2, 4), (5, 2))
     """
     if not (
         isinstance(start, tuple) and len(start) in (2, 3) and isinstance(start[1], VecTimeStep)
@@ -59,8 +69,8 @@ def rollout(
 
 
 def _rollout(
-    envs: VecEnv, policy: policies.Policy, start: Any, key: jax.Array, steps: int, has_aux: bool
-) -> Any:
+    envs: VecEnv, policy: policies.Policy, start: Start, key: jax.Array, steps: int, has_aux: bool
+) -> tuple[tuple[Start, Transition], jax.Array]:
     def advance(loop: Any, key: jax.Array) -> tuple[Any, Transition]:
         (state, ts, *carry), flags = loop
         actions, carry, aux = policies.act(envs, policy, key, ts, tuple(carry), has_aux)

@@ -1,8 +1,7 @@
 """The frames that `evaluate` records."""
 
-import jax
 import numpy as np
-from jaxtyping import PyTree
+from jaxtyping import Array, Bool, Int32, PyTree
 
 from jaxenvs.core.vec_env import VecEnv
 from jaxenvs.numerics import placement
@@ -21,7 +20,9 @@ class VideoRecorder:
         self.frames: list[list[np.ndarray]] = []
         self.is_recording = enabled
 
-    def capture(self, state: PyTree, finished: jax.Array, first: jax.Array) -> None:
+    def capture(
+        self, state: PyTree, finished: Int32[Array, " envs"], first: Bool[Array, " envs"]
+    ) -> None:
         """Add a frame, given each env's count of finished episodes and `ts.first`."""
         counts, is_new = (
             np.asarray(rows)[self._env_ids]

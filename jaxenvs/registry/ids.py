@@ -14,7 +14,7 @@ from jaxenvs.core.errors import EnvWarning, UsageError, suggest, whole_number
 from jaxenvs.core.time_limit import TimeLimit, split_limit, with_limit
 from jaxenvs.registry.builtin import BUILTIN
 
-Factory = Callable[..., Env]
+Factory = Callable[..., Env[Any]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,11 +55,16 @@ def register(id: str, factory: Factory | str, max_episode_steps: int | None = No
     _entries()[id] = _Entry(factory, max_episode_steps)
 
 
-def make(id: str, /, **fields: Any) -> Env:
-    """One native env, with its registered time limit, or `max_episode_steps=` if that is given.
+def make(id: str, /, **fields: Any) -> Env[Any]:
+    """One native env, with its registered time limit.
 
-    >>> make("CartPole-v1", gravity=1.6).gravity
-    1.6
+    Args:
+        id: one of `registered_ids()`.
+        **fields: values for the env's fields, and `max_episode_steps` to replace the limit.
+
+    Examples:
+        >>> make("CartPole-v1", gravity=1.6).gravity
+        1.6
     """
     if not isinstance(id, str) or id not in _entries():
         raise UsageError(
@@ -80,7 +85,7 @@ def make(id: str, /, **fields: Any) -> Env:
     return env if limit is None else with_limit(env, whole_number("max_episode_steps", limit))
 
 
-def build(source: Any, fields: Mapping[str, Any]) -> Env:
+def build(source: Env[Any] | Factory, fields: Mapping[str, Any]) -> Env[Any]:
     """An env with these fields, from an instance, a class or a factory."""
     if isinstance(source, Env):
         if not isinstance(source, TimeLimit):  # That one checks names against the env inside.

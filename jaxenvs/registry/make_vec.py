@@ -2,11 +2,14 @@
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
+from jax.tree_util import KeyPath
+from jaxtyping import ArrayLike, PRNGKeyArray, PyTree, Shaped
 
+from jaxenvs.core.env import Env
 from jaxenvs.core.errors import UsageError, suggest, whole_number
 from jaxenvs.core.spec import Spec
 from jaxenvs.core.vec_env import VecEnv
@@ -17,6 +20,9 @@ from jaxenvs.vector.native import sharding
 
 _BATCH_OPTIONS = ("max_episode_steps", "autoreset", "action_repeat", "mesh")
 _BACKEND_OPTIONS = tuple(name for entry in backends.BACKENDS.values() for name in entry.options)
+
+# An id, a native env, or a class or function that makes an env.
+Entry: TypeAlias = str | Env[Any] | Callable[..., object]
 
 
 class _NotGiven:
@@ -30,7 +36,7 @@ _NOT_GIVEN: Any = _NotGiven()
 
 
 def make_vec(
-    env: Any,
+    env: Entry | Sequence[Entry] | Spec,
     num_envs: int | Sequence[int] | None = None,
     *,
     backend: str | Sequence[str | None] | None = None,
@@ -38,8 +44,8 @@ def make_vec(
     autoreset: bool = _NOT_GIVEN,
     action_repeat: int = _NOT_GIVEN,
     env_kwargs: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
-    randomize: Callable[[jax.Array], Mapping[str, Any]] | None = _NOT_GIVEN,
-    per_env: Mapping[str, Any] | None = _NOT_GIVEN,
+    randomize: Callable[[PRNGKeyArray], Mapping[str, PyTree[ArrayLike]]] | None = _NOT_GIVEN,
+    per_env: Mapping[str, PyTree[Shaped[ArrayLike, "envs ..."]]] | None = _NOT_GIVEN,
     reset_strategy: str = _NOT_GIVEN,
     mesh: jax.sharding.Mesh | None = _NOT_GIVEN,
     workers: int | None = _NOT_GIVEN,
@@ -75,8 +81,9 @@ def make_vec(
         probe_steps: Gymnasium: steps of a spare env, to find the info keys. 0 builds none.
         **keywords: go to the env. One that it does not know is an error.
 
-    >>> make_vec(["CartPole-v1", "Acrobot-v1"], 2)
-    VecEnv(2 x CartPole-v1, 2 x Acrobot-v1, backend='jax')
+    Examples:
+        >>> make_vec(["CartPole-v1", "Acrobot-v1"], 2)
+        VecEnv(2 x CartPole-v1, 2 x Acrobot-v1, backend='jax')
     """
     arguments = locals()
     names = _BATCH_OPTIONS + _BACKEND_OPTIONS
@@ -85,10 +92,10 @@ def make_vec(
 
 
 def _make_spec(
-    env: Any,
-    num_envs: Any,
-    backend: Any,
-    env_kwargs: Any,
+    env: object,
+    num_envs: object,
+    backend: object,
+    env_kwargs: object,
     keywords: dict[str, Any],
     given: dict[str, Any],
 ) -> Spec:
@@ -101,7 +108,7 @@ def _make_spec(
     if not saved.ids:
         raise UsageError("make_vec was given an empty list. Name at least one env.")
 
-    def for_each_entry(name: str, value: Any, default: Sequence[Any]) -> Sequence[Any]:
+    def for_each_entry(name: str, value: object, default: Sequence[Any]) -> Sequence[Any]:
         if value is None:
             return default
         if not isinstance(value, list | tuple | np.ndarray):
@@ -183,10 +190,10 @@ def _build(spec: Spec) -> VecEnv:
 
 
 def _rows_of_task(per_env: Mapping[str, Any], counts: Sequence[int], task: int) -> dict[str, Any]:
-    def is_column(node: Any) -> bool:
+    def is_column(node: object) -> bool:
         return isinstance(node, list) or (isinstance(node, tuple) and all(map(np.isscalar, node)))
 
-    def cut(path: Any, values: Any) -> Any:
+    def cut(path: KeyPath, values: Any) -> Any:
         if np.shape(values)[:1] != (sum(counts),):
             raise UsageError(
                 f"per_env gives {path[0].key!r} the shape {np.shape(values)}, but it needs a row "

@@ -6,14 +6,16 @@ supersampling, and costs nothing outside the shape's bounding box.
 
 import itertools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, SupportsFloat, TypeAlias
 
 import numpy as np
+import numpy.typing as npt
 
 from jaxenvs.render.glyphs import ADVANCE, strokes
 
 Color = tuple[int, int, int]
+Points: TypeAlias = npt.ArrayLike | Sequence[Any]  # An x and a y, or a row of them for each point.
 
 PAPER: Color = (250, 248, 243)
 WHITE: Color = (255, 255, 255)
@@ -43,10 +45,11 @@ class Canvas:
     Attributes:
         image: the picture so far, uint8 `[height, width, 3]`.
 
-    >>> canvas = Canvas(x=(-2, 2), y=(-1, 1), width=40)
-    >>> canvas.circle((1, 0.5), 0.3, RED)
-    >>> canvas.image.shape, canvas.image[5, 30].tolist()
-    ((20, 40, 3), [214, 80, 76])
+    Examples:
+        >>> canvas = Canvas(x=(-2, 2), y=(-1, 1), width=40)
+        >>> canvas.circle((1, 0.5), 0.3, RED)
+        >>> canvas.image.shape, canvas.image[5, 30].tolist()
+        ((20, 40, 3), [214, 80, 76])
     """
 
     def __init__(
@@ -63,11 +66,15 @@ class Canvas:
         height = max(round(self._scale * abs(top - bottom)), 1)
         self.image = np.tile(np.full((width, 3), background, np.uint8), (height, 1, 1))
 
-    def circle(self, center: Any, radius: Any, color: Color, opacity: float = 1.0) -> None:
+    def circle(
+        self, center: Points, radius: SupportsFloat, color: Color, opacity: float = 1.0
+    ) -> None:
         """A disc."""
         self.line([center, center], 2 * float(radius), color, opacity)
 
-    def ring(self, center: Any, radius: Any, width: Any, color: Color) -> None:
+    def ring(
+        self, center: Points, radius: SupportsFloat, width: SupportsFloat, color: Color
+    ) -> None:
         """A circle's outline."""
         point, size, half = self._pixels(center), self._length(radius), self._length(width) / 2
 
@@ -77,7 +84,12 @@ class Canvas:
         self._paint(point[None], size + half, distance, color)
 
     def rect(
-        self, center: Any, size: Any, color: Color, rounding: float = 0.0, opacity: float = 1.0
+        self,
+        center: Points,
+        size: Points,
+        color: Color,
+        rounding: float = 0.0,
+        opacity: float = 1.0,
     ) -> None:
         """An upright rectangle of `size = (width, height)`, with corners of radius `rounding`."""
         point, half = self._pixels(center), np.asarray(size, np.float32) * (self._scale / 2)
@@ -90,11 +102,13 @@ class Canvas:
 
         self._paint(np.stack([point - half, point + half]), 0, distance, color, opacity)
 
-    def line(self, points: Any, width: Any, color: Color, opacity: float = 1.0) -> None:
+    def line(
+        self, points: Points, width: SupportsFloat, color: Color, opacity: float = 1.0
+    ) -> None:
         """A line through two or more points, with round ends and joints."""
         self._stroke(self._pixels(points), self._length(width), color, opacity)
 
-    def polygon(self, points: Any, color: Color, opacity: float = 1.0) -> None:
+    def polygon(self, points: Points, color: Color, opacity: float = 1.0) -> None:
         """A filled polygon, convex or not."""
         corners = self._pixels(points)
         outline = np.concatenate([corners, corners[:1]])
@@ -109,7 +123,7 @@ class Canvas:
 
         self._paint(corners, 0, distance, color, opacity)
 
-    def text(self, center: Any, text: object, height: Any, color: Color = INK) -> None:
+    def text(self, center: Points, text: object, height: SupportsFloat, color: Color = INK) -> None:
         """Upright text: digits, spaces and the few other characters of `glyphs.strokes`."""
         text, size = str(text), self._length(height)
         for position, character in enumerate(text):
@@ -117,12 +131,12 @@ class Canvas:
             for path in strokes(character):
                 self._stroke(self._pixels(center) + size * (path + offset), 0.16 * size, color)
 
-    def _pixels(self, points: Any) -> np.ndarray:
+    def _pixels(self, points: Points) -> np.ndarray:
         # Far points are pulled in, so that a diverged state overflows nothing.
         pixels = (np.asarray(points, float) - self._corner) * self._stretch
         return np.clip(pixels, -1e6, 1e6).astype(np.float32)
 
-    def _length(self, length: Any) -> float:
+    def _length(self, length: SupportsFloat) -> float:
         return float(length) * self._scale
 
     def _stroke(self, path: np.ndarray, width: float, color: Color, opacity: float = 1.0) -> None:
@@ -132,7 +146,12 @@ class Canvas:
         self._paint(path, width / 2, distance, color, opacity)
 
     def _paint(
-        self, points: np.ndarray, margin: float, distance: _Distance, color: Color, opacity: Any = 1
+        self,
+        points: np.ndarray,
+        margin: float,
+        distance: _Distance,
+        color: Color,
+        opacity: float = 1,
     ) -> None:
         """Blend in a shape that lies within `margin` of the points' bounding box."""
         if not (np.isfinite(points).all() and math.isfinite(margin)):

@@ -6,7 +6,8 @@ import numbers
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+
+import numpy.typing as npt
 
 from jaxenvs.core.errors import UsageError
 from jaxenvs.render import video_formats
@@ -48,7 +49,7 @@ class Video:
 
 
 def save_video(
-    frames: Iterable[Any], path: str | os.PathLike[str] | None = None, *, fps: float = 30
+    frames: Iterable[npt.ArrayLike], path: str | os.PathLike[str] | None = None, *, fps: float = 30
 ) -> Video:
     """Make a looping GIF or an MP4. It needs the `render` extra.
 
@@ -59,9 +60,10 @@ def save_video(
             gives a GIF to show.
         fps: steps a second, from 0.1; at most 50 for a GIF, and 240 for an MP4.
 
-    >>> import numpy as np
-    >>> save_video([np.full((8, 8, 3), shade, np.uint8) for shade in (0, 255)], fps=2)
-    Video(gif, 2 frames at 2 fps, 0.1 kB)
+    Examples:
+        >>> import numpy as np
+        >>> save_video([np.full((8, 8, 3), shade, np.uint8) for shade in (0, 255)], fps=2)
+        Video(gif, 2 frames at 2 fps, 0.1 kB)
     """
     target = check_video_path(path)
     kind = _format_of(target)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from jaxenvs.core.errors import UsageError
 
@@ -16,7 +17,7 @@ _BEST_ASPECT = 1.6
 class Frames:
     """Pictures of one size, one for each step. They are tiled on use, to save memory."""
 
-    def __init__(self, frames: Iterable[Any]) -> None:
+    def __init__(self, frames: Iterable[npt.ArrayLike]) -> None:
         if not isinstance(frames, Iterable) or getattr(frames, "ndim", 4) < 4:
             raise UsageError(
                 f"frames is {_describe(frames)}, but must hold an image for each step: "
@@ -64,7 +65,7 @@ def _images(step: Any, name: str, copy: bool | None) -> list[np.ndarray]:
     return [_image(step, name, copy)]
 
 
-def _image(value: Any, name: str, copy: bool | None) -> np.ndarray:
+def _image(value: object, name: str, copy: bool | None) -> np.ndarray:
     is_array = hasattr(value, "__array__") or hasattr(value, "__array_interface__")
     image = np.array(value, copy=copy) if is_array else np.empty(0)
     if image.ndim != 3 or image.shape[2] != 3 or not image.size or image.dtype != np.uint8:
@@ -75,7 +76,7 @@ def _image(value: Any, name: str, copy: bool | None) -> np.ndarray:
     return image
 
 
-def _describe(value: Any) -> str:
+def _describe(value: object) -> str:
     if hasattr(value, "dtype") and hasattr(value, "shape"):
         return f"{value.dtype}{list(value.shape)}"
     return "None" if value is None else f"a {type(value).__name__}"

@@ -5,6 +5,7 @@ of its episode, and a table gives each episode's bounds. So an episode that grow
 one entry of the table, and none of its rows.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,25 +13,28 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import lax
+from jaxtyping import Array, Bool, UInt32
 
 from jaxenvs.core.timestep import Transition
 from jaxenvs.numerics.columns import all_finite
 
 
-def usable_rows(traj: Transition) -> jax.Array:
+def usable_rows(traj: Transition) -> Bool[Array, "*batch"]:
     """The real transitions with no fault."""
     # A non-finite observation is flagged on the step that gave it, not on the one that follows.
     return traj.valid & (traj.fault == 0) & all_finite(traj.obs, traj.valid.ndim)
 
 
 class Cursor(struct.PyTreeNode):
-    """Where each env's ring stands. The counts are uint32."""
+    """Where each env's ring stands."""
 
-    clock: jax.Array  # Rows ever written. It may wrap round, as only differences are read.
-    head: jax.Array  # The next slot.
-    size: jax.Array  # The slots in use, which are the first ones.
-    episode: jax.Array  # The latest row's.
-    is_over: jax.Array  # That episode takes no more rows.
+    clock: UInt32[
+        Array, " envs"
+    ]  # Rows ever written. It may wrap round, as only differences are read.
+    head: UInt32[Array, " envs"]  # The next slot.
+    size: UInt32[Array, " envs"]  # The slots in use, which are the first ones.
+    episode: UInt32[Array, " envs"]  # The latest row's.
+    is_over: Bool[Array, " envs"]  # That episode takes no more rows.
 
 
 class Episodes(struct.PyTreeNode):
@@ -40,7 +44,7 @@ class Episodes(struct.PyTreeNode):
     """
 
     cursor: Cursor
-    bounds: jax.Array
+    bounds: UInt32[Array, "envs entries"]
 
     @classmethod
     def empty(cls, num_envs: int, slots: int) -> "Episodes":
@@ -61,7 +65,7 @@ class Episodes(struct.PyTreeNode):
         """
         slots = self.slots
 
-        def advance(cursor: Cursor, row: Any) -> tuple[Cursor, Any]:
+        def advance(cursor: Cursor, row: Sequence[jax.Array]) -> tuple[Cursor, Any]:
             usable, opens, closes = row
             is_over = cursor.is_over | opens
             starts, count = usable & is_over, usable.astype(jnp.uint32)

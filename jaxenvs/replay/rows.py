@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree, Shaped
 
 from jaxenvs.core.trees import pad_to
 
@@ -29,10 +29,10 @@ class Column(NamedTuple):
     matrix: str
     start: int
     shape: tuple[int, ...]
-    dtype: Any
+    dtype: np.dtype[Any]
 
 
-def _is_column(node: Any) -> bool:
+def _is_column(node: object) -> bool:
     return isinstance(node, Column)
 
 
@@ -44,12 +44,12 @@ class RowLayout:
         widths: the width of each matrix, by the name of its dtype. None is 0.
     """
 
-    def __init__(self, like: PyTree) -> None:
+    def __init__(self, like: PyTree[jax.ShapeDtypeStruct]) -> None:
         bits = sum(leaf.size for leaf in jax.tree.leaves(like) if leaf.dtype == bool)
         self._bit_words = -(-bits // _BITS)
         ends = {"bool": 0, _WORDS: self._bit_words}
 
-        def place(leaf: Any) -> Column:
+        def place(leaf: jax.ShapeDtypeStruct) -> Column:
             matrix = _WORDS if leaf.dtype.itemsize == 4 else leaf.dtype.name
             start = ends.get(matrix, 0)
             ends[matrix] = start + leaf.size
@@ -58,7 +58,7 @@ class RowLayout:
         self.columns = jax.tree.map(place, like)
         self.widths = {name: end for name, end in ends.items() if end and name != "bool"}
 
-    def pack(self, rows: PyTree, axes: tuple[int, ...]) -> dict[str, jax.Array]:
+    def pack(self, rows: PyTree[Array], axes: tuple[int, ...]) -> dict[str, jax.Array]:
         """The matrices that hold `rows`, whose leaves have these leading axes."""
         parts: dict[str, list[jax.Array]] = {}
         columns = jax.tree.leaves(self.columns, _is_column)
@@ -75,7 +75,7 @@ class RowLayout:
         return {name: jnp.concatenate(parts[name], -1) for name in self.widths}
 
 
-def unpack(columns: PyTree, read: Reader, count: int) -> PyTree:
+def unpack(columns: PyTree[Column], read: Reader, count: int) -> PyTree[Shaped[Array, "count ..."]]:
     """`count` rows of some of a layout's columns."""
 
     def unpack_one(column: Column) -> jax.Array:

@@ -1,12 +1,11 @@
 """Checking the transitions that a caller passes, which may come from a dataset or by hand."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree
 
 from jaxenvs.core import conform, spaces
 from jaxenvs.core.errors import UsageError
@@ -27,7 +26,7 @@ def row_layout(envs: VecEnv) -> Transition:
     return Transition.between(ts, action, ts).replace(info=info, reset_info=info)
 
 
-def leading_axes(traj: Any) -> tuple[int, ...]:
+def leading_axes(traj: object) -> tuple[int, ...]:
     """`(T, N)` or `(N,)`."""
     if not isinstance(traj, Transition):
         raise UsageError(
@@ -59,7 +58,7 @@ def fitted(traj: Transition, like: Transition) -> Transition:
     return Transition(**fields)
 
 
-def for_relabeling(traj: Transition, obs: PyTree) -> Transition:
+def for_relabeling(traj: Transition, obs: PyTree[jax.ShapeDtypeStruct]) -> Transition:
     """`traj` with the fields that `relabel` reads checked. The others may be anything."""
     axes = leading_axes(traj)
     check_info(traj.info, axes, "traj.info")
@@ -91,7 +90,9 @@ def check_ranges(traj: Transition, like: Transition) -> None:
                     )
 
 
-def cast(tree: PyTree, like: PyTree, axes: tuple[int, ...], name: str) -> PyTree:
+def cast(
+    tree: object, like: PyTree[jax.ShapeDtypeStruct], axes: tuple[int, ...], name: str
+) -> PyTree[Array]:
     """`tree` in the dtypes of `like`. Another structure or shape, or a cast that rounds, fails."""
     if not same_structure(tree, like):
         raise UsageError(
@@ -102,11 +103,11 @@ def cast(tree: PyTree, like: PyTree, axes: tuple[int, ...], name: str) -> PyTree
     return conform.to_layout(tree, with_axes(like, *axes), name, owner="this batch", remedy=remedy)
 
 
-def _rounds(value: Any, wanted: Any) -> bool:
+def _rounds(value: jax.Array, wanted: jax.ShapeDtypeStruct) -> bool:
     return jnp.issubdtype(value.dtype, jnp.inexact) > jnp.issubdtype(wanted.dtype, jnp.inexact)
 
 
-def check_info(info: Any, axes: tuple[int, ...], name: str) -> None:
+def check_info(info: object, axes: tuple[int, ...], name: str) -> None:
     """Refuse anything but an `Info` with these axes."""
     if not isinstance(info, Info) or info.shape != axes:
         raise UsageError(
@@ -115,7 +116,7 @@ def check_info(info: Any, axes: tuple[int, ...], name: str) -> None:
         )
 
 
-def _fit_info(info: Any, like: Info, axes: tuple[int, ...], name: str) -> Info:
+def _fit_info(info: Info, like: Info, axes: tuple[int, ...], name: str) -> Info:
     """Keep the keys that `like` has, and mark as absent those that `info` lacks."""
     check_info(info, axes, name)
     columns = {}

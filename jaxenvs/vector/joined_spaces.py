@@ -1,12 +1,13 @@
 """The spaces of a batch whose tasks differ."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
 from gymnasium.vector.utils import batch_space
+from jaxtyping import Bool, Int
 
 from jaxenvs.core import spaces
 from jaxenvs.core.backend import Task
@@ -19,7 +20,7 @@ def shared_action_space(tasks: Sequence[Task]) -> Space[Any] | None:
     return first if all(task.action_space == first for task in tasks) else None
 
 
-def batched_action_space(tasks: Sequence[Task], task_ids: np.ndarray) -> Space[Any]:
+def batched_action_space(tasks: Sequence[Task], task_ids: Int[np.ndarray, " envs"]) -> Space[Any]:
     """The space of the whole batch's actions, in which each env has its own bounds."""
     if (shared := shared_action_space(tasks)) is not None:
         return batch_space(shared, len(task_ids))
@@ -35,8 +36,10 @@ def batched_action_space(tasks: Sequence[Task], task_ids: np.ndarray) -> Space[A
     return _map_spaces(stack, [task.action_space for task in tasks])
 
 
-def action_mask(tasks: Sequence[Task], task_ids: np.ndarray) -> np.ndarray | None:
-    """For discrete actions, `[N, widest]`: column j says whether the env has a j-th action."""
+def action_mask(
+    tasks: Sequence[Task], task_ids: Int[np.ndarray, " envs"]
+) -> Bool[np.ndarray, "envs widest"] | None:
+    """For discrete actions, column j says whether the env has a j-th action."""
     sizes = [task.action_space.n for task in tasks if isinstance(task.action_space, Discrete)]
     if len(sizes) < len(tasks):
         return None
@@ -62,10 +65,10 @@ def padded_observation_space(tasks: Sequence[Task]) -> Space[Any]:
 def check_joinable(tasks: Sequence[Task]) -> None:
     """Refuse the first pair of tasks that cannot share a batch."""
 
-    def observation_form(_: str, leaf: Any) -> tuple[Any, ...]:
+    def observation_form(_: str, leaf: Any) -> tuple[object, ...]:
         return len(leaf.shape), spaces.dtype_of(leaf)
 
-    def action_form(_: str, leaf: Any) -> tuple[Any, ...]:
+    def action_form(_: str, leaf: Space[Any]) -> tuple[object, ...]:
         return type(leaf), leaf.shape, spaces.dtype_of(leaf).kind
 
     rules = {
@@ -82,7 +85,7 @@ def check_joinable(tasks: Sequence[Task]) -> None:
                 )
 
 
-def _bounds_by_task(leaves: Sequence[Any], shape: tuple[int, ...]) -> tuple[Any, Any]:
+def _bounds_by_task(leaves: Sequence[Any], shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
     """Low and high bounds `[tasks, *shape]`, zero where a task is padded."""
     dtype = jax.dtypes.canonicalize_dtype(np.result_type(*(leaf.dtype for leaf in leaves)))
     table = np.zeros((2, len(leaves), *shape), dtype)
@@ -93,7 +96,7 @@ def _bounds_by_task(leaves: Sequence[Any], shape: tuple[int, ...]) -> tuple[Any,
     return table[0], table[1]
 
 
-def _map_spaces(fn: Any, group: Sequence[Any]) -> Space[Any]:
+def _map_spaces(fn: Callable[..., Space[Any]], group: Sequence[Any]) -> Space[Any]:
     first = group[0]
     if isinstance(first, Dict):
         return Dict([(key, _map_spaces(fn, [one[key] for one in group])) for key in first.spaces])

@@ -1,17 +1,19 @@
 """Keeping some envs' rows of the caller's own data."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import PyTree
+from jax.tree_util import KeyPath
+from jaxtyping import ArrayLike, Bool, Int, PyTree
 
 from jaxenvs.core.errors import UsageError
-from jaxenvs.core.trees import describe, flatten, is_traced
+from jaxenvs.core.trees import Tree, describe, flatten, is_traced
 from jaxenvs.numerics import placement
 
 
-def as_indices(indices: Any, count: int) -> np.ndarray:
+def as_indices(indices: object, count: int) -> Int[np.ndarray, " kept"]:
     """Concrete positions below `count`, from positions or from a mask of that length."""
     if is_traced(indices):
         raise UsageError("take changes shapes, so call it outside jit. Inside, pause with active=.")
@@ -30,12 +32,16 @@ def as_indices(indices: Any, count: int) -> np.ndarray:
     return array.astype(int)
 
 
-def _is_list_without_arrays(node: Any) -> bool:
+def _is_list_without_arrays(node: object) -> bool:
     """Such as a list of frames for each env, before the first. It must not pass unchanged."""
     return isinstance(node, list) and bool(node) and not jax.tree.leaves(node)
 
 
-def take(tree: PyTree, indices: Any, axis: PyTree = 0) -> PyTree:
+def take(
+    tree: Tree,
+    indices: Int[ArrayLike, " kept"] | Bool[ArrayLike, " envs"] | Sequence[int],
+    axis: PyTree[int | str | None] = 0,
+) -> Tree:
     """Keep the rows `indices` of every array in `tree`, as `envs.take` does for a batch.
 
     Args:
@@ -44,8 +50,9 @@ def take(tree: PyTree, indices: Any, axis: PyTree = 0) -> PyTree:
         axis: a tree prefix, like `vmap`'s `in_axes`. An int is the axis that runs over envs,
             None leaves a part alone, and "items" marks a list with one entry for each env.
 
-    >>> take((np.arange(3), ["a", "b", "c"]), [2, 0], axis=(0, "items"))
-    (array([2, 0]), ['c', 'a'])
+    Examples:
+        >>> take((np.arange(3), ["a", "b", "c"]), [2, 0], axis=(0, "items"))
+        (array([2, 0]), ['c', 'a'])
     """
     lengths: dict[int, str] = {}
 
@@ -56,8 +63,8 @@ def take(tree: PyTree, indices: Any, axis: PyTree = 0) -> PyTree:
             raise UsageError(f"The parts disagree on the number of envs: {found}. Check axis=.")
         return as_indices(indices, length)
 
-    def take_part(prefix: Any, part_axis: Any, part: PyTree) -> PyTree:
-        def take_leaf(path: Any, leaf: Any) -> Any:
+    def take_part(prefix: KeyPath, part_axis: Any, part: PyTree) -> PyTree:
+        def take_leaf(path: KeyPath, leaf: Any) -> Any:
             name = "tree" + jax.tree_util.keystr(prefix + path)
             if not -getattr(leaf, "ndim", 0) <= part_axis < getattr(leaf, "ndim", 0):
                 raise UsageError(

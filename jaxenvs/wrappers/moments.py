@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 from jax.sharding import Mesh
-from jaxtyping import PyTree
+from jax.typing import DTypeLike
+from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from jaxenvs.core.errors import UsageError
-from jaxenvs.core.trees import expand_like
+from jaxenvs.core.trees import Tree, expand_like
 from jaxenvs.numerics import placement
 
 
@@ -26,9 +27,9 @@ class Moments(struct.PyTreeNode):
         count: their number, as a float: a scalar, or one for each element if there is padding.
     """
 
-    mean: PyTree
-    var: PyTree
-    count: PyTree
+    mean: PyTree[Float[Array, "..."]]
+    var: PyTree[Float[Array, "..."]]
+    count: PyTree[Float[Array, "..."]]
 
 
 class Statistics(struct.PyTreeNode):
@@ -69,7 +70,9 @@ class Running(struct.PyTreeNode):
     count: Sum
 
     @classmethod
-    def starting_at(cls, mean: Any, var: Any, count: Any, dtype: Any) -> Self:
+    def starting_at(
+        cls, mean: ArrayLike, var: ArrayLike, count: ArrayLike, dtype: DTypeLike
+    ) -> Self:
         """The moments with these values."""
         arrays = (jnp.asarray(value).astype(dtype) for value in (mean, var, count))
         return cls(*(Sum(array, jnp.zeros_like(array)) for array in arrays))
@@ -111,7 +114,7 @@ class Running(struct.PyTreeNode):
         """The values `[N, ...]` less the mean."""
         return (x.astype(self.mean.high.dtype) - self.mean.high[None]) - self.mean.low[None]
 
-    def deviation(self, epsilon: Any) -> jax.Array:
+    def deviation(self, epsilon: ArrayLike) -> jax.Array:
         """The standard deviation, with `epsilon` added to the variance."""
         var = jnp.maximum(self.var.value, 0)
         return jnp.sqrt(var + jnp.asarray(epsilon, var.dtype))
@@ -120,7 +123,7 @@ class Running(struct.PyTreeNode):
 class Tally(struct.PyTreeNode):
     """A normaliser's part of the state: a tree of `Running`, and its field in `Statistics`."""
 
-    parts: PyTree
+    parts: PyTree[Running]
     kind: str = struct.field(pytree_node=False)
 
     def moments(self) -> Moments:
@@ -136,11 +139,11 @@ class Tally(struct.PyTreeNode):
         return Moments(read("mean", -math.inf), read("var", 0), read("count", 0))
 
 
-def _is_tally(node: Any) -> bool:
+def _is_tally(node: object) -> bool:
     return isinstance(node, Tally)
 
 
-def keep_statistics(state: PyTree, earlier: PyTree) -> PyTree:
+def keep_statistics(state: Tree, earlier: Tree) -> Tree:
     """`state`, with the statistics of an earlier state of its batch."""
     return jax.tree.map(lambda x, y: y if _is_tally(x) else x, state, earlier, is_leaf=_is_tally)
 
@@ -148,8 +151,19 @@ def keep_statistics(state: PyTree, earlier: PyTree) -> PyTree:
 def statistics(state: PyTree) -> Statistics:
     """The normalisers' statistics in a wrapped batch's state. Pass them as `stats=` to freeze.
 
+    Args:
+        state: what the wrapped batch last returned.
+
     Raises:
         UsageError: if the stack has no normaliser, or two of one kind.
+
+    Examples:
+        >>> import jaxenvs
+        >>> envs = jaxenvs.wrappers.NormalizeObservation(jaxenvs.make_vec("CartPole-v1", 2))
+        >>> state, ts = envs.reset(jax.random.key(0))
+        >>> seen = statistics(state).observation
+        >>> seen.mean.shape, float(seen.count)
+        ((4,), 2.0)
     """
     tallies = list(filter(_is_tally, jax.tree.leaves(state, is_leaf=_is_tally)))
     if not tallies:

@@ -6,16 +6,16 @@
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import lax
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree, Shaped
 
 from jaxenvs.core import trees
+from jaxenvs.core.trees import Tree
 from jaxenvs.numerics import jaxprs
 
 # From what stays fixed for one env, and an episode's number, to that episode's start.
@@ -29,7 +29,7 @@ def _any(flags: jax.Array) -> jax.Array:
 
 
 @_any.def_vmap
-def _any_under_vmap(size: int, batched: Any, flags: jax.Array) -> tuple[jax.Array, bool]:
+def _any_under_vmap(size: int, batched: Sequence[bool], flags: jax.Array) -> tuple[jax.Array, bool]:
     return _any(flags), False
 
 
@@ -40,8 +40,8 @@ class Select:
         self._start = start
 
     def restart(
-        self, kept: PyTree, slots: PyTree, mask: jax.Array, origin: PyTree, episode: jax.Array
-    ) -> tuple[PyTree, PyTree]:
+        self, kept: PyTree, slots: Tree, mask: jax.Array, origin: PyTree, episode: jax.Array
+    ) -> tuple[PyTree, Tree]:
         """Replace the rows of `slots` in `mask` with the start of `episode`."""
         return kept, trees.where(mask, jax.vmap(self._start)(origin, episode), slots)
 
@@ -49,7 +49,7 @@ class Select:
 class Prefetched(struct.PyTreeNode):
     """A start for each env, and the episode that it belongs to."""
 
-    slots: PyTree
+    slots: PyTree[Shaped[Array, "envs ..."]]
     episode: jax.Array
 
 
@@ -57,8 +57,8 @@ class Prefetch(Select):
     """Best for cheap random resets on CPU: most steps touch no key."""
 
     def restart(
-        self, kept: Prefetched, slots: PyTree, mask: jax.Array, origin: PyTree, episode: jax.Array
-    ) -> tuple[Prefetched, PyTree]:
+        self, kept: Prefetched, slots: Tree, mask: jax.Array, origin: PyTree, episode: jax.Array
+    ) -> tuple[Prefetched, Tree]:
         def refill() -> Prefetched:
             return Prefetched(jax.vmap(self._start)(origin, episode), episode)
 
@@ -70,8 +70,8 @@ class Gather(Select):
     """Best for costly resets, such as world generation."""
 
     def restart(
-        self, kept: PyTree, slots: PyTree, mask: jax.Array, origin: PyTree, episode: jax.Array
-    ) -> tuple[PyTree, PyTree]:
+        self, kept: PyTree, slots: Tree, mask: jax.Array, origin: PyTree, episode: jax.Array
+    ) -> tuple[PyTree, Tree]:
         # A custom derivative cannot close over traced values, so hoist them all out.
         start, captured = jaxprs.hoist(self._start, *trees.rows((origin, episode), 0))
         chunk = _chunk_size(len(mask), jaxprs.traced_cost(start.jaxpr), jax.default_backend())
@@ -86,7 +86,9 @@ def _chunk_size(count: int, reset_cost: float, platform: str) -> int:
     return max(min(count // 128, most), 1)
 
 
-def _start_rows(start: jaxprs.Program, inputs: PyTree, captured: list[jax.Array]) -> PyTree:
+def _start_rows(
+    start: jaxprs.Program, inputs: tuple[PyTree, jax.Array], captured: list[jax.Array]
+) -> PyTree[Array]:
     if len(inputs[1]) == 1:  # Even a batch of one can compile to far slower kernels than none.
         row = start(captured, *trees.rows(inputs, 0))
         return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], row)
@@ -97,11 +99,11 @@ def _start_rows(start: jaxprs.Program, inputs: PyTree, captured: list[jax.Array]
 def _gather(
     start: jaxprs.Program,
     chunk: int,
-    slots: PyTree,
+    slots: Tree,
     mask: jax.Array,
-    inputs: PyTree,
+    inputs: tuple[PyTree, jax.Array],
     captured: list[jax.Array],
-) -> PyTree:
+) -> Tree:
     count = len(mask)
     ended_so_far = jnp.cumsum(mask, dtype=jnp.int32)
 
@@ -120,10 +122,12 @@ def _gather(
 
 
 @_gather.defjvp
-def _gather_jvp(start: jaxprs.Program, chunk: int, primals: Any, tangents: Any) -> Any:
+def _gather_jvp(
+    start: jaxprs.Program, chunk: int, primals: tuple[PyTree, ...], tangents: tuple[PyTree, ...]
+) -> tuple[PyTree, PyTree]:
     """A `while_loop` has no reverse mode, so differentiate the equal `Select`."""
 
-    def select(slots: PyTree, inputs: PyTree, captured: list[jax.Array]) -> PyTree:
+    def select(slots: Tree, inputs: tuple[PyTree, jax.Array], captured: list[jax.Array]) -> Tree:
         return trees.where(primals[1], _start_rows(start, inputs, captured), slots)
 
     return jax.jvp(select, primals[:1] + primals[2:], tangents[:1] + tangents[2:])

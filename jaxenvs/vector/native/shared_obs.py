@@ -9,12 +9,12 @@ from typing import Any
 
 import jax
 import jax.extend
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree
 
 from jaxenvs.core.trees import flatten
 
 
-def find_copies(jaxpr: Any, state: PyTree, obs: PyTree) -> set[tuple[int, int]]:
+def find_copies(jaxpr: jax.extend.core.Jaxpr, state: PyTree, obs: PyTree) -> set[tuple[int, int]]:
     """The pairs of an observation leaf and a state leaf that are one and the same value.
 
     The results of `jaxpr` start with the leaves of `state`, and those of `obs` follow. A pattern
@@ -49,12 +49,17 @@ def find_copies(jaxpr: Any, state: PyTree, obs: PyTree) -> set[tuple[int, int]]:
 class SharedObs:
     """Leaves the copies out of an observation, and puts them back from the state."""
 
-    def __init__(self, obs: PyTree, state: PyTree, copies: set[tuple[int, int]]) -> None:
+    def __init__(
+        self,
+        obs: PyTree[jax.ShapeDtypeStruct],
+        state: PyTree[jax.ShapeDtypeStruct],
+        copies: set[tuple[int, int]],
+    ) -> None:
         leaves, self._structure = flatten(obs)
         dtypes = [leaf.dtype for leaf in jax.tree.leaves(state)]
         self._sources = {i: j for i, j in sorted(copies) if leaves[i].dtype == dtypes[j]}
 
-    def strip(self, obs: PyTree) -> Sequence[Any]:
+    def strip(self, obs: PyTree[Array]) -> list[jax.Array | None]:
         """The leaves of `obs`, with None for each copy."""
         return [None if i in self._sources else x for i, x in enumerate(jax.tree.leaves(obs))]
 
@@ -62,7 +67,7 @@ class SharedObs:
         """Whether these are the leaves that `strip` keeps."""
         return [i for i, leaf in enumerate(stripped) if leaf is None] == list(self._sources)
 
-    def restore(self, stripped: Sequence[Any], state: PyTree) -> PyTree:
+    def restore(self, stripped: Sequence[jax.Array | None], state: PyTree[Array]) -> PyTree[Array]:
         """Undo `strip`."""
         leaves = jax.tree.leaves(state)
         return self._structure.unflatten(

@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from gymnasium import Space
-from jaxtyping import PyTree
+from jax.tree_util import KeyPath
+from jaxtyping import Array, ArrayLike, PyTree
 
 from jaxenvs.core import conform, errors, spaces
 from jaxenvs.core.env import Env
@@ -17,7 +18,7 @@ from jaxenvs.core.errors import EnvError, UsageError
 from jaxenvs.core.info import Info, padding
 from jaxenvs.core.info.stacking import from_dict
 from jaxenvs.core.timestep import TimeStep
-from jaxenvs.core.trees import describe, is_traced, same_structure
+from jaxenvs.core.trees import Tree, describe, is_traced, same_structure
 from jaxenvs.numerics.threefry import is_key
 
 _STATIC_ADVICE = " Declare a field that sets a shape or a branch as jaxenvs.static(default)."
@@ -41,14 +42,14 @@ def read_space(env: Env, attribute: str) -> Space[Any]:
     return space
 
 
-def unpack(result: Any, where: str) -> tuple[PyTree, TimeStep]:
+def unpack(result: object, where: str) -> tuple[PyTree[Array], TimeStep]:
     """The `(state, TimeStep)` that `reset` or `step` returned, with the state as arrays."""
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], TimeStep)):
         parts = result if isinstance(result, tuple) else (result,)
         found = ", ".join("array" if hasattr(x, "shape") else type(x).__name__ for x in parts)
         raise EnvError(f"{where} must return (state, jaxenvs.TimeStep), not ({found}).")
 
-    def as_array(path: Any, leaf: Any) -> jax.Array:
+    def as_array(path: KeyPath, leaf: object) -> jax.Array:
         if not isinstance(leaf, jax.Array | np.ndarray | np.generic | int | float | complex):
             raise EnvError(
                 f"{where} returns a {type(leaf).__name__} as state{jax.tree_util.keystr(path)}. "
@@ -59,7 +60,7 @@ def unpack(result: Any, where: str) -> tuple[PyTree, TimeStep]:
     return jax.tree.map_with_path(as_array, result[0]), result[1]
 
 
-def conform_obs(obs: PyTree, space: Space[Any], where: str) -> PyTree:
+def conform_obs(obs: object, space: Space[Any], where: str) -> PyTree[Array]:
     """`obs` in its space's dtypes."""
     with _blaming(where):
         return conform.to_space(obs, space, "obs", remedy="Make the two agree.")
@@ -114,10 +115,14 @@ def state_mismatches(before: PyTree, after: PyTree, name: str) -> list[str]:
     ]
 
 
-def settle_state(first: PyTree, step: Callable[[PyTree], PyTree], name: str) -> PyTree:
+def settle_state(
+    first: PyTree[jax.ShapeDtypeStruct], step: Callable[[PyTree], PyTree], name: str
+) -> PyTree[jax.ShapeDtypeStruct]:
     """The state's shapes, with dtypes wide enough for both `reset` and any number of steps."""
 
-    def widen(path: Any, old: Any, new: Any) -> jax.ShapeDtypeStruct:
+    def widen(
+        path: KeyPath, old: jax.ShapeDtypeStruct, new: jax.ShapeDtypeStruct
+    ) -> jax.ShapeDtypeStruct:
         dtype = _wider(old, new)
         if dtype is None:
             raise EnvError(
@@ -137,7 +142,7 @@ def settle_state(first: PyTree, step: Callable[[PyTree], PyTree], name: str) -> 
         state = wider
 
 
-def _wider(old: Any, new: Any) -> Any:
+def _wider(old: jax.ShapeDtypeStruct, new: jax.ShapeDtypeStruct) -> np.dtype[Any] | None:
     """The dtype for a leaf that is `old` before a step and `new` after it, or None."""
     if old.dtype == new.dtype:
         return old.dtype
@@ -150,17 +155,17 @@ def _wider(old: Any, new: Any) -> Any:
     return dtype if any(is_float) or dtype.kind != "f" else None
 
 
-def as_strong_shape(value: Any) -> jax.ShapeDtypeStruct:
+def as_strong_shape(value: ArrayLike) -> jax.ShapeDtypeStruct:
     """A field's shape and dtype. A Python float counts as float32, also with x64 on."""
     like = jax.eval_shape(jnp.asarray, value)
     is_loose = like.weak_type and like.dtype == np.float64
     return jax.ShapeDtypeStruct(like.shape, np.float32 if is_loose else like.dtype)
 
 
-def cast_like(tree: PyTree, like: PyTree) -> PyTree:
+def cast_like(tree: Tree, like: PyTree[jax.ShapeDtypeStruct]) -> Tree:
     """Give the leaves their settled dtypes, with no weak types."""
 
-    def cast(leaf: jax.Array, wanted: Any) -> jax.Array:
+    def cast(leaf: jax.Array, wanted: jax.ShapeDtypeStruct) -> jax.Array:
         is_settled = leaf.dtype == wanted.dtype and not getattr(leaf, "weak_type", False)
         return leaf if is_settled else leaf.astype(wanted.dtype)
 

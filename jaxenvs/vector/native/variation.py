@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import PyTree
+from jaxtyping import Array, ArrayLike, PyTree
 
 from jaxenvs.core.env import Env, check_field_names, static_field_names
 from jaxenvs.core.errors import EnvError, UsageError
@@ -19,8 +19,8 @@ Randomize = Callable[[jax.Array], Mapping[str, Any]]
 
 
 def as_fields(
-    env: Env, values: Any, option: str, batch_shape: tuple[int, ...]
-) -> dict[str, PyTree]:
+    env: Env, values: object, option: str, batch_shape: tuple[int, ...]
+) -> dict[str, PyTree[Array]]:
     """Check the values given for an env's fields, and make arrays of them."""
     name = type(env).__name__
     if not isinstance(values, Mapping):
@@ -34,7 +34,7 @@ def as_fields(
                 "space. Pass it to make_vec as a keyword, or make a mixed batch."
             )
 
-        def as_array(default: Any, given: Any, field: str = field) -> jax.Array:
+        def as_array(default: ArrayLike, given: ArrayLike, field: str = field) -> jax.Array:
             array, wanted = jnp.asarray(given), batch_shape + jnp.shape(default)
             if array.shape != wanted:
                 raise UsageError(
@@ -61,7 +61,7 @@ def check_spaces_are_fixed(env: Env, fields: Mapping[str, PyTree], option: str) 
     """Refuse to vary a field that a space reads: the batch's spaces would be wrong."""
     for field, value in fields.items():
 
-        def read_spaces(value: PyTree, field: str = field) -> None:
+        def read_spaces(value: object, field: str = field) -> None:
             for attribute in ("observation_space", "action_space"):
                 read_space(env.replace(**{field: value}), attribute)
 
