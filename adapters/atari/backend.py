@@ -22,7 +22,7 @@ from .options import Options, rom_name
 _CORES = os.cpu_count() or 1
 
 
-def make_backend(source: Any, num_envs: int, env_kwargs: Mapping[str, Any]) -> Backend:
+def make_backend(source: str, num_envs: int, env_kwargs: Mapping[str, Any]) -> Backend:
     """`num_envs` envs of one game, named by its id or its ROM."""
     rom, options = rom_name(source), Options.from_keywords(env_kwargs)
     emulators = [Emulator(rom, options) for _ in range(max(num_envs, 1))]
@@ -74,7 +74,7 @@ class _Background:
         self._executor: ThreadPoolExecutor | None = None
         self._calls: list[Future[None]] = []
 
-    def run(self, fn: Callable[..., None], *arguments: Any) -> None:
+    def run(self, fn: Callable[..., None], *arguments: object) -> None:
         self._executor = self._executor or ThreadPoolExecutor(min(self._threads, _CORES))
         self._calls.append(self._executor.submit(fn, *arguments))
 

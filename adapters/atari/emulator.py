@@ -7,6 +7,7 @@ and mixed with other games freely, and still runs in C++ without the GIL.
 import array
 import dataclasses
 import functools
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -136,5 +137,5 @@ def screen_size(rom: str) -> tuple[int, int]:
 
 
 @functools.cache
-def _rom_path(rom: str) -> Any:
+def _rom_path(rom: str) -> Path:
     return import_extra("ale_py.roms", "atari").get_rom_path(rom)

@@ -95,7 +95,7 @@ def _checked(name: str, kind: Any, value: Any) -> Any:
     return kind(value)
 
 
-def rom_name(source: Any) -> str:
+def rom_name(source: object) -> str:
     """The ROM behind an id such as "ALE/MsPacman-v5", or a name such as "ms_pacman" itself."""
     if not isinstance(source, str):
         raise UsageError(

@@ -94,7 +94,9 @@ def to_chunk(traj: HostTransition, envs: VecEnv, contents: Contents) -> Chunk:
     return Chunk(steps, next_obs, reset_info, traj.first, traj.episode_length, faulty)
 
 
-def _conform(values: PyTree, space: Space[Any], lead: tuple[int, ...], name: str) -> PyTree:
+def _conform(
+    values: object, space: Space[Any], lead: tuple[int, ...], name: str
+) -> PyTree[np.ndarray]:
     """`values` in the dtypes that Minari's copy of the space declares."""
 
     def conform_leaf(path: str, leaf: Any, value: np.ndarray) -> np.ndarray:

@@ -9,6 +9,7 @@ from jaxtyping import PyTree
 
 from jaxenvs.core import trees
 from jaxenvs.core.errors import UsageError
+from jaxenvs.core.trees import Tree
 
 from .layout import Columns
 
@@ -18,8 +19,8 @@ HostTransition: TypeAlias = Any  # A `Transition` of NumPy arrays `[T, N, ...]`.
 class Steps(NamedTuple):
     """What is stored for each step, in NumPy arrays with the same leading axes."""
 
-    obs: PyTree
-    action: PyTree
+    obs: PyTree[np.ndarray]
+    action: PyTree[np.ndarray]
     reward: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
@@ -31,7 +32,7 @@ class Chunk(NamedTuple):
     """Steps, and what is needed to tell which episodes they belong to."""
 
     steps: Steps
-    next_obs: PyTree
+    next_obs: PyTree[np.ndarray]
     reset_info: Columns
     first: np.ndarray
     length: np.ndarray
@@ -41,8 +42,8 @@ class Chunk(NamedTuple):
 class Episode(NamedTuple):
     """A whole episode: T+1 observations and rows of infos, and T of the rest."""
 
-    observations: PyTree
-    actions: PyTree
+    observations: PyTree[np.ndarray]
+    actions: PyTree[np.ndarray]
     rewards: np.ndarray
     terminations: np.ndarray
     truncations: np.ndarray
@@ -114,7 +115,12 @@ class Joiner:
         return plan._replace(longest=max(sizes, default=0))
 
     def _check_order(
-        self, before: Any, rows: Chunk, which: np.ndarray, envs: np.ndarray, times: np.ndarray
+        self,
+        before: tuple[PyTree[np.ndarray], np.ndarray],
+        rows: Chunk,
+        which: np.ndarray,
+        envs: np.ndarray,
+        times: np.ndarray,
     ) -> None:
         last_obs, last_length = before
         advance = rows.length[which] - last_length
@@ -172,7 +178,7 @@ def _join(head: np.ndarray, tail: np.ndarray) -> np.ndarray:
     return np.concatenate([head, tail])
 
 
-def _copy(tree: PyTree, start: int, stop: int) -> PyTree:
+def _copy(tree: Tree, start: int, stop: int) -> Tree:
     """A view would keep the whole chunk alive."""
     return jax.tree.map(lambda leaf: leaf[start:stop].copy(), tree)
 

@@ -12,12 +12,15 @@ Keys are percent-escaped where they could be mistaken for any of that.
 import re
 import urllib.parse
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.info import Info, Ragged, Text, columns_of, strings
+
+if TYPE_CHECKING:
+    from minari import EpisodeData
 
 FORMAT_VERSION = 1
 METADATA_KEY = "jaxenvs"
@@ -44,7 +47,7 @@ def to_columns(info: Info, prefix: str = "") -> Columns:
     columns: Columns = {}
     for key, column in columns_of(info).items():
         name = _escape(key)
-        columns[f"{prefix}_{name}"] = info.mask[key]
+        columns[f"{prefix}_{name}"] = np.asarray(info.mask[key])
         name = prefix + name
         if isinstance(column, Info):
             columns |= to_columns(column, f"{name}/")
@@ -97,8 +100,8 @@ def _numbers(column: Any, lead: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray
     return values, shapes
 
 
-def read_columns(episode: Any) -> Columns:
-    """The columns of a `minari.EpisodeData`, alike from either format, whoever wrote it."""
+def read_columns(episode: "EpisodeData") -> Columns:
+    """The columns of an episode, alike from either format, whoever wrote it."""
     rows = len(episode.rewards) + 1
     columns = dict(_flatten(episode.infos or {}, ""))
     for name, column in list(columns.items()):

@@ -4,11 +4,12 @@ import contextlib
 import itertools
 import warnings
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from gymnasium.spaces import Space
 
 from jaxenvs.core import spaces, trees
 from jaxenvs.core.errors import EnvWarning, UsageError, suggest
@@ -20,8 +21,11 @@ from . import layout, store
 from .layout import OBS_MASK, SPILLED, Columns
 from .values import Objects, loads
 
+if TYPE_CHECKING:
+    from minari import EpisodeData, MinariDataset
 
-def from_minari(dataset: Any) -> Transition:
+
+def from_minari(dataset: "MinariDataset | str") -> Transition:
     """A dataset's episodes, end to end, as a `[T, 1]` `Transition` that fills a HER buffer.
 
     Args:
@@ -62,7 +66,7 @@ def from_minari(dataset: Any) -> Transition:
     return jax.tree.map(lambda leaf: jnp.asarray(leaf[:, None]), Transition(**fields))
 
 
-def read_info_dicts(episode: Any, *, allow_pickle: bool = False) -> list[dict[str, Any]]:
+def read_info_dicts(episode: "EpisodeData", *, allow_pickle: bool = False) -> list[dict[str, Any]]:
     """An episode's T+1 infos as the dicts that the env gave, the reset's first.
 
     Args:
@@ -76,10 +80,13 @@ def read_info_dicts(episode: Any, *, allow_pickle: bool = False) -> list[dict[st
     return dicts
 
 
-def read_info_columns(episode: Any) -> Info:
+def read_info_columns(episode: "EpisodeData") -> Info:
     """An episode's infos as an `Info` of NumPy columns and masks with T+1 rows, the reset's first.
 
     A key's spilled values are included if one column can hold them with its others.
+
+    Args:
+        episode: a `minari.EpisodeData`, such as `dataset[0]`.
     """
     columns = _read_columns(episode)
     info = layout.from_columns(columns, len(episode) + 1)
@@ -96,7 +103,7 @@ def read_info_columns(episode: Any) -> Info:
     return Info(values, mask, np.zeros(len(dicts), bool))
 
 
-def _add_spills(dicts: list[Any], columns: Columns, objects: Objects) -> set[Any]:
+def _add_spills(dicts: list[dict[str, Any]], columns: Columns, objects: Objects) -> set[str]:
     """Put the spilled values back in their dicts, and give the top-level keys that had some."""
     keys = set()
     for info, text in zip(dicts, columns.get(SPILLED, ()), strict=False):
@@ -109,13 +116,13 @@ def _add_spills(dicts: list[Any], columns: Columns, objects: Objects) -> set[Any
     return keys
 
 
-def _read_columns(episode: Any) -> Columns:
+def _read_columns(episode: "EpisodeData") -> Columns:
     if not isinstance(episode, store.import_minari().EpisodeData):
         raise UsageError(f"Expected one episode, such as dataset[0], not {type(episode).__name__}.")
     return layout.read_columns(episode)
 
 
-def _open(dataset: Any) -> Any:
+def _open(dataset: Any) -> "MinariDataset":
     minari = store.import_minari()
     if isinstance(dataset, str):
         if not store.is_dataset(path := store.find(dataset)):
@@ -132,7 +139,7 @@ def _open(dataset: Any) -> Any:
     return dataset
 
 
-def _steps(episode: Any) -> dict[str, Any]:
+def _steps(episode: "EpisodeData") -> dict[str, Any]:
     count = len(episode)
     if any(len(leaf) != count + 1 for leaf in jax.tree.leaves(episode.observations)):
         raise UsageError(
@@ -157,11 +164,11 @@ def _steps(episode: Any) -> dict[str, Any]:
     }
 
 
-def _cast(path: str, space: Any, values: np.ndarray) -> np.ndarray:
+def _cast(path: str, space: Space[Any], values: np.ndarray) -> np.ndarray:
     return _narrow(values, spaces.dtype_of(space), path)
 
 
-def _narrow(values: np.ndarray, dtype: Any, path: str) -> np.ndarray:
+def _narrow(values: np.ndarray, dtype: np.dtype[Any], path: str) -> np.ndarray:
     with np.errstate(over="ignore"):
         narrow = values.astype(dtype, copy=False)
     changed = np.isinf(narrow) != np.isinf(values) if dtype.kind in "fc" else narrow != values

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
@@ -51,7 +52,7 @@ def describe(envs: VecEnv) -> EnvSpec:
     return EnvSpec(name, _ENTRY_POINT, max_episode_steps=limit, kwargs={"batch_spec": text})
 
 
-def _stock_spec(env_id: str, kwargs: Any, limit: int | None) -> EnvSpec | None:
+def _stock_spec(env_id: str, kwargs: Mapping[str, Any], limit: int | None) -> EnvSpec | None:
     """Gymnasium's own spec, which needs no jaxenvs, if it survives being saved."""
     spec = gymnasium.registry.get(env_id.rpartition(":")[2])
     if spec is None or kwargs.keys() & {"max_episode_steps", "disable_env_checker"}:
@@ -70,7 +71,9 @@ def is_same(saved: str, spec: EnvSpec | None) -> bool:
     return spec is not None and json.loads(saved) == json.loads(spec.to_json())
 
 
-def make_env(batch_spec: str, render_mode: str | None = None, **kwargs: Any) -> Any:
+def make_env(
+    batch_spec: str, render_mode: str | None = None, **kwargs: Any
+) -> gymnasium.Env[Any, Any]:
     """One Gymnasium env like those of the saved batch. Keywords go to the env."""
     spec = Spec.from_json(batch_spec)
     if spec.backends == ("jax",) and spec.options.get("action_repeat", 1) == 1:

@@ -8,6 +8,7 @@ import tempfile
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -36,7 +37,7 @@ class Contents:
     metadata: Mapping[str, Any]
 
 
-def import_minari(module: str = "") -> Any:
+def import_minari(module: str = "") -> ModuleType:
     """Minari or one of its modules."""
     return import_extra(f"minari.{module}".rstrip("."), "minari")
 
@@ -151,7 +152,7 @@ class Store:
         metadata = self._storage.metadata
         return metadata["total_episodes"], metadata["total_steps"]
 
-    def note(self, **values: Any) -> None:
+    def note(self, **values: object) -> None:
         """Save values in jaxenvs' part of the metadata."""
         self.metadata[METADATA_KEY] |= values
         self._storage.update_metadata({METADATA_KEY: self.metadata[METADATA_KEY]})

@@ -20,7 +20,7 @@ Objects = Literal["pickle", "repr", "none"]  # What a stored object is read as.
 _COLLECTIONS = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 
 
-def dumps(value: Any) -> str:
+def dumps(value: object) -> str:
     """`value` as ASCII text."""
     try:
         return json.dumps(_encode(value))
@@ -33,7 +33,7 @@ def loads(text: str, objects: Objects) -> Any:
     return _decode(json.loads(text), objects)
 
 
-def _encode(value: Any) -> Any:
+def _encode(value: Any) -> object:
     kind = type(value)
     if value is None or kind in (bool, int, float, str):
         return value
@@ -53,7 +53,7 @@ def _encode(value: Any) -> Any:
     return _encode_object(value)
 
 
-def _encode_object(value: Any) -> Any:
+def _encode_object(value: object) -> dict[str, list[str | None]]:
     try:
         pickled = _to_text(cloudpickle.dumps(value))
     except Exception:  # An object's own pickling can raise anything.
@@ -61,7 +61,7 @@ def _encode_object(value: Any) -> Any:
     return {"object": [repr(value), pickled]}
 
 
-def _decode(item: Any, objects: Objects) -> Any:
+def _decode(item: object, objects: Objects) -> Any:
     if not isinstance(item, dict):
         return item
     ((tag, body),) = item.items()

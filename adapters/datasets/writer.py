@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Discrete, MultiDiscrete
+from jaxtyping import PyTree
 
 from jaxenvs.core import spaces
 from jaxenvs.core.errors import EnvWarning, UsageError
@@ -49,8 +50,12 @@ class MinariWriter:
         data_format: "hdf5" or "arrow". By default "hdf5", or that of the dataset appended to.
         overwrite: replace a dataset that has this id.
         append: add to a dataset that has this id, or create it if there is none.
-        algorithm_name, author, author_email, code_permalink, description, requirements: Minari's
-            metadata, for a new dataset.
+        algorithm_name: what made the actions. Like those below, it is metadata for a new dataset.
+        author: one name, or several.
+        author_email: one address, or several.
+        code_permalink: a link to the code that recorded it.
+        description: what the dataset holds.
+        requirements: the packages that its env needs, as pip names them.
 
     Attributes:
         dataset_id: the dataset's id.
@@ -112,9 +117,12 @@ class MinariWriter:
         return self._store.total_steps
 
     def add(self, traj: Transition) -> None:
-        """Record the batch's next transitions, `[T, N]` or `[N]`. Not under `jit`.
+        """Record the batch's next transitions. Not under `jit`.
 
         Paused rows are skipped. A faulted row is left out with a warning, and cuts its episode.
+
+        Args:
+            traj: transitions with the leading axes `[steps, envs]` or `[envs]`.
 
         Raises:
             UsageError: if the chunk cannot be stored as it is. Nothing of it is then taken.
@@ -238,7 +246,7 @@ class MinariWriter:
         return schema
 
     def _check_round_trip(self, infos: Columns, data_format: str, what: str) -> None:
-        def ones(space: Space[Any], rows: int) -> Any:
+        def ones(space: Space[Any], rows: int) -> PyTree[np.ndarray]:
             return spaces.map_space(lambda _, s: np.ones((rows, *s.shape), s.dtype), space)
 
         contents, flag = self._contents, np.ones(1, bool)

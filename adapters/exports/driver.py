@@ -8,9 +8,10 @@ import gymnasium
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpy.typing as npt
 from gymnasium.spaces import Discrete, MultiBinary, Space
 from gymnasium.vector import AutoresetMode
-from jaxtyping import PyTree
+from jaxtyping import Array, ArrayLike, Bool, PyTree
 
 from jaxenvs.core import faults, spaces, trees
 from jaxenvs.core.errors import UsageError
@@ -18,6 +19,7 @@ from jaxenvs.core.faults import Fault
 from jaxenvs.core.info import Info
 from jaxenvs.core.info.stacking import stack_infos
 from jaxenvs.core.timestep import VecTimeStep
+from jaxenvs.core.trees import Tree
 from jaxenvs.core.vec_env import VecEnv, check_batch, jit_for
 from jaxenvs.numerics import placement
 from jaxenvs.vector import guards
@@ -31,8 +33,10 @@ class ResetNeeded(UsageError, gymnasium.error.ResetNeeded):
 class Step(NamedTuple):
     """One step's results, in read-only NumPy arrays."""
 
-    obs: PyTree  # What to show in the driver's mode.
-    started: np.ndarray  # `obs` is the first of an episode, and `ts.reset_info` its info.
+    obs: PyTree[np.ndarray]  # What to show in the driver's mode.
+    started: Bool[
+        np.ndarray, " envs"
+    ]  # `obs` is the first of an episode, and `ts.reset_info` its info.
     ts: VecTimeStep
 
 
@@ -78,7 +82,7 @@ class Driver:
         self._ended, self._primed = ~everyone, ~everyone
         return self._finish(ts.obs, everyone, ts)
 
-    def continues(self, mask: Any, seed: int | None) -> bool:
+    def continues(self, mask: npt.ArrayLike, seed: int | None) -> bool:
         """Whether a reset of `mask` goes on from the current state, rather than starting afresh."""
         is_whole = np.asarray(guards.as_mask("reset_mask", mask, self.envs.num_envs)).all()
         if seed is not None and not is_whole:
@@ -88,7 +92,7 @@ class Driver:
             )
         return not is_whole or (seed is None and self._is_intact)
 
-    def reset_where(self, mask: Any) -> Step:
+    def reset_where(self, mask: npt.ArrayLike) -> Step:
         """Start the envs in `mask`. The others show their last observations again."""
         mask = np.array(mask)
         self._check_started("a reset of some envs")
@@ -97,7 +101,7 @@ class Driver:
         self._ended, self._primed = self._ended & ~mask, self._primed & ~mask
         return self._finish(choose(mask, ts.obs, self._shown), mask, ts)
 
-    def step(self, actions: PyTree) -> Step:
+    def step(self, actions: PyTree[ArrayLike]) -> Step:
         """Step the envs, in one compiled call."""
         self._check_started("step")
         waiting = self._ended
@@ -128,7 +132,7 @@ class Driver:
             raise ResetNeeded("There is nothing to render yet. Call reset first.")
         return self.envs.render(self.state, index)
 
-    def observations(self, obs: PyTree, index: int | None = None) -> PyTree:
+    def observations(self, obs: PyTree[np.ndarray], index: int | None = None) -> PyTree:
         """A fresh copy of all the observations, or of one env's, in the space's own dtypes."""
 
         def convert(_: str, leaf: Space[Any], value: np.ndarray) -> Any:
@@ -143,7 +147,9 @@ class Driver:
         known = name in ("compute_reward", "compute_terminated")
         return known and goals is not None and goals.defines(name.removeprefix("compute_"))
 
-    def call_goal_function(self, name: str, achieved: Any, desired: Any, info: Any = None) -> Any:
+    def call_goal_function(
+        self, name: str, achieved: Any, desired: Any, info: Any = None
+    ) -> float | np.ndarray:
         """A Python scalar for one pair of goals and its dict, or an array for many and theirs."""
         if obstacle := self.envs.relabel_obstacle:
             raise UsageError(
@@ -172,10 +178,10 @@ class Driver:
             when = "first" if self.state is None else "to recover from the last error"
             raise ResetNeeded(f"The envs are not ready for {what}. Call reset {when}.")
 
-    def _as_actions(self, actions: PyTree, running: np.ndarray) -> PyTree:
+    def _as_actions(self, actions: PyTree[ArrayLike], running: np.ndarray) -> PyTree[np.ndarray]:
         """Checked here: in the compiled call a bad action would be replaced, and the env moved."""
 
-        def loosen(_: str, leaf: Space[Any], value: Any) -> np.ndarray:
+        def loosen(_: str, leaf: Space[Any], value: npt.ArrayLike) -> np.ndarray:
             value = np.asarray(value)
             if spaces.dtype_of(leaf).kind == "f" and value.dtype.kind in "iu":
                 return value.astype(float)
@@ -199,7 +205,7 @@ class Driver:
         self.state, self._is_intact = state, True
         return ts
 
-    def _finish(self, obs: PyTree, started: np.ndarray, ts: VecTimeStep) -> Step:
+    def _finish(self, obs: PyTree[np.ndarray], started: np.ndarray, ts: VecTimeStep) -> Step:
         self._shown = obs
         if ts.fault.any():
             faults.raise_any(ts.fault, repr(self.envs), ignore=Fault.RESTARTED)
@@ -224,7 +230,12 @@ class Export:
 
 
 def _advance(
-    envs: VecEnv, state: PyTree, actions: PyTree, waiting: Any, primed: Any, mode: AutoresetMode
+    envs: VecEnv,
+    state: PyTree,
+    actions: PyTree,
+    waiting: Bool[Array, " envs"],
+    primed: Bool[Array, " envs"],
+    mode: AutoresetMode,
 ) -> tuple[PyTree, VecTimeStep]:
     state, ts = envs.step(state, actions, active=~waiting)
     if envs.autoreset or mode == AutoresetMode.DISABLED:
@@ -235,7 +246,9 @@ def _advance(
     return state, ts.replace(**starts, fault=ts.fault | after.fault)
 
 
-def _compute(envs: VecEnv, achieved: PyTree, desired: PyTree, info: Info | None, name: str) -> Any:
+def _compute(
+    envs: VecEnv, achieved: PyTree, desired: PyTree, info: Info | None, name: str
+) -> jax.Array:
     return getattr(envs, name)(achieved, desired, info)
 
 
@@ -250,7 +263,7 @@ def _key(seed: int) -> jax.Array:
     return jax.random.wrap_key_data(jnp.asarray(np.array(words, np.uint32)), impl="threefry2x32")
 
 
-def choose(condition: np.ndarray, if_true: PyTree, if_false: PyTree) -> PyTree:
+def choose(condition: np.ndarray, if_true: Tree, if_false: Tree) -> Tree:
     """Choose whole rows, in NumPy."""
     if not condition.any():
         return if_false
@@ -261,7 +274,7 @@ def choose(condition: np.ndarray, if_true: PyTree, if_false: PyTree) -> PyTree:
     return jax.tree.map(choose_leaf, if_true, if_false)
 
 
-def as_seed(seed: Any) -> int | None:
+def as_seed(seed: object) -> int | None:
     """One seed as a Python int, or None."""
     if seed is None:
         return None
@@ -273,7 +286,7 @@ def as_seed(seed: Any) -> int | None:
     return int(seed)
 
 
-def refuse_options(options: Any) -> None:
+def refuse_options(options: object) -> None:
     """Refuse reset options, which no batch would pass on."""
     if options:
         raise UsageError(
@@ -282,7 +295,7 @@ def refuse_options(options: Any) -> None:
         )
 
 
-def check_render_mode(render_mode: Any) -> None:
+def check_render_mode(render_mode: object) -> None:
     """Refuse a mode other than pictures."""
     if render_mode not in (None, "rgb_array"):
         raise UsageError(

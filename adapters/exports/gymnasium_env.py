@@ -22,7 +22,7 @@ from .driver import Driver, Export, as_seed, check_render_mode, refuse_options
 
 
 def to_gymnasium(
-    env: Env | str | VecEnv, *, render_mode: str | None = None, **options: Any
+    env: Env[Any] | str | VecEnv, *, render_mode: str | None = None, **options: Any
 ) -> gymnasium.Env[Any, Any]:
     """A `gymnasium.Env` that takes and gives NumPy values. Each step is one compiled call.
 
@@ -33,6 +33,12 @@ def to_gymnasium(
         env: a native env, its id, or a batch of one env, which may be wrapped.
         render_mode: None or "rgb_array".
         **options: for `make_vec`: the env's fields, `max_episode_steps` and so on.
+
+    Examples:
+        >>> env = to_gymnasium("CartPole-v1")
+        >>> obs, info = env.reset(seed=0)
+        >>> env.step(1)[1:]
+        (1.0, False, False, {})
     """
     check_render_mode(render_mode)
     if isinstance(env, VecEnv):
@@ -101,6 +107,6 @@ class GymnasiumEnv(Export, gymnasium.Env[Any, Any]):
         self._driver.envs.close()
 
 
-def _as_row(path: str, leaf: gymnasium.Space[Any], value: Any) -> np.ndarray:
+def _as_row(path: str, leaf: gymnasium.Space[Any], value: object) -> np.ndarray:
     wanted = jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
     return np.asarray(conform.checked(value, wanted, path, kinds="biuf"))[None]

@@ -89,18 +89,18 @@ class GymnasiumVectorEnv(Export, VectorEnv[Any, Any, Any]):
             return None
         return tuple(map(self._driver.render, range(self.num_envs)))
 
-    def close_extras(self, **kwargs: Any) -> None:
+    def close_extras(self, **kwargs: object) -> None:
         self._driver.envs.close()
 
 
-def _with_masks(info: Info, rows: Any = True) -> dict[str, Any]:
+def _with_masks(info: Info, rows: np.ndarray | bool = True) -> dict[str, Any]:
     """Gymnasium's form of the infos of `rows`: a column and a `_key` mask for each key present."""
     infos: dict[str, Any] = {}
     for key, column in columns_of(info).items():
-        present = info.mask[key] & rows
+        present = np.asarray(info.mask[key]) & rows
         if not present.any():
             continue
-        values: Any
+        values: dict[str, Any] | np.ndarray
         if isinstance(column, Info):
             values = _with_masks(column, present)
         elif isinstance(column, Text | Ragged):
@@ -114,13 +114,13 @@ def _with_masks(info: Info, rows: Any = True) -> dict[str, Any]:
     return infos
 
 
-def _item(column: Text | Ragged, index: Any) -> Any:
+def _item(column: Text | Ragged, index: int | np.integer[Any]) -> str | np.ndarray:
     if isinstance(column, Text):
         return strings.decode(int(column.values[index]))
     return column.values[(index, *map(slice, column.shapes[index]))].copy()
 
 
-def _add(infos: dict[str, Any], key: str, values: Any, present: np.ndarray) -> None:
+def _add(infos: dict[str, Any], key: str, values: object, present: np.ndarray) -> None:
     if key in infos or f"_{key}" in infos:
         raise UsageError(
             f"An info key of the env clashes with {key!r} or its mask '_{key}' in Gymnasium's "

@@ -1,6 +1,6 @@
 """A batch as a Stable-Baselines3 `VecEnv`."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from gymnasium.vector import AutoresetMode
 
@@ -9,8 +9,11 @@ from jaxenvs.core.vec_env import VecEnv
 
 from .driver import Driver, check_render_mode
 
+if TYPE_CHECKING:
+    from .sb3_vec_env import SB3VecEnv
 
-def to_sb3(envs: VecEnv, *, render_mode: str | None = None) -> Any:
+
+def to_sb3(envs: VecEnv, *, render_mode: str | None = None) -> "SB3VecEnv":
     """A Stable-Baselines3 `VecEnv`. Each step is one compiled call.
 
     It reports `info["episode"]` from the raw totals, so it needs no `Monitor`. For a goal env it

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import PyTree
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 from jaxenvs.core.errors import UsageError
 
@@ -21,7 +22,7 @@ class SB3VecEnv(VecEnv):
     def __init__(self, driver: Driver, render_mode: str | None) -> None:
         self._driver, self.render_mode = driver, render_mode
         self._generator, self._began = np.random.default_rng(), time.time()
-        self._actions: Any = None
+        self._actions: np.ndarray | None = None
         both = copy.deepcopy((driver.envs.single_observation_space, driver.action_space))
         super().__init__(driver.envs.num_envs, *both)
         self.metadata: dict[str, Any] = {**self.metadata, "render_fps": 30}
@@ -31,11 +32,11 @@ class SB3VecEnv(VecEnv):
         """The batch's current state, as for `wrappers.statistics`."""
         return self._driver.state
 
-    def set_options(self, options: Any = None) -> None:
+    def set_options(self, options: object = None) -> None:
         for one in options if isinstance(options, list) else [options]:
             refuse_options(one)
 
-    def reset(self) -> Any:
+    def reset(self) -> VecEnvObs:
         seed = as_seed(self._seeds[0])
         if seed is not None:
             self._generator = np.random.default_rng(seed)
@@ -44,10 +45,10 @@ class SB3VecEnv(VecEnv):
         self.reset_infos = ts.reset_info.to_list()
         return self._driver.observations(obs)
 
-    def step_async(self, actions: Any) -> None:
+    def step_async(self, actions: np.ndarray) -> None:
         self._actions = actions
 
-    def step_wait(self) -> Any:
+    def step_wait(self) -> VecEnvStepReturn:
         if self._actions is None:
             raise UsageError("step_wait has no actions. Call step_async first.")
         actions, self._actions = self._actions, None
@@ -69,15 +70,15 @@ class SB3VecEnv(VecEnv):
                     f"The env's info['episode'] is {summary!r}, but Stable-Baselines3 reads an "
                     "episode's totals from that key. Rename it in the env."
                 )
-        return self._driver.observations(obs), ts.reward.copy(), done, infos
+        return self._driver.observations(obs), np.array(ts.reward), done, infos
 
     def close(self) -> None:
         self._driver.envs.close()
 
-    def get_images(self) -> Any:
+    def get_images(self) -> list[np.ndarray]:
         return [self._driver.render(index) for index in range(self.num_envs)]
 
-    def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
         if self._driver.has_goal_function(attr_name):
             value = functools.partial(self._driver.call_goal_function, attr_name)
         elif attr_name in ("render_mode", "observation_space", "action_space", "metadata"):
@@ -91,16 +92,18 @@ class SB3VecEnv(VecEnv):
             )
         return [value for _ in self._get_indices(indices)]
 
-    def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
+    def set_attr(self, attr_name: str, value: object, indices: VecEnvIndices = None) -> None:
         raise UsageError(
             f"The envs of a batch are frozen, so {attr_name!r} cannot be set. Pass it to make_vec."
         )
 
-    def env_method(self, method_name: str, *args: Any, indices: Any = None, **kwargs: Any) -> Any:
+    def env_method(
+        self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any
+    ) -> list[Any]:
         if method_name == "render":
             return [self._driver.render(index) for index in self._get_indices(indices)]
         return [method(*args, **kwargs) for method in self.get_attr(method_name, indices)]
 
-    def env_is_wrapped(self, wrapper_class: type, indices: Any = None) -> list[bool]:
+    def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:
         # It does a Monitor's job, and SB3 reads `info["episode"]` only if it is told so.
         return [wrapper_class is Monitor for _ in self._get_indices(indices)]

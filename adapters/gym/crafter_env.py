@@ -60,7 +60,11 @@ def adapt_game(game: Any) -> gymnasium.Env[np.ndarray, int]:
 
 
 def make_crafter(**options: Any) -> gymnasium.Env[np.ndarray, int]:
-    """Crafter as a Gymnasium env, to wrap in a factory. The options are `crafter.Env`'s."""
+    """Crafter as a Gymnasium env, to wrap in a factory.
+
+    Args:
+        **options: for `crafter.Env`.
+    """
     try:
         import crafter
     except ImportError:

@@ -17,13 +17,13 @@ from .sources import make_from_spec
 class Source(NamedTuple):
     """A factory that takes no argument. An id's leaves its time limit to the batch."""
 
-    factory: Callable[[], Any]
+    factory: Callable[[], object]
     id: str | None = None
     max_episode_steps: int | None = None
     ends_by_itself: bool = False
 
 
-def resolve(entry: Any, env_kwargs: dict[str, Any]) -> Source:
+def resolve(entry: str | Callable[..., object], env_kwargs: dict[str, Any]) -> Source:
     """The source for an id or a factory."""
     if not isinstance(entry, str):
         return Source(functools.partial(entry, **env_kwargs))

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 
-def wrapper_obstacle(env: Any, field: str) -> str | None:
+def wrapper_obstacle(env: object, field: str) -> str | None:
     """Why a wrapper outside `compute_<field>` spoils it, as a clause; or None."""
     while isinstance(env, gymnasium.Wrapper) and not hasattr(env, f"compute_{field}"):
         name = f"the Gymnasium wrapper {type(env).__name__}"
@@ -24,13 +24,13 @@ def wrapper_obstacle(env: Any, field: str) -> str | None:
     return None
 
 
-def _changes_rewards(wrapper: Any) -> bool:
+def _changes_rewards(wrapper: gymnasium.Wrapper[Any, Any, Any, Any]) -> bool:
     if isinstance(wrapper, gymnasium.RewardWrapper):
         return any(wrapper.reward(value) != value for value in (-10.0, -1.0, 0.0, 1.0, 10.0))
     return isinstance(wrapper, gymnasium.wrappers.NormalizeReward)
 
 
-def _changes_goals(wrapper: Any) -> bool:
+def _changes_goals(wrapper: gymnasium.ObservationWrapper[Any, Any, Any]) -> bool:
     space = copy.deepcopy(wrapper.env.observation_space)
     space.seed(0)
     before = space.sample()

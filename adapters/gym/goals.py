@@ -9,15 +9,16 @@ import copy
 import functools
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import gymnasium
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpy.typing as npt
 from jax.custom_batching import custom_vmap
-from jaxtyping import PyTree
+from jaxtyping import Array, Bool, PyTree
 
 from jaxenvs.core import spaces, trees
 from jaxenvs.core.errors import EnvError
@@ -30,6 +31,8 @@ from ..host.packing import Packing
 from .goal_wrappers import wrapper_obstacle
 
 _PROBE_STEPS = 4
+
+_Function = Callable[..., npt.ArrayLike]  # An env's `compute_<field>`.
 
 
 def host_goals(
@@ -45,8 +48,8 @@ def host_goals(
 
 
 class _Pair(NamedTuple):
-    achieved: PyTree
-    desired: PyTree
+    achieved: PyTree[np.ndarray]
+    desired: PyTree[np.ndarray]
     info: dict[str, Any]
 
 
@@ -56,12 +59,14 @@ class _Verdict(NamedTuple):
 
 
 class _HostGoals(Goals):
-    def __init__(self, space: Any, make_spare: Callable[[], gymnasium.Env[Any, Any]]) -> None:
+    def __init__(
+        self, space: gymnasium.Space[Any], make_spare: Callable[[], gymnasium.Env[Any, Any]]
+    ) -> None:
         self.space, self._make_spare = space, make_spare
-        self._spare: Any = None
+        self._spare: gymnasium.Env[Any, Any] | None = None
         self._lock = threading.RLock()  # Callbacks run on XLA's threads.
 
-    def _env(self) -> Any:
+    def _env(self) -> gymnasium.Env[Any, Any]:
         if self._spare is None:
             spare = self._make_spare()
             self._close_spare = weakref.finalize(self, spare.close)
@@ -96,14 +101,21 @@ class _HostGoals(Goals):
         return verdicts
 
     def compute(
-        self, fields: tuple[str, ...], achieved: PyTree, desired: PyTree, info: Info, needed: Any
+        self,
+        fields: tuple[str, ...],
+        achieved: PyTree,
+        desired: PyTree,
+        info: Info,
+        needed: Bool[Array | np.ndarray, "*pairs"],
     ) -> dict[str, jax.Array]:
         takes_batches = {field: self._verdicts[field].takes_batches for field in fields}
         on_host = functools.partial(self._compute_on_host, takes_batches)
         arguments = achieved, desired, info, needed
         if trees.is_traced(arguments) and needed.size:
             return _call_back(on_host, fields, jax.lax.stop_gradient(arguments))
-        results = {field: np.zeros(needed.shape, GOAL_FIELDS[field]) for field in fields}
+        results: dict[str, np.ndarray] = {
+            field: np.zeros(needed.shape, GOAL_FIELDS[field]) for field in fields
+        }
         if needed.size:
             on_host(results, *jax.tree.map(np.asarray, arguments))
         return jax.tree.map(jnp.asarray, results)
@@ -112,8 +124,8 @@ class _HostGoals(Goals):
         self,
         takes_batches: dict[str, bool],
         results: dict[str, np.ndarray],
-        achieved: PyTree,
-        desired: PyTree,
+        achieved: PyTree[np.ndarray],
+        desired: PyTree[np.ndarray],
         info: Info,
         needed: np.ndarray,
     ) -> None:
@@ -136,7 +148,9 @@ class _HostGoals(Goals):
                 result[needed] = call(function, field, *goals, infos)
 
 
-def _call_back(on_host: Callable[..., None], fields: tuple[str, ...], arguments: Any) -> Any:
+def _call_back(
+    on_host: Callable[..., None], fields: tuple[str, ...], arguments: tuple[PyTree, ...]
+) -> dict[str, jax.Array]:
     """Traced: one callback for all the pairs, those of an outer `vmap` too."""
 
     @custom_vmap
@@ -156,7 +170,9 @@ def _call_back(on_host: Callable[..., None], fields: tuple[str, ...], arguments:
         return taken.unpack(Bridge().call(run, given.pack(arguments), taken.blocks))
 
     @call.def_vmap
-    def add_axis(size: int, batched: Any, *arguments: Any) -> Any:
+    def add_axis(
+        size: int, batched: Sequence[PyTree], *arguments: Any
+    ) -> tuple[dict[str, jax.Array], dict[str, bool]]:
         def spread(is_batched: bool, leaf: jax.Array) -> jax.Array:
             return leaf if is_batched else jnp.broadcast_to(leaf, (size, *leaf.shape))
 
@@ -165,7 +181,7 @@ def _call_back(on_host: Callable[..., None], fields: tuple[str, ...], arguments:
     return call(*arguments)
 
 
-def _find(env: Any, field: str) -> Any:
+def _find(env: gymnasium.Env[Any, Any], field: str) -> Any:
     """The outermost `compute_<field>`. Gymnasium's wrappers do not forward attributes."""
     try:
         return env.get_wrapper_attr(f"compute_{field}")
@@ -173,7 +189,7 @@ def _find(env: Any, field: str) -> Any:
         return None
 
 
-def _call_on_one(function: Any, field: str, pair: _Pair) -> Any:
+def _call_on_one(function: _Function, field: str, pair: _Pair) -> float:
     try:
         value = np.asarray(function(*pair))
     except NotImplementedError:
@@ -192,20 +208,33 @@ def _call_on_one(function: Any, field: str, pair: _Pair) -> Any:
 
 
 def _call_on_each(
-    function: Any, field: str, achieved: PyTree, desired: PyTree, infos: list[Any]
+    function: _Function,
+    field: str,
+    achieved: PyTree[np.ndarray],
+    desired: PyTree[np.ndarray],
+    infos: list[dict[str, Any]],
 ) -> np.ndarray:
     pairs = map(_Pair, _unstack(achieved), _unstack(desired), infos)
     return np.array([_call_on_one(function, field, pair) for pair in pairs])
 
 
 def _call_on_batch(
-    function: Any, field: str, achieved: PyTree, desired: PyTree, infos: list[Any]
+    function: _Function,
+    field: str,
+    achieved: PyTree[np.ndarray],
+    desired: PyTree[np.ndarray],
+    infos: list[dict[str, Any]],
 ) -> np.ndarray:
     values = _try_batch(function, achieved, desired, infos)
     return _call_on_each(function, field, achieved, desired, infos) if values is None else values
 
 
-def _try_batch(function: Any, achieved: PyTree, desired: PyTree, infos: list[Any]) -> Any:
+def _try_batch(
+    function: _Function,
+    achieved: PyTree[np.ndarray],
+    desired: PyTree[np.ndarray],
+    infos: list[dict[str, Any]],
+) -> np.ndarray | None:
     """A value for each pair, or None. Infos go as Stable-Baselines3 sends them: an object array."""
     try:
         values = np.asarray(function(achieved, desired, np.array(infos, object)), float)
@@ -214,14 +243,14 @@ def _try_batch(function: Any, achieved: PyTree, desired: PyTree, infos: list[Any
     return values if values.shape == (len(infos),) else None
 
 
-def _unstack(goals: PyTree) -> Any:
+def _unstack(goals: PyTree[np.ndarray]) -> Iterable[PyTree[np.ndarray]]:
     if isinstance(goals, np.ndarray):
         return goals
     leaves, structure = flatten(goals)
     return map(structure.unflatten, zip(*leaves, strict=True))
 
 
-def _explore(env: Any) -> list[tuple[_Pair, dict[str, Any]]]:
+def _explore(env: gymnasium.Env[Any, Any]) -> list[tuple[_Pair, dict[str, Any]]]:
     """A few random steps: the pair that each reached, and what it gave."""
     actions = copy.deepcopy(env.action_space)
     actions.seed(0)
@@ -235,7 +264,7 @@ def _explore(env: Any) -> list[tuple[_Pair, dict[str, Any]]]:
     return steps
 
 
-def _judge(function: Any, field: str, steps: list[tuple[_Pair, dict[str, Any]]]) -> _Verdict:
+def _judge(function: _Function, field: str, steps: list[tuple[_Pair, dict[str, Any]]]) -> _Verdict:
     """Whether the function agrees with the steps, and whether a batch agrees with its pairs."""
     obstacle = None
     for pair, given in steps:
@@ -258,5 +287,5 @@ def _judge(function: Any, field: str, steps: list[tuple[_Pair, dict[str, Any]]])
     return _Verdict(values is not None and _agree(values, expected), obstacle)
 
 
-def _agree(one: Any, other: Any) -> bool:
+def _agree(one: npt.ArrayLike, other: npt.ArrayLike) -> bool:
     return np.allclose(np.asarray(one, float), np.asarray(other, float), 1e-5, 1e-6, equal_nan=True)

@@ -1,7 +1,7 @@
 """Envs written for Gym's old API: a bare observation from `reset`, and four values from `step`."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -40,7 +40,7 @@ def reset(env: Any, seed: int | None, space: Any) -> tuple[Any, Any]:
     return result
 
 
-def _ends_in_dict(value: Any) -> bool:
+def _ends_in_dict(value: object) -> bool:
     return (
         isinstance(value, (tuple, list))
         and len(value) == 2
@@ -59,14 +59,14 @@ def _reset_with_seed(env: Any, seed: int) -> Any:
     return env.reset()
 
 
-def _parameters(fn: Any) -> Any:
+def _parameters(fn: Callable[..., object]) -> Container[str]:
     try:
         return inspect.signature(fn).parameters
     except ValueError:  # Compiled code may have no signature.
         return ()
 
 
-def five_values(result: Any) -> tuple[Any, Any, bool, bool, Any]:
+def five_values(result: Sequence[Any]) -> tuple[Any, Any, bool, bool, Any]:
     """An old `step`'s results in today's form. Gym's time limit marks its endings in the info."""
     obs, reward, done, info = result
     timed_out = isinstance(info, Mapping) and bool(info.get("TimeLimit.truncated", False))

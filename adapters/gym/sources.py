@@ -19,8 +19,8 @@ class Traits(NamedTuple):
     """What the batch needs to know of an env."""
 
     name: str
-    observation_space: Any
-    action_space: Any
+    observation_space: gymnasium.Space[Any]
+    action_space: gymnasium.Space[Any]
     own_limit: int | None  # Of a `TimeLimit` among its wrappers.
     limit_shows: bool  # Only Gymnasium's wrappers lie outside that one, and none hides an ending.
     uses_jax: bool
@@ -37,7 +37,7 @@ class _Cutoff(gymnasium.Wrapper[Any, Any, Any, Any]):
         return obs, reward, terminated, truncated, info
 
 
-def announce_limit(env: Any) -> None:
+def announce_limit(env: object) -> None:
     """Say that the next step is the last that the batch allows."""
     for layer in _layers(env):
         if isinstance(layer, _Cutoff):
@@ -121,12 +121,12 @@ def traits_of(env: Any) -> Traits:
     )
 
 
-def core_of(env: Any) -> Any:
+def core_of(env: object) -> Any:
     """The env inside any wrappers."""
     return getattr(env, "unwrapped", env)
 
 
-def _layers(env: Any) -> Iterator[Any]:
+def _layers(env: object) -> Iterator[gymnasium.Wrapper[Any, Any, Any, Any]]:
     while isinstance(env, gymnasium.Wrapper):
         yield env
         env = env.env
