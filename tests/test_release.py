@@ -1,25 +1,77 @@
 """What a release promises: its names, its installs, and a light import."""
 
+import dataclasses
+import importlib
+import inspect
 import json
 import os
-import runpy
 import subprocess
 import sys
 import sysconfig
 import tomllib
 import venv
 from pathlib import Path
+from types import FunctionType, MethodType
 
 import pytest
 
 ROOT = Path(__file__).parents[1]
+PUBLIC_MODULES = [
+    "jaxenvs",
+    "jaxenvs.wrappers",
+    "jaxenvs.her",
+    "jaxenvs.numerics",
+    "jaxenvs.adapters",
+    "jaxenvs.envs.classic",
+    "jaxenvs.envs.toy_text",
+    "jaxenvs.envs.goal",
+]
+PRIVATE_CONSTRUCTORS = ("BufferState", "Evaluation", "Info")
+
+
+def signature(obj):
+    """The parameters and their defaults, without annotations."""
+    if isinstance(obj, property) or obj.__name__ in PRIVATE_CONSTRUCTORS:
+        return ""
+    if inspect.isclass(obj) and issubclass(obj, BaseException | int):
+        return ""
+    parameters = inspect.signature(obj).parameters.values()
+    bare = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
+    return str(inspect.Signature(bare)).replace(repr(dataclasses.MISSING), "...")
+
+
+def members(cls):
+    """The documented methods and properties that a class introduces."""
+    fields = {f.name for f in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else set()
+    public_bases = [base for base in cls.__mro__[1:] if not base.__name__.startswith("_")]
+    for name in dir(cls):
+        member = getattr(cls, name)
+        module = getattr(getattr(member, "fget", member), "__module__", "") or ""
+        is_new = name not in fields and not any(hasattr(base, name) for base in public_bases)
+        is_public = not name.startswith(("_", "tree_")) and module.startswith("jaxenvs")
+        is_method = isinstance(member, property | FunctionType | MethodType)
+        if is_public and is_new and is_method and member.__doc__:
+            yield name, member
+
+
+def public_api():
+    """Each public path, and its object."""
+    for module in map(importlib.import_module, PUBLIC_MODULES):
+        for name in module.__all__:
+            path, obj = f"{module.__name__}.{name}", getattr(module, name)
+            if inspect.ismodule(obj):
+                assert path in PUBLIC_MODULES
+                continue
+            yield path, obj
+            for attribute, member in members(obj) if inspect.isclass(obj) else ():
+                yield f"{path}.{attribute}", member
 
 
 def test_the_public_api_is_the_recorded_one():
-    """Add to public_api.txt freely. Changing or removing a line needs a compatible signature."""
-    api = runpy.run_path(ROOT / "docs" / "build_api.py")
-    found = [f"{module}.{name}{api['signature'](obj)}" for module, name, obj in api["entries"]()]
-    assert found == (ROOT / "tests" / "fixtures" / "public_api.txt").read_text().splitlines()
+    found = {path + signature(obj) for path, obj in public_api()}
+    recorded = set((ROOT / "tests" / "fixtures" / "public_api.txt").read_text().splitlines())
+    assert not recorded - found, "A release may only add to the API."
+    assert not found - recorded, "Add these lines to public_api.txt."
 
 
 def test_import_starts_no_backend_and_loads_no_extra():
