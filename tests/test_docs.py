@@ -1,28 +1,48 @@
-"""Every Python snippet in the README and the manual runs, and every link leads somewhere."""
+"""The manual's snippets run, its links lead somewhere, and its reference is complete."""
 
+import html
 import re
-import runpy
+import subprocess
 import sys
 import types
 from pathlib import Path
 
 import pytest
+from markdown.extensions.toc import slugify
 
-from jaxenvs.registry import ids
+from jaxenvs.registry import backends, ids
+from tests.test_release import public_api
 
 ROOT = Path(__file__).parents[1]
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+DOCS = ROOT / "docs"
+API = DOCS / "reference" / "api"
+PAGES = sorted([*ROOT.glob("*.md"), *DOCS.rglob("*.md")])
 SNIPPET = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
+
+
+def prose_of(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    documented = re.findall(r"^::: (.*)", prose_of(page), re.MULTILINE)
+    return {slugify(heading, "-") for heading in headings} | set(documented)
 
 
 @pytest.mark.lax_promotion
 @pytest.mark.filterwarnings("default")
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if SNIPPET.search(page.read_text())], ids=lambda page: page.name
+    "page", [page for page in PAGES if SNIPPET.search(page.read_text())], ids=name_of
 )
 def test_snippets_run(page, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    monkeypatch.setattr(backends, "BACKENDS", dict(backends.BACKENDS))
     request.addfinalizer(ids._entries.cache_clear)
     notebook = types.ModuleType("__main__")
     monkeypatch.setitem(sys.modules, "__main__", notebook)
@@ -32,18 +52,43 @@ def test_snippets_run(page, tmp_path, monkeypatch, request):
         exec(compile(padding + match[1], page, "exec"), vars(notebook))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_resolve(page):
-    prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.DOTALL)
-    for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", prose):
-        assert (page.parent / target).exists(), target
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_links_resolve_in_the_repository(page):
+    prose = re.sub(r"`[^`]*`", "", prose_of(page))
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors_of(target), f"{path}#{anchor}"
 
 
 def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text()
-    assert [page.name for page in ROOT.glob("docs/*.md") if f"docs/{page.name}" not in readme] == []
+    pages = [page for page in DOCS.rglob("*.md") if page.parent != API or page.stem == "index"]
+    assert [page for page in pages if f"({name_of(page)})" not in readme] == []
 
 
-def test_the_api_reference_is_current():
-    built = runpy.run_path(ROOT / "docs" / "build_api.py")["reference"]()
-    assert built == (ROOT / "docs" / "api.md").read_text(), "Run make docs."
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("site")
+    command = [sys.executable, "-m", "mkdocs", "build", "--site-dir", folder]
+    subprocess.run(command, cwd=ROOT, check=True)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def reference(site):
+    return "".join(page.read_text() for page in site.glob("reference/api/*.html"))
+
+
+def test_the_reference_has_every_public_name_under_its_public_path(reference):
+    assert [path for path, _ in public_api() if f'id="{path}"' not in reference] == []
+
+
+def test_the_reference_shows_shapes(reference):
+    text = html.unescape(re.sub(r"<[^>]*>", "", reference))
+    assert re.search(r"seeds: UInt32\[ndarray, .envs 2.\]", text)
+
+
+def test_the_site_loads_nothing_from_the_network(site):
+    remote = re.compile(r'<(?:link|script|img)\b[^>]*\b(?:href|src)="(?:https?:)?//[^>]*>')
+    assert [tag for page in site.rglob("*.html") for tag in remote.findall(page.read_text())] == []
