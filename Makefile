@@ -36,7 +36,7 @@ bench: .venv/.dev
 	$(BIN)/python benchmarks/run_all.py
 
 docs: .venv/.dev
-	$(BIN)/mkdocs build --strict
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 clean:
 	rm -rf .venv .venv-suites .venv-newest build dist results site

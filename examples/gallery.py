@@ -1,4 +1,4 @@
-"""Film eight native envs under simple policies: python examples/gallery.py docs/images/envs.gif"""
+"""Show eight native envs under simple policies: python examples/gallery.py docs/images/envs.gif"""
 
 import argparse
 

@@ -35,7 +35,8 @@ class Spills:
         self._name = name
         self._kept: collections.deque[Spill] = collections.deque()
         self._bytes, self._has_dropped = 0, False
-        self._last_ids: collections.Counter[int] = collections.Counter()  # By row.
+        self._last_ids: dict[int, int] = {}  # By row.
+        self._last_dropped: dict[int, int] = {}
         self._warned: set[str] = set()
         self._codes: dict[Path, dict[str, int]] = {}
         self._characters: collections.Counter[Path] = collections.Counter()
@@ -66,7 +67,7 @@ class Spills:
         """Keep one value of a row of `info`, mark that row, and drop the oldest past the bounds."""
         key, row, ids = "/".join(path), place[0], spill_ids_of(info)
         if not ids[row]:  # The stepper clears it with each new info.
-            ids[row] = self._last_ids[row] = self._last_ids[row] % _LARGEST_ID + 1
+            ids[row] = self._last_ids[row] = self._last_ids.get(row, 0) % _LARGEST_ID + 1
         self._kept.append(Spill(*place, int(ids[row]), path, pickled))
         self._bytes += len(pickled)
         if key not in self._warned and len(self._warned) < MOST_WARNINGS:
@@ -80,7 +81,9 @@ class Spills:
         while len(self._kept) > MOST_SPILLS or (
             self._bytes > MOST_SPILLED_BYTES and len(self._kept) > 1
         ):
-            self._bytes -= len(self._kept.popleft().pickled)
+            dropped = self._kept.popleft()
+            self._bytes -= len(dropped.pickled)
+            self._last_dropped[dropped.env] = dropped.id
             if not self._has_dropped:
                 self._has_dropped = True
                 self.notices.append(
@@ -91,7 +94,13 @@ class Spills:
 
     def read(self, rows: np.ndarray) -> list[Spill]:
         """The values, oldest first, with each row's index in the whole batch."""
-        return [spill._replace(env=int(rows[spill.env])) for spill in self._kept.copy()]
+        return [
+            # The rest of a step's values must not pass for all of them.
+            one._replace(
+                env=int(rows[one.env]), id=one.id * (one.id != self._last_dropped.get(one.env))
+            )
+            for one in self._kept.copy()
+        ]
 
     def take(self, new_rows: dict[int, int]) -> "Spills":
         """A store with the values of these rows, renumbered. It repeats no warning."""
@@ -99,8 +108,9 @@ class Spills:
         kept = (spill for spill in self._kept if spill.env in new_rows)
         heir._kept = collections.deque(spill._replace(env=new_rows[spill.env]) for spill in kept)
         heir._bytes = sum(len(spill.pickled) for spill in heir._kept)
-        heir._last_ids = collections.Counter(
-            {new: self._last_ids[old] for old, new in new_rows.items()}
+        heir._last_ids, heir._last_dropped = (
+            {new: ids[old] for old, new in new_rows.items() if old in ids}
+            for ids in (self._last_ids, self._last_dropped)
         )
         return heir
 

@@ -83,7 +83,7 @@ class SpilledInfo(NamedTuple):
 
 
 class Spill(NamedTuple):
-    """A spilled value as it is kept. `id` is what its step's `Info` holds in `spill_ids`."""
+    """A spilled value as it is kept. Its step's `Info` has `id` too, unless 0: part is dropped."""
 
     env: int
     episode: int

@@ -2,8 +2,9 @@
 
 import dataclasses
 import inspect
+import types
 from collections.abc import Iterable, Mapping
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 import numpy as np
@@ -13,6 +14,16 @@ from jaxtyping import Array, PRNGKeyArray, PyTree, UInt8
 
 from jaxenvs.core.errors import EnvError, UsageError, suggest
 from jaxenvs.core.timestep import TimeStep
+
+if TYPE_CHECKING:
+    from typing import Generic
+else:
+
+    class Generic:
+        """With `typing`'s as a base, a user's `class Mine(Generic[T], Env)` would have no MRO."""
+
+        __class_getitem__ = classmethod(types.GenericAlias)
+
 
 State = TypeVar("State")
 Value = TypeVar("Value")

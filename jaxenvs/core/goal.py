@@ -216,7 +216,7 @@ def _as_goals(space: Any, name: str, goals: PyTree) -> tuple[PyTree, tuple[int, 
         shape, dtype = conform.as_array(value).shape, spaces.dtype_of(leaf)
         found.append(shape[: max(len(shape) - len(leaf.shape), 0)])
         wanted = jax.ShapeDtypeStruct(found[0] + leaf.shape, dtype)
-        remedy = f"One goal has shape {leaf.shape}. Put the same batch axes first in every part."
+        remedy = f"Put the same batch axes first in every part: one goal has shape {leaf.shape}."
         array = jnp.asarray(conform.checked(value, wanted, path, remedy=remedy, kinds="biuf"))
         return array if array.dtype.kind == "f" and dtype.kind != "f" else array.astype(dtype)
 

@@ -1,11 +1,13 @@
 """What a step gives: for one env, for a batch, and as a stored transition."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
-from jaxtyping import Array, ArrayLike, Bool, Float32, Int32, PyTree, Shaped
+from jaxtyping import Array, ArrayLike, Bool, Float32, Int32, PyTree, Real, Shaped
 
 from jaxenvs.core.info import Info
 from jaxenvs.core.trees import summarize
@@ -38,10 +40,10 @@ class TimeStep(_Step):
     """
 
     obs: PyTree[ArrayLike]
-    reward: Any = 0.0
-    terminated: Any = False
-    truncated: Any = False
-    info: Any = struct.field(default_factory=dict)
+    reward: Real[ArrayLike, ""] = 0.0
+    terminated: Bool[Array | np.ndarray, ""] | np.bool_ | bool = False
+    truncated: Bool[Array | np.ndarray, ""] | np.bool_ | bool = False
+    info: Mapping[str, Any] = struct.field(default_factory=dict)
 
 
 class VecTimeStep(_Step):

@@ -1,1 +1,1 @@
-"""The native envs, one a file. Each imports `jaxenvs.core` alone."""
+"""The native envs, one a file."""

@@ -257,6 +257,10 @@ class Batch(VecEnv):
         limits = " and ".join(map(str, np.unique(self._limits))).replace(str(_NO_LIMIT), "None")
         settings = {name: str(getattr(self, name)) for name in names}
         settings |= {"task_ids": in_words(self.task_ids), "max_episode_steps": limits}
+        for task, keywords in enumerate(self.spec.env_kwargs):
+            if self.spec.backends[task] != "jax":  # A native env's are among its fields.
+                words = (f"{name}={in_words(keywords[name])}" for name in sorted(keywords))
+                settings[f"the env_kwargs of task {task}"] = ", ".join(words) or "none"
         return settings | self._backend.settings()
 
     def spills(self) -> list[Spill]:

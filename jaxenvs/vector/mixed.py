@@ -146,7 +146,8 @@ class MixedBackend(Backend):
         return self._each("send", state, self._commands(command))
 
     def recv(self, state: PyTree, mask: jax.Array) -> tuple[PyTree, Outcome]:
-        masks = self._split(mask & fusion.true_after(state))
+        arrays = [leaf for leaf in jax.tree.leaves(state) if isinstance(leaf, jax.Array)]
+        masks = self._split(mask & fusion.true_after(arrays))
         states, outcomes = zip(*self._each("recv", state, masks), strict=True)
         return states, self._join_outcomes(outcomes)
 

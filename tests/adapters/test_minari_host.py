@@ -75,6 +75,58 @@ def test_spills_that_cannot_be_placed_are_left_out_with_a_warning(chatty):
     assert ":spilled" not in dataset[0].infos
 
 
+class Numbered(GymCounter):
+    """Spills its episode's number at reset and at each step, and pays that number."""
+
+    number = -1
+
+    def reset(self, *, seed=None, options=None):
+        self.number += 1
+        return super().reset(seed=seed)[0], {"a/b": self.number}
+
+    def step(self, action):
+        obs, _, done, *_ = super().step(action)
+        return obs, self.number, done, False, {"a/b": self.number, "step": {self.n}}
+
+
+def assert_spills_match_rewards(dataset, numbers):
+    assert sorted(episode.rewards[0] for episode in dataset) == numbers
+    for episode in dataset:
+        number = episode.rewards[0]
+        steps = [{"a/b": number, "step": {n + 1}} for n in range(len(episode))]
+        assert read_info_dicts(episode) == [{"a/b": number}, *steps]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_spills_are_placed_whatever_the_order_of_add_and_reset(workers):
+    with jaxenvs.make_vec(Numbered, 2, workers=workers, probe_steps=0) as envs:
+        runs = [list(chunks(envs, 3, 3)) for _ in range(2)]  # Episodes 0 to 2, and 4 to 6.
+        start = envs.reset_where(envs.reset(KEY)[0], np.ones(2, bool))
+        _, last = jaxenvs.rollout(envs, jaxenvs.random_policy(envs), start, KEY, 3)
+    dataset = record(envs, [runs[1][2], last, runs[0][0], runs[0][2]])
+    assert_spills_match_rewards(dataset, [0, 0, 2, 2, 6, 6, 9, 9])
+
+
+def test_spills_are_placed_through_a_mix_a_wrapper_and_a_take():
+    whole = jaxenvs.make_vec([Numbered, Numbered], [1, 2], workers=0, probe_steps=0)
+    state, ts = whole.reset(KEY)
+    raw, state = whole.take(state, [2, 0])
+    with jaxenvs.wrappers.Wrapper(raw) as envs:
+        start = state, jaxenvs.take(ts, [2, 0])
+        _, traj = jaxenvs.rollout(envs, jaxenvs.random_policy(envs), start, KEY, 5)
+        assert_spills_match_rewards(record(envs, [traj]), [0, 0, 1, 1])
+
+
+def test_a_step_whose_spills_the_batch_has_dropped_is_warned_of(monkeypatch):
+    monkeypatch.setattr("jaxenvs.adapters.host.spills.MOST_SPILLS", 4)
+    with jaxenvs.make_vec(Numbered, 1, workers=0, probe_steps=0) as envs:
+        with pytest.warns(jaxenvs.EnvWarning, match="being dropped"):
+            (traj,) = chunks(envs, 3, 1)
+        with pytest.warns(jaxenvs.EnvWarning, match="infos of 3 steps.* has dropped them"):
+            dataset = record(envs, [traj])
+    assert read_info_dicts(dataset[0]) == [{}, {}, {}, {"a/b": 0, "step": {3}}]
+
+
 def test_hopper_with_episode_statistics():
     def make():
         env = gymnasium.make("Hopper-v5", max_episode_steps=5)

@@ -10,6 +10,8 @@ import jax
 import numpy as np
 
 import jaxenvs
+from jaxenvs.registry import backends
+from tests import own_backend
 from tests.fakes import Counter
 from tests.host_fakes import GymCounter
 
@@ -47,6 +49,12 @@ def _mixed(n, length, **options):
     return jaxenvs.make_vec(entries, [n // 2, n - n // 2], workers=0, **options)
 
 
+def _registered(n, length, **options):
+    with mock.patch.dict(backends.BACKENDS):
+        jaxenvs.register_backend("own", own_backend.make_backend, prefix="own/")
+        return jaxenvs.make_vec("own/Counter", n, limit=length, **options)
+
+
 def _pong(n, length, **options):
     return jaxenvs.make_vec("ALE/Pong-v5", n, noop_max=0, use_fire_reset=False, **options)
 
@@ -60,6 +68,7 @@ SUBJECTS = [
     Subject("gymnasium-workers", _gymnasium(workers=2)),
     Subject("gymnasium-portable", _gymnasium(workers=0, callback="portable")),
     Subject("native+gymnasium", _mixed),
+    Subject("registered", _registered),
     Subject(
         "ale",
         _pong,

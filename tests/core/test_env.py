@@ -1,4 +1,5 @@
 import dataclasses
+import typing
 
 import jax
 import numpy as np
@@ -67,3 +68,15 @@ def test_fields_are_what_their_author_means():
     traced = {path[0].name for path, _ in jax.tree.leaves_with_path(Moon())}
     assert traced >= {"gravity", "goal"}
     assert not traced & {"x_threshold", "mode"}
+
+
+def test_a_generic_subclass_may_name_its_bases_in_either_order():
+    Item = typing.TypeVar("Item")
+
+    class Before(typing.Generic[Item], jaxenvs.Env):
+        size: int = 1
+
+    class After(jaxenvs.Env[int], typing.Generic[Item]):
+        size: int = 2
+
+    assert jax.tree.leaves([Before[str](), After[str]()]) == [1, 2]

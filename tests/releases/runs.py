@@ -1,4 +1,4 @@
-"""The runs whose checkpoints are kept as fixtures. They use only names that release 0.1 has."""
+"""The runs whose checkpoints are kept as fixtures. All but `save` and `load` run on release 0.1."""
 
 import functools
 
@@ -84,6 +84,12 @@ class Run:
     def start(self):
         return self.envs.reset(START_KEY)
 
+    def save(self, saved):
+        return {"envs": self.envs.state_dict(*saved[:2])}
+
+    def load(self, saved):
+        return self.envs.load_state_dict(saved["envs"])
+
     def _advance(self, saved, key):
         """More steps: what to save, and the numbers that the run showed."""
         saved, traj = jaxenvs.rollout(
@@ -101,6 +107,12 @@ class HindsightRun(Run):
 
     def start(self):
         return *super().start(), self.buffer.init()
+
+    def save(self, saved):
+        return super().save(saved) | {"buffer": self.buffer.state_dict(saved[2])}
+
+    def load(self, saved):
+        return *super().load(saved), self.buffer.load_state_dict(saved["buffer"])
 
     def _advance(self, saved, key):
         policy = jaxenvs.random_policy(self.envs)

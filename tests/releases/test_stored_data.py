@@ -3,6 +3,7 @@
 import pickle
 from pathlib import Path
 
+import flax.serialization
 import jax
 import minari
 import numpy as np
@@ -42,6 +43,16 @@ def restored():
 def test_a_raw_checkpoint_resumes(restored, name):
     for saved in restored:
         assert_as_released(run_of(name).advance(saved[name], NEXT_KEY)[1], f"{name}/after")
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_state_dict_of_format_2_resumes(name):
+    """The fixture was made from the raw checkpoints, so it also shows that those convert."""
+    saved = flax.serialization.msgpack_restore(
+        (FIXTURES.parent / "checkpoint-v2.msgpack").read_bytes()
+    )
+    run = run_of(name)
+    assert_as_released(run.advance(run.load(saved[name]), NEXT_KEY)[1], f"{name}/after")
 
 
 @pytest.mark.parametrize("name", NAMES)

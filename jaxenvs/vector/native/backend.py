@@ -18,7 +18,6 @@ from jaxenvs.core.errors import UsageError, check_choice
 from jaxenvs.core.goal import GoalEnv, NativeGoals, has_goals
 from jaxenvs.core.info import Info, padding
 from jaxenvs.core.time_limit import split_limit
-from jaxenvs.core.timestep import TimeStep
 from jaxenvs.numerics import columns, jaxprs, threefry
 from jaxenvs.vector.native import paused_gradients, resets, shared_obs, signature, variation
 
@@ -178,20 +177,20 @@ class NativeBackend(Backend):
                 drawn = variation.as_fields(self.env, self._randomize(fields_key), "randomize", ())
         where = f"{self._class_name}.reset"
         with signature.explaining(where), jax.named_scope(where):
-            state, ts = signature.unpack(self._with(fixed | drawn).reset(key), where)
-        ts = signature.conform_time_step(ts, self.observation_space, where)
+            state, raw = signature.unpack(self._with(fixed | drawn).reset(key), where)
+        ts = signature.conform_time_step(raw, self.observation_space, where)
         return Slot(state, columns.split(ts.obs), ts.info or None, drawn)
 
     def _step_one(
         self, state: PyTree, action: PyTree, fields: dict[str, PyTree]
-    ) -> tuple[PyTree, TimeStep]:
+    ) -> tuple[PyTree, signature.Conformed]:
         where = f"{self._class_name}.step"
         with signature.explaining(where), jax.named_scope(where):
-            state, ts = signature.unpack(self._with(fields).step(state, action), where)
-        ts = signature.conform_time_step(ts, self.observation_space, where)
+            state, raw = signature.unpack(self._with(fields).step(state, action), where)
+        ts = signature.conform_time_step(raw, self.observation_space, where)
         return state, ts.replace(obs=columns.split(ts.obs))
 
-    def _step_row(self, active: jax.Array, *inputs: PyTree) -> tuple[PyTree, TimeStep]:
+    def _step_row(self, active: jax.Array, *inputs: PyTree) -> tuple[PyTree, signature.Conformed]:
         backend = self.with_env(paused_gradients.gate_small(active, self.env))
         return backend._step_one(*paused_gradients.gate(active, inputs))
 

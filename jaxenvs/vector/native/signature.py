@@ -8,9 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import struct
 from gymnasium import Space
 from jax.tree_util import KeyPath
-from jaxtyping import Array, ArrayLike, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Float32, PyTree
 
 from jaxenvs.core import conform, errors, spaces
 from jaxenvs.core.env import Env
@@ -90,13 +91,23 @@ def conform_info(info: object, where: str) -> Info:
         return from_dict(info)
 
 
-def conform_time_step(ts: TimeStep, space: Space[Any], where: str) -> TimeStep:
-    """`ts` with arrays of fixed dtypes throughout, and an `Info` for its dict."""
+class Conformed(struct.PyTreeNode):
+    """A `TimeStep` with arrays of fixed dtypes throughout, and an `Info` for its dict."""
+
+    obs: PyTree[Array]
+    reward: Float32[Array, ""]
+    terminated: Bool[Array, ""]
+    truncated: Bool[Array, ""]
+    info: Info
+
+
+def conform_time_step(ts: TimeStep, space: Space[Any], where: str) -> Conformed:
+    """What an env gave, in the form that a batch holds."""
     scalars = {
         name: conform_scalar(ts, name, where) for name in ("reward", "terminated", "truncated")
     }
     info = conform_info(ts.info, where)
-    return TimeStep(obs=conform_obs(ts.obs, space, where), info=info, **scalars)
+    return Conformed(obs=conform_obs(ts.obs, space, where), info=info, **scalars)
 
 
 def state_mismatches(before: PyTree, after: PyTree, name: str) -> list[str]:
