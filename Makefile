@@ -13,8 +13,7 @@ test: .venv/.dev
 
 # Brax, Craftax, Jumanji and MuJoCo Playground compile slowly and have pins of their own.
 test-suites: .venv-suites/.installed
-	.venv-suites/bin/python -m pytest -q -m suites tests/adapters/test_from_brax.py \
-		tests/adapters/test_from_gymnax.py tests/adapters/test_from_jumanji.py
+	.venv-suites/bin/python -m pytest -q -m suites tests/adapters/suites
 
 # The core on the newest JAX, which needs a newer Python than 3.11.
 NEWER_PYTHON ?= python3.12
@@ -22,7 +21,8 @@ test-newest:
 	$(NEWER_PYTHON) -m venv .venv-newest
 	.venv-newest/bin/python -m pip install --quiet --upgrade jax -e '.[atari,render,test]'
 	.venv-newest/bin/python -m pytest -q -n 2 --dist loadfile \
-		tests/contract tests/core tests/envs tests/loops tests/vector tests/wrappers
+		tests/contract tests/core tests/envs tests/loops tests/numerics tests/render \
+		tests/vector tests/wrappers
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -29,7 +29,9 @@ def _strict_promotion(request):
 def _compile_quickly(request):
     """Compiling is most of the suite's time, so tests of plumbing skip LLVM's optimisations."""
     is_numeric = request.path.parent.name in ("core", "envs", "her", "examples")
-    is_numeric |= request.path.name == "test_native.py"
+    is_numeric |= request.path.parent.match("tests/numerics")
+    is_numeric |= request.path.parent.match("tests/render")
+    is_numeric |= request.path.name in ("test_native.py", "test_take.py")
     jax.config.update("jax_disable_most_optimizations", not is_numeric)
 
 

@@ -11,7 +11,7 @@ import pytest
 from markdown.extensions.toc import slugify
 
 from jaxenvs.registry import backends, ids
-from tests.test_release import public_api
+from tests.releases.test_release import public_api
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"

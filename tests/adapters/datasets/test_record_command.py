@@ -8,12 +8,6 @@ from jaxenvs.adapters.datasets import record_command
 ID = "cartpole/random-v0"
 
 
-@pytest.fixture(autouse=True)
-def root(tmp_path, monkeypatch):
-    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
-    return tmp_path
-
-
 def record(**options):
     defaults = {"steps": 50, "num_envs": 3, "seed": 0, "backend": None, "data_format": "hdf5"}
     options = defaults | {"overwrite": False, "append": False} | options

@@ -11,7 +11,7 @@ import pytest
 import jaxenvs
 from jaxenvs import her, wrappers
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 KEY = jax.random.key(0)
 
 

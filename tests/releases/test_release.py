@@ -15,7 +15,7 @@ from types import FunctionType, MethodType
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PUBLIC_MODULES = [
     "jaxenvs",
     "jaxenvs.wrappers",

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxenvs
-from tests.adapters.test_from_ale import (
+from tests.adapters.atari.test_from_ale import (
     FIRE,
     KEY,
     Alone,

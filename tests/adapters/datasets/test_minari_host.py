@@ -7,18 +7,13 @@ import pytest
 import jaxenvs
 from jaxenvs.adapters import MinariWriter
 from jaxenvs.adapters.datasets.reader import read_info_columns, read_info_dicts
-from tests.adapters.minari_fakes import PROBED, Chatty, infos
+from tests.adapters.datasets.minari_fakes import PROBED, Chatty, infos
 from tests.host_fakes import GymCounter
 
 pytestmark = pytest.mark.filterwarnings("ignore:The info .* does not fit:jaxenvs.EnvWarning")
 ID = "tests/set-v0"
 KEY = jax.random.key(0)
 both_formats = pytest.mark.parametrize("data_format", ["hdf5", "arrow"])
-
-
-@pytest.fixture(autouse=True)
-def _root(tmp_path, monkeypatch):
-    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
 
 
 def chunks(envs, steps, count):

@@ -10,7 +10,7 @@ from minari.dataset._storages import hdf5_storage
 
 from jaxenvs import EnvWarning, UsageError
 from jaxenvs.adapters import MinariWriter
-from tests.adapters.test_to_minari import ID, counters, observations, part, root  # noqa: F401
+from tests.adapters.datasets.test_to_minari import ID, counters, part
 
 
 def test_a_reader_delays_episodes_and_loses_none():

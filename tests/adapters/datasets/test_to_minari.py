@@ -20,12 +20,6 @@ KEY = jax.random.key(0)
 both_formats = pytest.mark.parametrize("data_format", ["hdf5", "arrow"])
 
 
-@pytest.fixture(autouse=True)
-def root(tmp_path, monkeypatch):
-    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
-    return tmp_path
-
-
 def run(envs, steps):
     traj = jaxenvs.rollout(envs, jaxenvs.random_policy(envs), envs.reset(KEY), KEY, steps)[1]
     return jax.device_get(traj)

@@ -11,7 +11,7 @@ import nbformat
 import psutil
 import pytest
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 PATIENCE = 240
 PRELUDE = f"""
 import os, sys

@@ -13,17 +13,11 @@ import jaxenvs
 from jaxenvs.adapters import MinariWriter, from_minari
 from jaxenvs.adapters.datasets.reader import read_info_columns, read_info_dicts
 from jaxenvs.her import Buffer
-from tests.adapters.minari_fakes import infos
+from tests.adapters.datasets.minari_fakes import infos
 
 ID = "tests/set-v0"
 KEY = jax.random.key(0)
-FIXTURES = Path(__file__).parents[1] / "fixtures" / "dataset"
-
-
-@pytest.fixture(autouse=True)
-def root(tmp_path, monkeypatch):
-    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
-    return tmp_path
+FIXTURES = Path(__file__).parents[2] / "fixtures" / "dataset"
 
 
 def test_a_recording_loads_as_it_ran_and_fills_a_her_buffer():

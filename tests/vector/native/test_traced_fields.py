@@ -8,7 +8,7 @@ import pytest
 import jaxenvs
 from jaxenvs import TimeStep, make_vec
 from tests.fakes import Counter, Wanderer
-from tests.vector.test_native import KEY, run
+from tests.vector.native.test_native import KEY, run
 
 
 def test_new_per_env_values_act_on_an_old_state():
