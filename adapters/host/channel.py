@@ -1,35 +1,28 @@
 """Messages over a socket, between the parent and a worker."""
 
+import contextlib
 import os
 import select
 import socket
 import time
+from multiprocessing.connection import Connection
 
-_HEADER = 8
 _SPIN_SECONDS = 0.002
 
 
-class Channel:
-    """One end of a connected pair of sockets."""
+class Channel(Connection):
+    """One end of a connected pair of sockets. Once either end closes, a read raises."""
 
-    def __init__(self, connection: socket.socket) -> None:
-        connection.settimeout(None)
-        connection.set_inheritable(False)
-        self._socket, self._poll = connection, select.poll()
-        self._poll.register(connection, select.POLLIN)
-        self._last_wait = 0.0
-
-    def send(self, message: bytes) -> None:
-        """Send one message."""
-        self._socket.sendall(len(message).to_bytes(_HEADER) + message)
+    def __init__(self, end: socket.socket) -> None:
+        end.settimeout(None)
+        end.set_inheritable(False)
+        super().__init__(end.detach())
+        self._poller, self._last_wait = select.poll(), 0.0
+        self._poller.register(self, select.POLLIN)
 
     def is_ready(self, seconds: float) -> bool:
-        """Wait this long for a message, or for the other end to close."""
-        return bool(self._poll.poll(seconds * 1000))
-
-    def receive(self) -> bytes:
-        """Wait for one message. Raises `EOFError` or `OSError` once either end has closed."""
-        return self._read(int.from_bytes(self._read(_HEADER)))
+        """Wait this long for a message, or for the other end to close. `poll` is far slower."""
+        return bool(self._poller.poll(seconds * 1000))
 
     def receive_eagerly(self) -> bytes:
         """Speed trick: in a tight loop of steps, stay on the core rather than sleep.
@@ -39,26 +32,13 @@ class Channel:
         """
         start = time.perf_counter()
         if self._last_wait < _SPIN_SECONDS:
-            while not self._poll.poll(0) and time.perf_counter() - start < _SPIN_SECONDS:
+            while not self.is_ready(0) and time.perf_counter() - start < _SPIN_SECONDS:
                 os.sched_yield()
-        message = self.receive()
+        message = self.recv_bytes()
         self._last_wait = time.perf_counter() - start
         return message
 
-    def _read(self, size: int) -> bytes:
-        data = self._socket.recv(size, socket.MSG_WAITALL)
-        while len(data) < size:
-            more = self._socket.recv(size - len(data), socket.MSG_WAITALL)
-            if not more:
-                raise EOFError
-            data += more
-        return data
-
     def hang_up(self) -> None:
         """End the connection, even if a forked process holds a copy of the socket."""
-        try:
-            self._socket.shutdown(socket.SHUT_RDWR)
-        except OSError:
-            pass  # The other end went first.
-        finally:
-            self._socket.close()
+        with self, socket.socket(fileno=os.dup(self.fileno())) as end, contextlib.suppress(OSError):
+            end.shutdown(socket.SHUT_RDWR)  # It fails if the other end went first.

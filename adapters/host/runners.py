@@ -150,7 +150,7 @@ class WorkerRunner(Runner):
 
     def _send(self, message: bytes) -> None:
         try:
-            self._channel.send(message)
+            self._channel.send_bytes(message)
         except OSError:
             pass  # `collect` reports a dead worker.
         except BaseException:  # Ctrl-C may have cut the message short.
@@ -174,7 +174,7 @@ class WorkerRunner(Runner):
     def collect(self) -> tuple[Any, list[Event]]:
         try:
             self._wait()
-            reply = pickle.loads(self._channel.receive())
+            reply = pickle.loads(self._channel.recv_bytes())
         except (EOFError, OSError):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(2)  # Its socket closes just before it has an exit code.

@@ -85,19 +85,19 @@ def _serve() -> None:
     channel = importlib.import_module(f"{_PACKAGE}.host.channel").Channel(
         socket.socket(fileno=connection)
     )
-    setup = pickle.loads(channel.receive())
+    setup = pickle.loads(channel.recv_bytes())
     sys.path[:] = setup["path"]
     sys.meta_path.append(_ParentsModules(setup["modules"]))
     import cloudpickle
 
     _Unpickler.light_modules = setup["light_modules"]
     stepper = _load(setup["make_stepper"])(_load)
-    receive = channel.receive_eagerly if setup["spins"] else channel.receive
+    receive = channel.receive_eagerly if setup["spins"] else channel.recv_bytes
     try:
         while True:
             method, arguments = _load(receive())
             dump = cloudpickle.dumps if method == "build" else pickle.dumps  # For custom spaces.
-            channel.send(dump(stepper.call(method, arguments)))
+            channel.send_bytes(dump(stepper.call(method, arguments)))
     finally:
         stepper.close()
 
