@@ -33,7 +33,7 @@ def swing_up(obs):
     return [speed * (15 - 15 * cos - speed**2 / 2)]  # Push until the energy suffices.
 
 
-def film(id, policy, steps_a_frame):
+def record(id, policy, steps_a_frame):
     env = jaxenvs.make(id)
     reset, step = jax.jit(env.reset), jax.jit(env.step)
     keys = iter(jax.random.split(jax.random.key(3), FRAMES))
@@ -51,14 +51,14 @@ def main():
     parser.add_argument("path", nargs="?", default="envs.gif", help="a .gif or .mp4 file to write")
     path = parser.parse_args().path
     films = [
-        film("CartPole-v1", lambda obs: obs @ [0.3, 0.3, 5, 0.4] > -0.3, 3),
-        film("Pendulum-v1", swing_up, 1),
-        film("FrozenLake-v1", best_actions("FrozenLake-v1"), 1 / 3),
-        film("PointReach-v0", lambda obs: 3 * (obs["desired_goal"] - obs["achieved_goal"]), 2),
-        film("MountainCar-v0", lambda obs: 2 * (obs[1] > 0), 2),
-        film("Acrobot-v1", lambda obs: 2 * (obs[5] > 0), 1),
-        film("Taxi-v4", best_actions("Taxi-v4"), 1 / 3),
-        film("Blackjack-v1", lambda obs: obs[0] < 17, 1 / 10),
+        record("CartPole-v1", lambda obs: obs @ [0.3, 0.3, 5, 0.4] > -0.3, 3),
+        record("Pendulum-v1", swing_up, 1),
+        record("FrozenLake-v1", best_actions("FrozenLake-v1"), 1 / 3),
+        record("PointReach-v0", lambda obs: 3 * (obs["desired_goal"] - obs["achieved_goal"]), 2),
+        record("MountainCar-v0", lambda obs: 2 * (obs[1] > 0), 2),
+        record("Acrobot-v1", lambda obs: 2 * (obs[5] > 0), 1),
+        record("Taxi-v4", best_actions("Taxi-v4"), 1 / 3),
+        record("Blackjack-v1", lambda obs: obs[0] < 17, 1 / 10),
     ]
     print(jaxenvs.save_video(zip(*films, strict=True), path, fps=FPS))
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium.spaces import Space
 
-from jaxenvs.core import spaces, trees
+from jaxenvs.core import conform, spaces, trees
 from jaxenvs.core.errors import EnvWarning, UsageError, suggest
 from jaxenvs.core.info import Info, columns_of, padding
 from jaxenvs.core.info.stacking import stack_infos
@@ -165,16 +165,7 @@ def _steps(episode: "EpisodeData") -> dict[str, Any]:
 
 
 def _cast(path: str, space: Space[Any], values: np.ndarray) -> np.ndarray:
-    return _narrow(values, spaces.dtype_of(space), path)
-
-
-def _narrow(values: np.ndarray, dtype: np.dtype[Any], path: str) -> np.ndarray:
-    with np.errstate(over="ignore"):
-        narrow = values.astype(dtype, copy=False)
-    changed = np.isinf(narrow) != np.isinf(values) if dtype.kind in "fc" else narrow != values
-    if changed.any():
-        raise UsageError(f"The dataset's {path} does not fit {dtype}. Turn on jax_enable_x64.")
-    return narrow
+    return conform.narrowed(values, spaces.dtype_of(space), f"The dataset's {path}")
 
 
 def _join_infos(episodes: Iterable[Columns], rows: Iterable[int]) -> Info:
@@ -188,7 +179,7 @@ def _join_infos(episodes: Iterable[Columns], rows: Iterable[int]) -> Info:
             column = np.concatenate([part[name] for part in parts])
             if column.dtype != object:
                 dtype = np.dtype(jax.dtypes.canonicalize_dtype(column.dtype))
-                column = _narrow(column, dtype, f"info {name!r}")
+                column = conform.narrowed(column, dtype, f"The dataset's info {name!r}")
             columns[name] = column
         infos.append(layout.from_columns(columns, sum(counts)))
     like = padding.unite([trees.rows(info, 0) for info in infos])

@@ -80,6 +80,20 @@ def to_space(
     return spaces.map_space(cast, space, tree, path=path)
 
 
+def narrowed(
+    exact: np.ndarray, dtype: np.dtype[Any], path: str, remedy: str = "Turn on jax_enable_x64."
+) -> np.ndarray:
+    """`exact` as `dtype`, unless that would wrap an integer round or overflow a float."""
+    with np.errstate(over="ignore"):
+        narrow = exact.astype(dtype, copy=False)
+    changed = np.isinf(narrow) != np.isinf(exact) if _kind(dtype) in "fc" else narrow != exact
+    if changed.any():
+        raise UsageError(
+            f"{path} does not fit {dtype}: {exact[changed][0]} is too large for it. {remedy}"
+        )
+    return narrow
+
+
 def _kind(dtype: Any) -> str:
     """NumPy's letter, which it lacks for bfloat16 and for keys."""
     if jnp.issubdtype(dtype, jnp.floating):

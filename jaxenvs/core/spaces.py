@@ -44,6 +44,16 @@ def map_space(fn: Callable[..., Any], space: Space[Any], *values: Any, path: str
     )
 
 
+def map_leaves(fn: Callable[..., Space[Any]], first: Space[Any], *others: Any) -> Space[Any]:
+    """The space with `fn` of these spaces' leaves in their place, its keys in the same order."""
+    if isinstance(first, Dict):
+        parts = [(key, map_leaves(fn, *(one[key] for one in (first, *others)))) for key in first]
+        return Dict(parts)
+    if isinstance(first, Tuple):
+        return Tuple(map_leaves(fn, *parts) for parts in zip(first, *others, strict=True))
+    return fn(first, *others)
+
+
 def _check_container(space: Space[Any], value: object, path: str) -> None:
     if isinstance(space, Dict):
         wanted = f"a dict with keys {list(space.spaces)}"

@@ -14,6 +14,8 @@ from jaxenvs.core.timestep import Transition
 from jaxenvs.core.trees import describe, is_traced, same_structure, with_axes, without_axes
 from jaxenvs.core.vec_env import VecEnv
 
+_REMEDY = "Pass the batch, with its wrappers, that gave the transitions."
+
 
 def row_layout(envs: VecEnv) -> Transition:
     """The shapes and dtypes of one of the batch's transitions."""
@@ -82,12 +84,7 @@ def check_ranges(traj: Transition, like: Transition) -> None:
             dtype = getattr(value, "dtype", wanted.dtype)
             is_cast = dtype != wanted.dtype and {dtype.kind, wanted.dtype.kind} <= {"i", "u"}
             if is_cast and not is_traced(value):
-                exact = np.asarray(value)
-                if (exact.astype(wanted.dtype) != exact).any():
-                    raise UsageError(
-                        f"traj.{name} has values that this batch's {wanted.dtype} cannot hold. "
-                        "Pass the batch, with its wrappers, that gave the transitions."
-                    )
+                conform.narrowed(np.asarray(value), wanted.dtype, f"traj.{name}", _REMEDY)
 
 
 def cast(
@@ -99,8 +96,7 @@ def cast(
             f"{name} is {jax.tree.map(describe, tree)}, but one row of this batch has "
             f"{jax.tree.map(describe, like)}. Pass the batch that gave the transitions."
         )
-    remedy = "Pass the batch, with its wrappers, that gave the transitions."
-    return conform.to_layout(tree, with_axes(like, *axes), name, owner="this batch", remedy=remedy)
+    return conform.to_layout(tree, with_axes(like, *axes), name, owner="this batch", remedy=_REMEDY)
 
 
 def _rounds(value: jax.Array, wanted: jax.ShapeDtypeStruct) -> bool:

@@ -1,11 +1,11 @@
 """The spaces of a batch whose tasks differ."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
+from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete, Space
 from gymnasium.vector.utils import batch_space
 from jaxtyping import Bool, Int
 
@@ -33,7 +33,7 @@ def batched_action_space(tasks: Sequence[Task], task_ids: Int[np.ndarray, " envs
             return MultiBinary(low.shape)
         return MultiDiscrete(high.astype(int) - low + 1, start=low)
 
-    return _map_spaces(stack, [task.action_space for task in tasks])
+    return spaces.map_leaves(stack, *(task.action_space for task in tasks))
 
 
 def action_mask(
@@ -59,7 +59,7 @@ def padded_observation_space(tasks: Sequence[Task]) -> Space[Any]:
             return Discrete(int(high - low + 1), start=int(low))
         return Box(np.asarray(low), np.asarray(high), dtype=lows.dtype)
 
-    return _map_spaces(cover, [task.observation_space for task in tasks])
+    return spaces.map_leaves(cover, *(task.observation_space for task in tasks))
 
 
 def check_joinable(tasks: Sequence[Task]) -> None:
@@ -94,12 +94,3 @@ def _bounds_by_task(leaves: Sequence[Any], shape: tuple[int, ...]) -> tuple[np.n
             region: Any = (side, task, *map(slice, leaf.shape))
             table[region] = bound
     return table[0], table[1]
-
-
-def _map_spaces(fn: Callable[..., Space[Any]], group: Sequence[Any]) -> Space[Any]:
-    first = group[0]
-    if isinstance(first, Dict):
-        return Dict([(key, _map_spaces(fn, [one[key] for one in group])) for key in first.spaces])
-    if isinstance(first, Tuple):
-        return Tuple(_map_spaces(fn, parts) for parts in zip(*group, strict=True))
-    return fn(*group)

@@ -18,7 +18,7 @@ class BatchState:
     """A batch's state. Treat it as opaque."""
 
     backend: PyTree
-    ledger: EpisodeStats
+    ledger: EpisodeStats  # Read it as `stats`.
     queue: Queue | None = None
 
     @property

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from gymnasium.spaces import Box, Dict, Space, Tuple
+from gymnasium.spaces import Box, Space
 from jaxtyping import PyTree
 
 from jaxenvs.core import trees
@@ -23,15 +23,6 @@ def real_number(name: str, value: Any, low: float, high: float = math.inf) -> An
         wanted = f"from {low} to {high}" if math.isfinite(high) else f"of at least {low}"
         raise UsageError(f"{name} must be a number {wanted}, not {value!r}.")
     return float(array)
-
-
-def map_leaves(fn: Callable[[Any], Space[Any]], space: Space[Any]) -> Space[Any]:
-    """The space with `fn` applied to each leaf space, its keys in the same order."""
-    if isinstance(space, Dict):
-        return Dict([(key, map_leaves(fn, part)) for key, part in space.spaces.items()])
-    if isinstance(space, Tuple):
-        return Tuple(map_leaves(fn, part) for part in space)
-    return fn(space)
 
 
 def is_continuous(leaf: Space[Any]) -> bool:

@@ -10,10 +10,10 @@ from jaxtyping import ArrayLike, PyTree
 
 from jaxenvs.core import spaces
 from jaxenvs.core.errors import UsageError
-from jaxenvs.core.spaces import leaves_of
+from jaxenvs.core.spaces import leaves_of, map_leaves
 from jaxenvs.core.vec_env import VecEnv
 from jaxenvs.vector.guards import bounds_of, shape_of, space_of
-from jaxenvs.wrappers.arguments import is_continuous, map_leaves
+from jaxenvs.wrappers.arguments import is_continuous
 from jaxenvs.wrappers.protocol import Memory, Transformation
 from jaxenvs.wrappers.wrapper import Wrapper
 

@@ -7,9 +7,9 @@ from gymnasium.vector.utils import batch_space
 from jaxenvs.core import trees
 from jaxenvs.core.capabilities import Capabilities
 from jaxenvs.core.errors import whole_number
+from jaxenvs.core.spaces import map_leaves
 from jaxenvs.core.timestep import VecTimeStep
 from jaxenvs.core.vec_env import VecEnv
-from jaxenvs.wrappers.arguments import map_leaves
 from jaxenvs.wrappers.protocol import Memory, Transformation
 from jaxenvs.wrappers.wrapper import Wrapper
 

@@ -12,10 +12,9 @@ from jaxtyping import PyTree
 from jaxenvs.core import spaces, trees
 from jaxenvs.core.capabilities import Capabilities
 from jaxenvs.core.errors import UsageError
-from jaxenvs.core.spaces import leaves_of
+from jaxenvs.core.spaces import leaves_of, map_leaves
 from jaxenvs.core.timestep import VecTimeStep
 from jaxenvs.core.vec_env import VecEnv
-from jaxenvs.wrappers.arguments import map_leaves
 from jaxenvs.wrappers.moments import Moments, Statistics
 from jaxenvs.wrappers.normalizer import Normalizer, float_for
 from jaxenvs.wrappers.protocol import Memory, Transformation

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxenvs.core import trees
+from jaxenvs.core import conform, trees
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.info import Info, Ragged, Text, When, columns_of, padding, strings
 
@@ -49,21 +49,12 @@ def _column(value: object, path: str) -> tuple[Info | Text | jax.Array, jax.Arra
 
 def _narrow(value: object, path: str) -> np.ndarray:
     """`value` in JAX's dtype for it, unless that would wrap or overflow."""
-    try:
-        exact = np.asarray(value)
-    except (ValueError, TypeError):
-        exact = np.empty((), object)
+    exact = np.asarray(conform.as_array(value))
     if exact.dtype.kind in "OUSMm":
         raise UsageError(
             f"{path} is {value!r}. An info holds numbers, arrays of them, strings and dicts."
         )
-    dtype = jax.dtypes.canonicalize_dtype(exact.dtype)
-    with np.errstate(over="ignore"):
-        narrow = exact.astype(dtype)
-    changed = narrow != exact if exact.dtype.kind in "iu" else np.isinf(narrow) != np.isinf(exact)
-    if changed.any():
-        raise UsageError(f"{path} is {value!r}, too large for {dtype}. Turn on jax_enable_x64.")
-    return narrow
+    return conform.narrowed(exact, np.dtype(jax.dtypes.canonicalize_dtype(exact.dtype)), path)
 
 
 def stack_infos(dicts: Sequence[Mapping[str, Any] | Sequence[Any]]) -> Info:
