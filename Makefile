@@ -2,14 +2,23 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP_INSTALL := -m pip install --quiet --constraint constraints.txt
+PYTEST := -m pytest -q -n 2 --dist loadfile
+# The fast tier: a part of each layer that compiles little.
+FAST_TESTS := tests/core tests/registry tests/loops
 
-.PHONY: demo test test-suites test-newest lint bench docs clean
+.PHONY: demo check test test-slow test-suites test-newest lint bench docs clean
 
 demo: .venv/.demo
 	$(BIN)/python examples/ppo.py
 
+check: lint
+	$(BIN)/python $(PYTEST) $(FAST_TESTS)
+
 test: .venv/.dev
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+	$(BIN)/python $(PYTEST)
+
+test-slow: .venv/.dev
+	$(BIN)/python $(PYTEST) -m slow
 
 # Brax, Craftax, Jumanji and MuJoCo Playground compile slowly and have pins of their own.
 test-suites: .venv-suites/.installed
@@ -20,7 +29,7 @@ NEWER_PYTHON ?= python3.12
 test-newest:
 	$(NEWER_PYTHON) -m venv .venv-newest
 	.venv-newest/bin/python -m pip install --quiet --upgrade jax -e '.[atari,render,test]'
-	.venv-newest/bin/python -m pytest -q -n 2 --dist loadfile \
+	.venv-newest/bin/python $(PYTEST) \
 		tests/contract tests/core tests/envs tests/loops tests/numerics tests/render \
 		tests/vector tests/wrappers
 

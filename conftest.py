@@ -1,10 +1,29 @@
-"""Settings for every test and doctest: four CPU devices, and no implicit promotion."""
+"""Settings for every test and doctest: four CPU devices, no implicit promotion, cheap compiling."""
+
+from pathlib import Path
 
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+ROOT = Path(__file__).parent
+
+# Compiling is most of the suite's time, so LLVM optimises, as it does for users, only where the
+# contract or the numbers are under test.
+OPTIMIZED = (
+    "jaxenvs/",
+    "tests/contract/",
+    "tests/core/",
+    "tests/envs/",
+    "tests/her/",
+    "tests/numerics/",
+    "tests/vector/native/test_native.py",
+)
+
 jax.config.update("jax_num_cpu_devices", 4)
+# Tests, processes and runs share what they compile. An entry's key is its program and options.
+jax.config.update("jax_compilation_cache_dir", str(ROOT / ".pytest_cache" / "xla"))
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 settings.register_profile(
     "seeded",
@@ -26,17 +45,8 @@ def _strict_promotion(request):
 
 
 @pytest.fixture(autouse=True, scope="module")
-def _compile_quickly(request):
-    """Compiling is most of the suite's time, so tests of plumbing skip LLVM's optimisations."""
-    is_numeric = request.path.parent.name in ("core", "envs", "her", "examples")
-    is_numeric |= request.path.parent.match("tests/numerics")
-    is_numeric |= request.path.parent.match("tests/render")
-    is_numeric |= request.path.name in ("test_native.py", "test_take.py")
-    jax.config.update("jax_disable_most_optimizations", not is_numeric)
-
-
-@pytest.fixture(autouse=True, scope="module")
-def _free_compiled_code():
-    """Thousands of live executables would use up the process's memory maps."""
+def _compiler(request):
+    is_optimized = request.path.relative_to(ROOT).as_posix().startswith(OPTIMIZED)
+    jax.config.update("jax_disable_most_optimizations", not is_optimized)
     yield
-    jax.clear_caches()
+    jax.clear_caches()  # Thousands of live executables would use up the process's memory maps.

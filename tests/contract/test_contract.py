@@ -1,5 +1,6 @@
 """What every backend promises."""
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -70,9 +71,14 @@ def test_a_donated_state_survives_and_nothing_is_traced_twice(envs):
     assert np.asarray(first.first).all()
 
 
-def test_legacy_and_typed_keys_give_the_same_run(envs):
-    typed, legacy = (envs.reset(key)[1] for key in (jax.random.key(3), jax.random.PRNGKey(3)))
-    np.testing.assert_array_equal(typed.obs, legacy.obs)
+def test_legacy_and_typed_keys_give_the_same_seeds(envs):
+    def saved(key):  # These envs all start alike, so it is the checkpoint that shows their seeds.
+        return envs.state_dict(*envs.reset(key))
+
+    typed = saved(jax.random.key(3))
+    chex.assert_trees_all_equal(saved(jax.random.PRNGKey(3)), typed)
+    with pytest.raises(AssertionError, match="seed"):
+        chex.assert_trees_all_equal(saved(jax.random.PRNGKey(4)), typed)
 
 
 def test_a_bad_action_is_refused_before_any_env_steps(envs):

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 from PIL import Image
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -19,19 +20,28 @@ def scores(folder, flags):
     return [float(score) for score in re.findall(r"mean return (\S+)", run.stdout)]
 
 
+@pytest.mark.slow
 def test_two_seeds_at_once_solve_cartpole(tmp_path):
     first, second = scores(tmp_path, "--seeds 2")
     assert min(first, second) >= 475
+
+
+def test_a_short_run_scores_each_seed_and_plots(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+    first, second = scores(tmp_path, "--seeds 2 --num-envs 8 --steps 4096 --episodes 8")
+    assert first != second
     with Image.open(tmp_path / "results" / "ppo.png") as plot:
-        assert plot.width > 0
+        assert plot.format == "PNG"
 
 
+@pytest.mark.slow
 def test_flags_alone_train_a_host_env_with_continuous_actions(tmp_path):
     flags = "--env InvertedPendulum-v5 --num-envs 8 --steps 20000 --episodes 8"
     assert scores(tmp_path, flags)[0] > 50  # Untrained, it scores about 25.
 
 
-def test_two_processes_train_as_one_does(tmp_path):
+def test_two_processes_train_as_one_does(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
