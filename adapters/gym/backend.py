@@ -34,7 +34,7 @@ from . import factories, info_probe, sources
 from .goals import host_goals
 from .stepper import GymStepper, in_worker
 
-_MODULES = ("crafter_env", "old_api", "sources", "spare_env", "stepper")
+_MODULES = ("attributes", "crafter_env", "old_api", "sources", "spare_env", "stepper")
 LIGHT_MODULES = tuple(f"{__package__}.{name}" for name in _MODULES)
 _ON_ERROR = ("raise", "restart")
 

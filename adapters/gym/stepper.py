@@ -8,7 +8,7 @@ from typing import Any
 import gymnasium
 
 from ..host.stepping import SPARE, RefusalError, Stepper
-from . import old_api, sources
+from . import attributes, old_api, sources
 from .spare_env import SpareEnv
 
 
@@ -17,6 +17,7 @@ class GymStepper(Stepper):
 
     announce_limit = staticmethod(sources.announce_limit)
     five_values = staticmethod(old_api.five_values)
+    access_env = staticmethod(attributes.access)
     draw = staticmethod(sources.draw)
 
     def __init__(self, factory: Callable[[], Any]) -> None:
@@ -24,9 +25,9 @@ class GymStepper(Stepper):
         self._factory = factory
         self._spare: SpareEnv | None = None
 
-    def build(self, rows: list[int]) -> list[tuple[Any, ...]]:
+    def build(self, rows: list[int], to_set: Any = None) -> list[tuple[Any, ...]]:
         self._cores = {id(sources.core_of(env)) for env in self._envs.values()}
-        return super().build(rows)
+        return super().build(rows, to_set)
 
     def make_env(self) -> tuple[Any, tuple[Any, ...]]:
         env = sources.build(self._factory)
@@ -43,7 +44,9 @@ class GymStepper(Stepper):
         self.action_space = self._traits.action_space
         return env, tuple(self._traits)
 
-    def reset_env(self, env: Any, seed: int | None) -> tuple[Any, Any]:
+    def reset_env(self, env: Any, seed: int | None, options: Any = None) -> tuple[Any, Any]:
+        if options is not None:  # Only today's API has them.
+            return env.reset(seed=seed, options=options)
         return old_api.reset(env, seed, self._traits.observation_space)
 
     def probe(self, method: str, *arguments: object) -> object:

@@ -5,7 +5,7 @@ import copy
 import functools
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -14,6 +14,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from jaxenvs.core import spaces, trees
+from jaxenvs.core.attributes import Access
 from jaxenvs.core.backend import Backend, Command, Outcome, Spill, Task, View
 from jaxenvs.core.capabilities import Capabilities
 from jaxenvs.core.errors import UsageError
@@ -142,6 +143,10 @@ class CallbackBackend(Backend):
 
     def render(self, state: jax.Array, index: int) -> np.ndarray:
         return self._session.render(np.asarray(state), index)
+
+    def access(self, accesses: Mapping[int, Access]) -> dict[int, Any]:
+        _finish_dispatched_calls()
+        return self._session.access(accesses)
 
     def spills(self) -> list[Spill]:
         _finish_dispatched_calls()

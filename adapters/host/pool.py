@@ -3,17 +3,21 @@
 import dataclasses
 import os
 import warnings
+from collections.abc import Mapping
+from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import PyTree
 
+from jaxenvs.core.attributes import Access
 from jaxenvs.core.backend import Spill
 from jaxenvs.core.errors import EnvError, EnvWarning, UsageError
 from jaxenvs.core.faults import name_envs
 from jaxenvs.core.trees import describe
 
 from .protocol import HostEnvs
+from .remote_attributes import RemoteAttributes
 from .runners import Runner, WorkerLostError, stop_all
 from .shared_buffers import SharedBuffers
 from .spills import Spills
@@ -54,6 +58,7 @@ class WorkerPool(HostEnvs):
         self._streaks: dict[int, tuple[int, int]] = {}  # A row's last failed episode, and run.
         self._notices = spills.notices
         self._limit_was_noted = False
+        self._attributes = RemoteAttributes()
         for slot, runner in enumerate(workers.runners):
             runner.attach(buffers, slot, workers.own_limit)
         for runner in workers.runners:
@@ -81,7 +86,7 @@ class WorkerPool(HostEnvs):
     def _post_repairs(self, runner: Runner) -> None:
         """Bring a runner back, with an env for each of its rows."""
         runner.revive()
-        runner.post("build", runner.rows)
+        runner.post("build", runner.rows, self._attributes.set_on(runner.rows))
         runner.attach(self._buffers, self._workers.runners.index(runner), self._workers.own_limit)
 
     def reset_where(self, mask: np.ndarray) -> None:
@@ -241,7 +246,7 @@ class WorkerPool(HostEnvs):
         heir = WorkerPool(
             workers, self._buffers.take(indices, len(kept)), self._spilled.take(new_rows)
         )
-        heir._seeds[:] = self._seeds[indices]
+        heir._seeds[:], heir._attributes = self._seeds[indices], self._attributes.take(new_rows)
         self._workers = Workers(workers.name)
         self._release_buffers()
         return heir
@@ -260,6 +265,17 @@ class WorkerPool(HostEnvs):
                 "Make the env with render_mode='rgb_array'."
             )
         return frame
+
+    def _access(self, task: str, accesses: Mapping[int, Access]) -> dict[int, Any]:
+        self._settle_all()
+        results: dict[int, Any] = {}
+        for runner in self._workers.runners:
+            own = {row: accesses[row] for row in runner.rows if row in accesses}
+            try:
+                results |= self._attributes.access(runner, own, self._name)
+            except WorkerLostError as lost:
+                raise EnvError(f"In a call, {self._describe_loss(runner, lost)}") from None
+        return results
 
     def _spills(self) -> list[Spill]:
         return self._spilled.read(self.rows)

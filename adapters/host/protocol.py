@@ -10,7 +10,8 @@ import numpy as np
 from gymnasium import Space
 from jaxtyping import Bool, Float32, Int, PyTree, Shaped, UInt8, UInt32
 
-from jaxenvs.core import spaces
+from jaxenvs.core import attributes, spaces
+from jaxenvs.core.attributes import Access
 from jaxenvs.core.backend import Spill
 from jaxenvs.core.errors import UsageError, check_choice
 from jaxenvs.core.info import Info
@@ -193,6 +194,10 @@ class HostEnvs(abc.ABC):
             index: its row in `results`.
         """
         raise UsageError(f"{type(self).__name__} does not define render(self, index).")
+
+    def _access(self, task: str, accesses: Mapping[int, Access]) -> dict[int, Any]:
+        """As `Backend.access`."""
+        raise attributes.refusal(task, next(iter(accesses.values())))
 
     def _spills(self) -> list[Spill]:
         """As `Backend.spills`. It must work after `close` and `take` too."""

@@ -2,11 +2,13 @@
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
 import numpy as np
 
+from jaxenvs.core.attributes import Access
 from jaxenvs.core.errors import UsageError
 
 from .bridge import HostFunction
@@ -105,6 +107,12 @@ class Session:
         with self._lock:
             self._check_live(stamp.tolist())
             return self.envs.render(index)
+
+    def access(self, accesses: Mapping[int, Access]) -> dict[int, Any]:
+        """Outside any callback: reach some envs' attributes."""
+        with self._lock:
+            self._check_open()
+            return self.envs._access(self._name, accesses)
 
     def take(self, stamp: np.ndarray, indices: np.ndarray) -> tuple[HostEnvs, np.ndarray]:
         """Outside any callback: give some envs away, with their seeds, and end."""

@@ -32,6 +32,10 @@ class RefusalError(Exception):
     """The user gave something that cannot work. The parent raises it as a `UsageError`."""
 
 
+class MissingAttributeError(Exception):
+    """An env has no such attribute, as against a method of it that raised `AttributeError`."""
+
+
 class Stepper(abc.ABC):
     """Its methods are called by name, with `call`. A subclass knows one library's envs.
 
@@ -44,14 +48,19 @@ class Stepper(abc.ABC):
         self._envs: dict[int, Any] = {}
         self._events: list[Event] = []
         self._progress: Any = [IDLE]
+        self._next_resets: dict[int, dict[str, Any]] = {}
 
     @abc.abstractmethod
     def make_env(self) -> tuple[Any, tuple[Any, ...]]:
         """A new env, and what the parent needs to know of it."""
 
     @abc.abstractmethod
-    def reset_env(self, env: Any, seed: int | None) -> tuple[Any, Any]:
+    def reset_env(self, env: Any, seed: int | None, options: Any = None) -> tuple[Any, Any]:
         """Start an episode: its first observation and its info."""
+
+    @abc.abstractmethod
+    def access_env(self, env: Any, operation: str, name: str, args: Any, kwargs: Any) -> Any:
+        """Do what a `jaxenvs.core.attributes.Access` says."""
 
     @abc.abstractmethod
     def announce_limit(self, env: Any) -> None:
@@ -80,12 +89,14 @@ class Stepper(abc.ABC):
         self._events.append(("failure", row, *_describe(error)))
         self.drop([row])
 
-    def build(self, rows: list[int]) -> list[tuple[Any, ...]]:
-        """Make the envs that these rows lack, and give their traits."""
+    def build(self, rows: list[int], to_set: Any = None) -> list[tuple[Any, ...]]:
+        """Make the envs that these rows lack, with each row's attributes, and give their traits."""
         built = []
         for row in [row for row in rows if row not in self._envs]:
             try:
                 self._envs[row], traits = self.make_env()
+                for access in (to_set or {}).get(row, ()):
+                    self._access(row, access)
             except Exception as error:
                 self._fail(row, error)
                 break
@@ -137,7 +148,12 @@ class Stepper(abc.ABC):
 
     def _reset(self, row: int, seed: int | None) -> None:
         self._progress[0] = 2 * row + 1
-        obs, info = self.reset_env(self._envs[row], seed)
+        if self._next_resets and row in self._next_resets:
+            obs, info = self.reset_env(
+                self._envs[row], **{"seed": seed} | self._next_resets.pop(row)
+            )
+        else:
+            obs, info = self.reset_env(self._envs[row], seed)
         self._episodes[row] = (self._episodes[row] + 1) & _LARGEST
         self._steps[row] = self._reset_ids[row] = 0
         undeclared = self._obs.write(row, obs)
@@ -187,6 +203,31 @@ class Stepper(abc.ABC):
         self._progress[0] = 2 * row
         frame = self.draw(self._envs[row])
         return None if frame is None else np.array(frame)
+
+    def access(self, accesses: dict[int, Any]) -> dict[int, tuple[str | None, Any]]:
+        """For each row up to the first that fails: how it failed or None, and the result.
+
+        An access that comes pickled gets a pickled result. An env that raises here is kept.
+        """
+        replies: dict[int, tuple[str | None, Any]] = {}
+        for row, access in accesses.items():
+            try:
+                result = self._access(row, access)
+                replies[row] = None, cloudpickle.dumps(result) if type(access) is bytes else result
+            except Exception as error:
+                kind = "missing" if isinstance(error, MissingAttributeError) else "raised"
+                return replies | {row: (kind, _describe(error)[1])}
+        return replies
+
+    def _access(self, row: int, access: Any) -> Any:
+        operation, name, args, kwargs = pickle.loads(access) if type(access) is bytes else access
+        if operation == "next_reset":
+            self._next_resets[row] = dict(kwargs)
+            return None
+        if row not in self._envs:
+            raise RefusalError("It was lost in an earlier call. Call reset to replace it.")
+        self._progress[0] = 2 * row
+        return self.access_env(self._envs[row], operation, name, args, kwargs)
 
     def _hand_over(self, name: str, row: int, path: Path, value: Any, is_text: bool) -> None:
         place = row, self._episodes[row], self._steps[row], name

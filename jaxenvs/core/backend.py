@@ -7,7 +7,7 @@ Every array here has one row for each of the backend's envs.
 import abc
 import dataclasses
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -16,6 +16,8 @@ from flax import struct
 from gymnasium import Space
 from jaxtyping import PyTree
 
+from jaxenvs.core import attributes
+from jaxenvs.core.attributes import Access
 from jaxenvs.core.capabilities import Capabilities
 from jaxenvs.core.goal import Goals
 from jaxenvs.core.info import Info
@@ -165,6 +167,10 @@ class Backend(abc.ABC):
     def refuse(self, state: PyTree, culprits: jax.Array, why: Callable[[int], str]) -> PyTree:
         """`state` for one next call, which raises `why(index)` if any of the bools is true."""
         raise NotImplementedError
+
+    def access(self, accesses: Mapping[int, Access]) -> dict[int, Any]:
+        """Not traced: the result for each of one or more envs, by index."""
+        raise attributes.refusal(self.tasks[0].name, next(iter(accesses.values())))
 
     def settings(self) -> dict[str, str]:
         """What a checkpoint's envs must have in common with these, beyond their spaces."""

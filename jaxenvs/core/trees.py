@@ -88,6 +88,11 @@ def is_traced(tree: object) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def is_tracing() -> bool:
+    """Whether a `jit`, a `scan` or the like is tracing the caller, whatever its arguments are."""
+    return is_traced(jnp.zeros(()) + 0)
+
+
 def describe(leaf: object) -> str:
     """A short form such as `float32[8,4]`."""
     if not hasattr(leaf, "dtype") or not hasattr(leaf, "shape"):

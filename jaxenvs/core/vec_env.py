@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -21,6 +21,8 @@ from jaxtyping import (
     UInt8,
 )
 
+from jaxenvs.core import attributes
+from jaxenvs.core.attributes import Access
 from jaxenvs.core.backend import SpilledInfo
 from jaxenvs.core.capabilities import Capabilities
 from jaxenvs.core.errors import UsageError
@@ -229,6 +231,49 @@ class VecEnv(abc.ABC):
     @abc.abstractmethod
     def close(self) -> None:
         """Release the batch's processes and memory. Calling it again does nothing."""
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Call a method of each host env, and give the results. Not under `jit`.
+
+        Args:
+            name: looked up through the env's Gymnasium wrappers. What cannot be called is read.
+            *args: for the method.
+            **kwargs: likewise.
+        """
+        return self._access_all([Access("call", name, args, kwargs)] * self.num_envs)
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        """An attribute of each host env, or a field of each native one. Not under `jit`.
+
+        Args:
+            name: looked up through the env's Gymnasium wrappers.
+        """
+        return self._access_all([Access("get", name)] * self.num_envs)
+
+    def set_attr(self, name: str, values: Any) -> None:
+        """Set an attribute of each host env, and of any that replaces it. Not under `jit`.
+
+        Args:
+            name: set on the env or Gymnasium wrapper that has it.
+            values: a list or a tuple with a value for each env, or else one value for all.
+        """
+        values = values if isinstance(values, list | tuple) else [values] * self.num_envs
+        if len(values) != self.num_envs:
+            raise UsageError(
+                f"set_attr was given {len(values)} values for {self.num_envs} envs. Give one for "
+                "each; for the same list in all, pass [values] * envs.num_envs."
+            )
+        self._access_all([Access("set", name, (value,)) for value in values])
+
+    def _access_all(self, accesses: Sequence[Access]) -> tuple[Any, ...]:
+        results = self._access(dict(enumerate(accesses)))
+        return tuple(results[row] for row in range(self.num_envs))
+
+    def _access(self, accesses: Mapping[int, Access]) -> dict[int, Any]:
+        """The result for each of some envs, by index."""
+        if not accesses:
+            return {}
+        raise attributes.refusal(repr(self), next(iter(accesses.values())))
 
     def state_dict(self, state: PyTree, ts: VecTimeStep) -> StateDict:
         """A checkpoint that depends on no reset strategy, device or mesh. Not under `jit`.

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -12,7 +12,8 @@ from gymnasium import Space
 from gymnasium.vector.utils import batch_space
 from jaxtyping import PyTree
 
-from jaxenvs.core import faults, trees
+from jaxenvs.core import attributes, faults, trees
+from jaxenvs.core.attributes import Access
 from jaxenvs.core.backend import Backend, Command, Spill, SpilledInfo
 from jaxenvs.core.errors import UsageError, whole_number
 from jaxenvs.core.keys import as_key
@@ -243,6 +244,16 @@ class Batch(VecEnv):
             raise UsageError("raise_faults needs a concrete state. Call it outside jit.")
         flags = placement.gather(state.stats.faults, self.mesh)
         faults.raise_any(flags, repr(self), ignore=ignore)
+
+    def _access(self, accesses: Mapping[int, Access]) -> dict[int, Any]:
+        if trees.is_tracing():
+            raise UsageError(
+                "call, get_attr and set_attr act at once, so under jit they would act only while "
+                "tracing. Use them between compiled calls."
+            )
+        for access in accesses.values():
+            attributes.check(access)
+        return self._backend.access(accesses) if accesses else {}
 
     state_dict, load_state_dict = checkpoints.state_dict, checkpoints.load_state_dict
 

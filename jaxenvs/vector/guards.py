@@ -135,7 +135,7 @@ def refuse_invalid(envs: VecEnv, actions: PyTree, running: Any, env_ids: Any = N
     with np.errstate(over="ignore"):
         is_bad = ~_are_valid(envs, actions, env_ids, np) & np.asarray(running)
     # Concrete arguments can also be constants of a function that is being jitted.
-    if is_bad.any() and not trees.is_traced(jnp.zeros(()) + 0):
+    if is_bad.any() and not trees.is_tracing():
         position = int(is_bad.argmax())
         action = jax.tree.map(lambda leaf: np.asarray(leaf)[position].tolist(), actions)
         env = position if env_ids is None else int(env_ids[position])

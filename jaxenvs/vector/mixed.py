@@ -1,7 +1,7 @@
 """A batch of several tasks, on any backends. Each part steps its own envs and no others."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -11,6 +11,7 @@ from gymnasium import Space
 from jaxtyping import PyTree
 
 from jaxenvs.core import spaces, trees
+from jaxenvs.core.attributes import Access
 from jaxenvs.core.backend import Backend, Command, Outcome, Spill, View
 from jaxenvs.core.capabilities import Capabilities
 from jaxenvs.core.errors import UsageError
@@ -177,6 +178,14 @@ class MixedBackend(Backend):
         task = self.task_ids[index]
         part = self.parts[task]
         return part.render(state[task], int(np.searchsorted(part.rows, index)))
+
+    def access(self, accesses: Mapping[int, Access]) -> dict[int, Any]:
+        results: dict[int, Any] = {}
+        for part in self.parts:
+            rows = part.rows.tolist()
+            if own := {index: accesses[row] for index, row in enumerate(rows) if row in accesses}:
+                results |= {rows[index]: result for index, result in part.access(own).items()}
+        return results
 
     def bind(self, state: PyTree) -> PyTree:
         return self._each("bind", state)

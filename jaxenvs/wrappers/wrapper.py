@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from collections.abc import Mapping
 from typing import Any, Self
 
 import jax
@@ -11,6 +12,7 @@ from gymnasium.vector.utils import batch_space
 from jaxtyping import PRNGKeyArray, PyTree
 
 from jaxenvs.core import faults, trees
+from jaxenvs.core.attributes import Access
 from jaxenvs.core.backend import SpilledInfo
 from jaxenvs.core.capabilities import Capabilities
 from jaxenvs.core.errors import FaultError, UsageError
@@ -242,6 +244,9 @@ class Wrapper(VecEnv):
         faults.raise_any(flags, repr(self), ignore=ignore)
 
     state_dict, load_state_dict = checkpoints.state_dict, checkpoints.load_state_dict
+
+    def _access(self, accesses: Mapping[int, Access]) -> dict[int, Any]:
+        return self.envs._access(accesses)
 
     def spilled_infos(self) -> list[SpilledInfo]:
         return self.envs.spilled_infos()

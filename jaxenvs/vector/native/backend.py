@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from collections.abc import Mapping
 from typing import Any, Self
 
 import jax
@@ -11,6 +12,7 @@ from flax import struct
 from jaxtyping import PyTree
 
 from jaxenvs.core import spaces, trees
+from jaxenvs.core.attributes import Access
 from jaxenvs.core.backend import Backend, Command, Outcome, Task, View
 from jaxenvs.core.capabilities import Capabilities
 from jaxenvs.core.env import Env
@@ -92,7 +94,7 @@ class NativeBackend(Backend):
         variation.check_spaces_are_fixed(self.env, first.fields, "randomize")
         if both := sorted(fixed.keys() & first.fields.keys()):
             raise UsageError(f"{both} are set by both per_env and randomize. Keep one of the two.")
-        self.varied_fields = {**fixed, **first.fields}
+        self.varied_fields, self._drawn = {**fixed, **first.fields}, tuple(first.fields)
 
         @functools.cache
         def trace_step(*state_leaves: Any) -> Any:
@@ -249,6 +251,16 @@ class NativeBackend(Backend):
 
     def settings(self) -> dict[str, str]:
         return variation.settings(self.env, self.constants, self.varied_fields)
+
+    def access(self, accesses: Mapping[int, Access]) -> dict[int, Any]:
+        if any(one.operation not in ("get", "call") for one in accesses.values()):
+            return super().access(accesses)
+        return {
+            row: variation.read(self._at(row), self._drawn, one) for row, one in accesses.items()
+        }
+
+    def _at(self, row: int) -> Env:
+        return self._with(trees.rows(self.constants, row))
 
     def step(self, state: NativeState, command: Command) -> tuple[NativeState, Outcome]:
         slots = state.slots

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, PyTree
 
+from jaxenvs.core.attributes import Access
 from jaxenvs.core.env import Env, check_field_names, static_field_names
 from jaxenvs.core.errors import EnvError, UsageError
 from jaxenvs.core.goal import GoalEnv
@@ -82,3 +83,17 @@ def settings(env: Env, per_env: Mapping[str, PyTree], varied: Collection[str]) -
         is_drawn = field.name in varied and field.name not in per_env
         found[f"the field {field.name}"] = "drawn" if is_drawn else in_words(value)
     return found
+
+
+def read(env: Env, drawn: Collection[str], access: Access) -> Any:
+    """An attribute of one env, or a method's result, unless it could depend on a drawn field."""
+    value = getattr(env, access.name)
+    is_field = access.name in env.__dataclass_fields__
+    is_fixed = access.name in ("observation_space", "action_space")
+    if access.name in drawn or (drawn and not is_field and not is_fixed):
+        raise UsageError(
+            f"randomize draws {list(drawn)} for each episode, so {access.name!r} is not fixed. "
+            "Report the value in the step's info."
+        )
+    is_called = access.operation == "call" and callable(value)
+    return value(*access.args, **access.kwargs) if is_called else value

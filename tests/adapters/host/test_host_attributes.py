@@ -1,0 +1,95 @@
+"""`call`, `get_attr` and `set_attr`, held to what Gymnasium's `SyncVectorEnv` does."""
+
+import functools
+import threading
+
+import gymnasium
+import jax
+import numpy as np
+import pytest
+
+import jaxenvs
+from jaxenvs import wrappers
+from tests.fakes import Counter
+from tests.host_fakes import GymCounter
+
+KEY = jax.random.key(0)
+ZEROS = np.zeros(2, np.int32)
+INFOS = {"info_spec": {"start": 0, "action": 0}, "probe_steps": 0}
+
+
+class Scaled(gymnasium.Wrapper):
+    scale = 1.0
+
+    def step(self, action):
+        if action == 1:
+            raise RuntimeError("broken")
+        obs, reward, *rest = super().step(action)
+        return obs, reward * self.scale, *rest
+
+    def times(self, value, plus=0):
+        return self.scale * value + plus
+
+    def faulty(self):
+        return self.no_such_thing
+
+
+def make():
+    return gymnasium.Wrapper(Scaled(GymCounter(9)))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_they_reach_through_wrappers_as_gymnasiums_do(workers):
+    peer = gymnasium.vector.SyncVectorEnv([make] * 2)
+    with wrappers.FrameStack(jaxenvs.make_vec(make, 2, workers=workers, **INFOS), 2) as envs:
+        state, _ = envs.reset(KEY)
+        for values in (2.0, [3.0, 4.0]):
+            envs.set_attr("scale", values)
+            peer.set_attr("scale", values)
+            assert envs.get_attr("scale") == envs.call("scale") == peer.get_attr("scale")
+            assert envs.call("times", 2, plus=1) == peer.call("times", 2, plus=1)
+        with pytest.raises(AttributeError, match=r"env 0 of .* has no attribute 'scael'"):
+            envs.get_attr("scael")
+        with pytest.raises(jaxenvs.EnvError, match="no_such_thing"):
+            envs.call("faulty")
+        with pytest.raises(jaxenvs.UsageError, match="3 values for 2 envs"):
+            envs.set_attr("scale", [1, 2, 3])
+        with pytest.raises(jaxenvs.UsageError, match="bypass"):
+            envs.call("reset")
+        with pytest.raises(jaxenvs.UsageError, match="under jit"):
+            jax.jit(lambda: envs.set_attr("scale", 0))()
+        if workers:
+            with pytest.raises(jaxenvs.UsageError, match="cannot be sent to a worker"):
+                envs.set_attr("scale", threading.Lock())
+        assert envs.step(state, ZEROS)[1].reward.tolist() == [3, 4]
+
+
+def test_an_env_that_replaces_a_failed_one_gets_what_was_set():
+    with jaxenvs.make_vec(make, 3, workers=1, on_error="restart", **INFOS) as whole:
+        whole.set_attr("scale", [2.0, 3.0, 4.0])
+        envs, state = whole.take(whole.reset(KEY)[0], [2, 0])
+        with envs:
+            with pytest.warns(jaxenvs.EnvWarning, match="Restarted"):
+                state, _ = jax.block_until_ready(envs.step(state, ZEROS + 1))
+            assert envs.step(state, ZEROS)[1].reward.tolist() == [4, 2]
+
+
+def test_a_native_envs_fields_are_read_and_not_set():
+    envs = jaxenvs.make_vec(
+        "CartPole-v1",
+        2,
+        per_env={"gravity": np.float32([1, 2])},
+        randomize=lambda key: {"masscart": jax.random.uniform(key) + 1},
+    )
+    assert envs.get_attr("gravity") == (1, 2)
+    with pytest.raises(jaxenvs.UsageError, match="randomize draws"):
+        envs.get_attr("masscart")
+    with pytest.raises(jaxenvs.UsageError, match="'gravity' cannot be set"):
+        envs.set_attr("gravity", 3)
+
+
+def test_a_mixed_batch_asks_each_task():
+    with jaxenvs.make_vec(
+        [Counter(3), functools.partial(GymCounter, 5)], [1, 2], workers=0
+    ) as envs:
+        assert envs.get_attr("limit") == (3, 5, 5)
