@@ -119,6 +119,24 @@ def bounds(space: Any) -> tuple[np.ndarray, np.ndarray]:
     return narrow(low), narrow(high)
 
 
+def inner_bounds(space: Any) -> tuple[np.ndarray, np.ndarray]:
+    """`bounds`, but a float64 bound that has no exact form in JAX's dtype is rounded inwards."""
+    low, high = bounds(space)
+    if low.dtype.kind != "f" or low.dtype == space.dtype:
+        return low, high
+    inner_low = np.where(low < space.low, np.nextafter(low, high), low)
+    return inner_low, np.where(high > space.high, np.nextafter(high, low), high)
+
+
+def to_own_dtype(space: Any, values: np.ndarray) -> np.ndarray:
+    """Values from JAX in a leaf space's own dtype. Those on a rounded bound go to the true one."""
+    own = np.array(values, space.dtype)
+    if own.dtype.kind != "f" or own.dtype == values.dtype:
+        return own
+    low, high = bounds(space)
+    return np.where((values >= low) & (values <= high), own.clip(space.low, space.high), own)
+
+
 def within(x: jax.Array, low: np.ndarray, high: np.ndarray) -> jax.Array:
     """Compare `x` with bounds of any dtype, element by element, with no value wrapping round."""
     if x.dtype == bool:
@@ -191,7 +209,7 @@ def sample(space: Space[Any], key: PRNGKeyArray) -> PyTree[Array]:
 
 def _sample_leaf(space: Any, key: jax.Array) -> jax.Array:
     draw = _sample_floats if dtype_of(space).kind == "f" else _sample_integers
-    low, high = bounds(space)
+    low, high = inner_bounds(space)
     return draw(key, space.shape, low, high).astype(dtype_of(space))
 
 

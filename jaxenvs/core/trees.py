@@ -52,6 +52,14 @@ def fresh_containers(tree: Tree) -> Tree:
     return jax.tree.map(lambda leaf: leaf, tree)
 
 
+def detached(tree: Tree) -> Tree:
+    """`tree` with copies of its NumPy arrays, for a call that returns before it has read them.
+
+    Dispatch is asynchronous, and JAX does not copy an array that happens to be aligned.
+    """
+    return jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, tree)
+
+
 def where(condition: Bool[ArrayLike, "*batch"], if_true: Tree, if_false: Tree) -> Tree:
     """Choose whole rows. `condition` has the leaves' leading axes."""
 

@@ -58,7 +58,8 @@ class Batch(VecEnv):
         self.single_observation_space = backend.observation_space
         self.single_action_space = joined_spaces.shared_action_space(tasks)
 
-        limits = [max_episode_steps or task.max_episode_steps or _NO_LIMIT for task in tasks]
+        asked = _NO_LIMIT if max_episode_steps == -1 else max_episode_steps  # As in Gymnasium.
+        limits = [asked or task.max_episode_steps or _NO_LIMIT for task in tasks]
         self._limits = np.int32(
             limits[0] if len(set(limits)) == 1 else np.take(limits, self.task_ids)
         )
