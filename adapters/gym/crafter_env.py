@@ -1,5 +1,6 @@
 """Crafter as a Gymnasium env. Workers load this, so it imports neither JAX nor `jaxenvs`."""
 
+import sys
 from typing import Any, ClassVar
 
 import gymnasium
@@ -72,3 +73,9 @@ def make_crafter(**options: Any) -> gymnasium.Env[np.ndarray, int]:
 
         crafter = import_extra("crafter", "crafter")
     return adapt_game(crafter.Env(**options))
+
+
+def adapt(env: Any) -> Any:
+    """A factory's env, made a Gymnasium env if it is Crafter. Any other is left as it is."""
+    is_crafter = type(env) is getattr(sys.modules.get("crafter"), "Env", None)
+    return adapt_game(env) if is_crafter else env
