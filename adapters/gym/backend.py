@@ -82,7 +82,7 @@ def make_backend(
             runner = (
                 pool.runners[0] if pool.runners else LocalRunner([], GymStepper(resolved.factory))
             )
-            probed = info_probe.probe(runner, label, probe_steps, resolved.max_episode_steps)
+            probed = info_probe.probe(pool, runner, probe_steps, resolved.max_episode_steps)
             forms += probed.forms
         if workers is None:
             workers = _choose_workers(resolved.factory, num_envs, probed, isolates)
@@ -100,6 +100,7 @@ def make_backend(
         backend = GymnasiumBackend(task, WorkerPool(pool, buffers, Spills(task.name)))
         backend.make_spare = functools.partial(sources.build, resolved.factory)
         backend.goals = host_goals(task.observation_space, backend.make_spare)
+        pool.warn()
         on_failure.pop_all()
     return backend
 
@@ -178,7 +179,7 @@ def _build_envs(
         runner.post("build", runner.rows)
     everyone = [probed.traits] if probed else []
     for runner in pool.runners:
-        everyone += info_probe.collect_traits(runner, pool.name)
+        everyone += info_probe.collect_traits(pool, runner)
     first = everyone[0]
     for other in everyone[1:]:
         for name in ("observation_space", "action_space"):

@@ -11,6 +11,7 @@ from jaxenvs.core import spaces
 from jaxenvs.core.errors import EnvError, UsageError
 
 from ..host.info_writing import Form, Path
+from ..host.pool import Workers
 from ..host.runners import Runner, WorkerLostError
 from ..host.stepping import SPARE
 from .sources import Traits
@@ -29,13 +30,14 @@ class InfoProbe:
     step_seconds: float | None = None
 
 
-def collect_traits(runner: Runner, name: str) -> list[Traits]:
+def collect_traits(pool: Workers, runner: Runner) -> list[Traits]:
     """Collect a call of "build". Unsupported spaces and failures are refused."""
+    name = pool.name
     try:
         built, events = runner.collect()
     except WorkerLostError as lost:
         raise EnvError(f"A worker {lost} while it built {name}. Try workers=0.") from None
-    for _, _, kind, text in events:
+    for kind, text in pool.failures_in(events):
         if kind == "RefusalError":
             raise UsageError(text)
         if kind == "TypeError":
@@ -48,18 +50,18 @@ def collect_traits(runner: Runner, name: str) -> list[Traits]:
     return traits
 
 
-def probe(runner: Runner, name: str, steps: int | None, limit: int | None) -> InfoProbe:
+def probe(pool: Workers, runner: Runner, steps: int | None, limit: int | None) -> InfoProbe:
     """Build a spare env, step it `steps` times (None: until it has ended), and close it.
 
     A spare that raises, dies or hangs only ends the probe. If the real envs do the same, that is
     reported with their indices, or cured by `on_error`.
     """
     runner.post("build", [SPARE])
-    found = InfoProbe(collect_traits(runner, name)[0])
+    found = InfoProbe(collect_traits(pool, runner)[0])
     costs: list[float] = []
     try:
         if steps != 0:
-            _explore(runner, name, steps, limit, found.forms, costs)
+            _explore(pool, runner, steps, limit, found.forms, costs)
         runner.call("drop", [SPARE])
     except WorkerLostError:
         runner.revive()
@@ -70,8 +72,8 @@ def probe(runner: Runner, name: str, steps: int | None, limit: int | None) -> In
 
 
 def _explore(
+    pool: Workers,
     runner: Runner,
-    name: str,
     steps: int | None,
     limit: int | None,
     forms: list[tuple[Path, Form]],
@@ -79,8 +81,9 @@ def _explore(
 ) -> None:
     def call(*arguments: Any) -> Any:
         result, events = runner.call("probe", *arguments)
-        if events and events[0][2] == "ContractError":
-            raise EnvError(f"In {name}, {events[0][3]}")
+        for kind, text in pool.failures_in(events):
+            if kind == "ContractError":
+                raise EnvError(f"In {pool.name}, {text}")
         return result
 
     length, has_ended, deadline = 0, False, math.inf

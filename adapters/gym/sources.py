@@ -3,7 +3,6 @@
 import dataclasses
 import importlib
 import inspect
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from ..host.stepping import RefusalError
-from .crafter_env import adapt_game
+from . import crafter_env
 from .old_api import modern_space
 
 
@@ -96,8 +95,7 @@ def build(factory: Callable[[], Any]) -> Any:
             f"The factory returned a {type(env).__name__}, which has no {missing[0]}. "
             "Return a Gymnasium env."
         )
-    is_crafter = type(env) is getattr(sys.modules.get("crafter"), "Env", None)
-    return adapt_game(env) if is_crafter else env
+    return crafter_env.adapt(env)
 
 
 def traits_of(env: Any) -> Traits:

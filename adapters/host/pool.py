@@ -21,10 +21,11 @@ from .remote_attributes import RemoteAttributes
 from .runners import Runner, WorkerLostError, stop_all
 from .shared_buffers import SharedBuffers
 from .spills import Spills
-from .stepping import SPARE
+from .stepping import SPARE, Event
 
 _MOST_PENDING = 64  # More could fill both directions of a socket, and then both ends would wait.
 _TRIES = 3
+_MOST_NOTICES = 256
 _MOST_FAILED_EPISODES = 50
 
 
@@ -36,6 +37,26 @@ class Workers:
     runners: list[Runner] = dataclasses.field(default_factory=list)
     descriptor: int | None = None  # Of the shared memory's file, if there are workers.
     own_limit: int | None = None  # Warn if the envs stop here while the batch would go on.
+    notices: list[str] = dataclasses.field(default_factory=list)  # Yet to be given.
+    _noted: set[str] = dataclasses.field(default_factory=set)
+
+    def note(self, text: str) -> None:
+        """Queue a warning about the envs, unless it was queued before."""
+        if text not in self._noted and len(self._noted) < _MOST_NOTICES:
+            self._noted.add(text)
+            self.notices.append(text)
+
+    def failures_in(self, events: list[Event]) -> list[tuple[str, str]]:
+        """The class's name and the text of each failure. Notices are queued."""
+        for kind, _, *rest in events:
+            if kind == "notice":
+                self.note(*rest)
+        return [event[2:] for event in events if event[0] == "failure"]
+
+    def warn(self) -> None:
+        """Give the warnings that are due."""
+        while self.notices:
+            warnings.warn(f"{self.name}: {self.notices.pop(0)}", EnvWarning, stacklevel=1)
 
     def close(self) -> None:
         """Stop the runners and close the file."""
@@ -66,6 +87,8 @@ class WorkerPool(HostEnvs):
 
     def _warn(self) -> None:
         """Give the warnings that are due. A call ends with this, since a filter may raise one."""
+        if self._workers.notices:
+            self._workers.warn()
         while self._notices:
             warnings.warn(self._notices.pop(0), EnvWarning, stacklevel=1)
 
@@ -210,6 +233,8 @@ class WorkerPool(HostEnvs):
                 keep(getattr(self.results, name), (row, episode, step), *value)
             elif kind == "limit":
                 self._note_limit()
+            elif kind == "notice":
+                self._workers.note(*rest)
             else:
                 rows = runner.rows if row == SPARE else [row]
                 failed |= dict.fromkeys(rows, f"{self._name(rows)} failed:\n{rest[1]}")
@@ -257,8 +282,8 @@ class WorkerPool(HostEnvs):
             frame, events = runner.call("render", index)
         except WorkerLostError as lost:
             raise EnvError(f"In render, {self._describe_loss(runner, lost)}") from None
-        if events:
-            raise EnvError(f"{self._name([index])} could not render:\n{events[0][-1]}")
+        if failures := self._workers.failures_in(events):
+            raise EnvError(f"{self._name([index])} could not render:\n{failures[0][1]}")
         if frame is None or frame.ndim != 3 or frame.shape[2] != 3 or frame.dtype != np.uint8:
             raise UsageError(
                 f"{self._name([index])} rendered {describe(frame)}, not a uint8 RGB image. "

@@ -6,13 +6,16 @@ Numbers go straight into the results. All else is reported as *events*, tuples o
 - `("text", row, episode, step, "info" or "reset_info", path, string)`
 - `("spill", row, episode, step, "info" or "reset_info", path, pickled value, form)`
 - `("limit", row)`: the env's own time limit came before the batch's.
+- `("notice", SPARE, text)`: for the user, once for each batch.
 """
 
 import abc
 import contextlib
 import functools
 import pickle
+import threading
 import traceback
+import warnings
 from typing import Any
 
 import cloudpickle
@@ -34,6 +37,26 @@ class RefusalError(Exception):
 
 class MissingAttributeError(Exception):
     """An env has no such attribute, as against a method of it that raised `AttributeError`."""
+
+
+class EnvNotice(UserWarning):
+    """Something that the user must know of an env. Give it with `notify(text)`.
+
+    Only outside a batch is it raised as itself. Do not pass it to `warnings.warn`: a batch could
+    hear that only by changing the warning filters, which is not safe on XLA's threads.
+    """
+
+
+_running = threading.local()  # Its `events` are those of the stepper's call on this thread.
+
+
+def notify(text: str) -> None:
+    """From inside a call of an env: warn once for each batch, as "<the env's name>: <text>"."""
+    events = getattr(_running, "events", None)
+    if events is None:
+        warnings.warn(text, EnvNotice, stacklevel=2)
+    else:
+        events.append(("notice", SPARE, text))
 
 
 class Stepper(abc.ABC):
@@ -76,12 +99,14 @@ class Stepper(abc.ABC):
 
     def call(self, method: str, arguments: tuple[Any, ...]) -> tuple[Any, list[Event]]:
         """A method's result, and the events on the way."""
-        self._events = []
+        self._events = _running.events = []
         try:
             result = getattr(self, method)(*arguments)
         except Exception as error:
             result = None
             self._events.append(("failure", SPARE, *_describe(error)))
+        finally:
+            _running.events = None
         self._progress[0] = IDLE
         return result, self._events
 
