@@ -1,5 +1,7 @@
 """Checks on the values that an env gives over random episodes."""
 
+import functools
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -18,7 +20,9 @@ from jaxenvs.loops.rollout import rollout
 from jaxenvs.registry.make_vec import make_vec
 
 _ENVS, _STEPS = 8, 256
-_FINITE_ADVICE = "Look for a division by zero, an overflow, or a log or root of a negative number."
+_FINITE_ADVICE = (
+    ". Look for a division by zero, an overflow, or a log or root of a negative number."
+)
 
 
 class _Exposed(Env[State]):
@@ -41,13 +45,8 @@ class _Exposed(Env[State]):
         return self._expose(*self.env.step(state, action))
 
     def _expose(self, state: State, ts: TimeStep) -> tuple[State, TimeStep]:
-        raw: dict[str, jax.Array] = {}
-        spaces.map_space(
-            lambda path, _, value: raw.update({path: jnp.asarray(value)}),
-            self.observation_space,
-            ts.obs,
-            path="obs",
-        )
+        parts = by_path(self.observation_space, ts.obs)
+        raw = {path: jnp.asarray(value) for path, value in parts.items()}
         nans = {
             f"state{jax.tree_util.keystr(path)}": jnp.isnan(leaf).any()
             for path, leaf in jax.tree.leaves_with_path(state)
@@ -70,39 +69,58 @@ def play(env: Env, max_episode_steps: int | None) -> Transition:
 
 def episode_problems(env: Env, traj: Any) -> list[str]:
     """Values outside the observation space, non-finite values, and a goal env's problems."""
-    problems: list[str] = []
-    calls = ("reset", traj.reset_info, traj.first), ("step", traj.info, traj.valid)
-
-    def note(bad: np.ndarray, values: np.ndarray, method: str, subject: str, rest: str) -> None:
-        """Describe the earliest bad row."""
-        if bad.any():
-            row = tuple(np.argwhere(bad)[0])
-            moment = f" on step {traj.episode_length[row]} of an episode" * (method == "step")
-            where = f"{type(env).__name__}.{method}"
-            problems.append(f"In {where}, {subject} {values[row]}{moment}{rest}")
-
-    def check_obs(path: str, space: Space[Any]) -> None:
-        low, high = spaces.bounds(space)
-        for method, info, rows in calls:
-            values = info["obs"][path]
-            values = values.astype(low.dtype) if low.dtype.kind == "f" else values
-            axes = tuple(range(2, values.ndim))
-            finite = np.isfinite(values).all(axes)
-            inside = ((values >= low) & (values <= high)).all(axes)
-            note(rows & ~finite, values, method, f"{path} is not finite:", f". {_FINITE_ADVICE}")
-            advice = f", outside its space {space}. Clip it, or widen the space."
-            note(rows & finite & ~inside, values, method, f"{path} is", advice)
-
-    spaces.map_space(check_obs, env.observation_space, path="obs")
-    is_bad = ~np.isfinite(traj.reward)
-    note(is_bad, traj.reward, "step", "reward is not finite:", f". {_FINITE_ADVICE}")
-    for method, info, rows in () if problems else calls:  # Or it would repeat the above.
+    name, infos = type(env).__name__, {"reset": traj.reset_info, "step": traj.info}
+    raw = {method: info["obs"] for method, info in infos.items()}
+    problems = value_problems(name, env.observation_space, traj, raw)
+    for method, info in () if problems else infos.items():  # Or it would repeat the above.
         for path, is_nan in info["nan"].items():
-            nans = np.full(rows.shape, np.nan)
-            note(rows & is_nan, nans, method, f"{path} holds", f". {_FINITE_ADVICE}")
+            nans = np.full(is_nan.shape, np.nan)
+            problems += _earliest(name, method, traj, is_nan, nans, f"{path} holds", _FINITE_ADVICE)
     if isinstance(env, GoalEnv):
         problems += goal_problems(env, _some_steps(traj))
     return problems
+
+
+def value_problems(
+    name: str, space: Space[Any], traj: Any, observations: Mapping[str, Mapping[str, np.ndarray]]
+) -> list[str]:
+    """Bad observations and rewards. `observations` has "reset" and "step", each by `by_path`."""
+    problems = []
+
+    def check_obs(path: str, leaf: Space[Any]) -> None:
+        low, high = spaces.bounds(leaf)
+        for method, parts in observations.items():
+            values = parts[path].astype(low.dtype) if low.dtype.kind == "f" else parts[path]
+            axes = tuple(range(2, values.ndim))
+            finite = np.isfinite(values).all(axes)
+            inside = ((values >= low) & (values <= high)).all(axes)
+            advice = f", outside its space {leaf}. Clip it, or widen the space."
+            find = functools.partial(_earliest, name, method, traj)
+            problems.extend(find(~finite, values, f"{path} is not finite:", _FINITE_ADVICE))
+            problems.extend(find(finite & ~inside, values, f"{path} is", advice))
+
+    spaces.map_space(check_obs, space, path="obs")
+    is_bad, subject = ~np.isfinite(traj.reward), "reward is not finite:"
+    return problems + _earliest(name, "step", traj, is_bad, traj.reward, subject, _FINITE_ADVICE)
+
+
+def by_path(space: Space[Any], obs: PyTree) -> dict[str, Any]:
+    """The parts of an observation, by names such as "obs['goal']"."""
+    parts: dict[str, Any] = {}
+    spaces.map_space(lambda path, _, value: parts.update({path: value}), space, obs, path="obs")
+    return parts
+
+
+def _earliest(
+    name: str, method: str, traj: Any, bad: np.ndarray, values: np.ndarray, subject: str, rest: str
+) -> list[str]:
+    """The first bad row that this method gave, in words; or nothing."""
+    bad = bad & (traj.first if method == "reset" else traj.valid)
+    if not bad.any():
+        return []
+    row = tuple(np.argwhere(bad)[0])
+    moment = f" on step {traj.episode_length[row]} of an episode" * (method == "step")
+    return [f"In {name}.{method}, {subject} {values[row]}{moment}{rest}"]
 
 
 def _some_steps(traj: Transition) -> list[TimeStep]:

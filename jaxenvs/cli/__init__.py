@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import pkgutil
 import sys
 from collections.abc import Callable, Sequence
@@ -10,6 +11,7 @@ from typing import Any
 from gymnasium.spaces import Box, Dict, Space
 
 import jaxenvs
+from jaxenvs.check import check_entry
 from jaxenvs.cli.bench import measure
 from jaxenvs.core.time_limit import split_limit
 from jaxenvs.registry import backends
@@ -18,6 +20,8 @@ from jaxenvs.registry import backends
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and give its exit code."""
     args = _parser().parse_args(argv)
+    if ":" in getattr(args, "id", "") and os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())  # As `python -m` does, so that a file here is found.
     try:
         args.run(args)
     except jaxenvs.Error as error:
@@ -39,10 +43,10 @@ def _parser() -> argparse.ArgumentParser:
         return subparser
 
     command("list", _list)
-    command("check", _check).add_argument("id", help="a native id, or module:EnvClass")
+    check = command("check", _check)
     bench, record = command("bench", _bench), command("record", _record)
-    for subparser in (bench, record):
-        subparser.add_argument("id", help="a native, Gymnasium or Atari id")
+    for subparser in (check, bench, record):
+        subparser.add_argument("id", help="a native, Gymnasium or Atari id, or module:Class")
         subparser.add_argument("--backend", choices=list(backends.BACKENDS))
     bench.add_argument("--num-envs", type=_positive, help="default: 4096 native, 16 on the host")
     bench.add_argument("--steps", type=_positive, help="steps in one scan (default: up to 256)")
@@ -90,11 +94,8 @@ def _short(space: Space[Any]) -> str:
 
 
 def _check(args: argparse.Namespace) -> None:
-    """List all that is wrong with a native env."""
-    if ":" in args.id and args.id not in jaxenvs.registered_ids():
-        sys.path.insert(0, "")  # As `python -m` does, so that a file in this folder is found.
-        jaxenvs.register(args.id, args.id)
-    jaxenvs.check_env(args.id)
+    """List all that is wrong with an env."""
+    check_entry(args.id, args.backend)
     print(f"{args.id}: no problems found.")
 
 
@@ -102,7 +103,7 @@ def _bench(args: argparse.Namespace) -> None:
     """Measure an env's steps per second inside a compiled scan."""
     backend = backends.resolve(args.id, args.backend)
     num_envs = args.num_envs or (4096 if backend == "jax" else 16)
-    with jaxenvs.make_vec(args.id, num_envs, backend=backend) as envs:
+    with jaxenvs.make_vec(args.id, num_envs, backend=args.backend) as envs:
         result = {"id": args.id, **measure(envs, args.steps)}
     text = (
         "{id}: {num_envs:,} envs on the {backend} backend, {steps} steps in a scan\n"

@@ -3,11 +3,14 @@
 import dataclasses
 import json
 import math
+import sys
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
+from gymnasium.envs.registration import EnvSpec, WrapperSpec
+from gymnasium.error import Error as GymnasiumError
 
 from jaxenvs.core.errors import UsageError, suggest
 from jaxenvs.core.trees import is_traced
@@ -22,7 +25,7 @@ class Spec:
     """The arguments of `make_vec`. `make_vec(spec, **overrides)` builds the batch again.
 
     Attributes:
-        ids: each entry: an id, or the `Env` or factory that was given in its place.
+        ids: each entry: an id with its version, or the `EnvSpec`, `Env` or factory in its place.
         num_envs: the copies of each entry.
         backends: the backend that each entry resolved to.
         env_kwargs: the keywords for each entry's env.
@@ -43,15 +46,9 @@ class Spec:
 
     def to_json(self) -> str:
         """The spec as JSON text. What JSON cannot hold is refused by name."""
-        for entry in self.ids:
-            if not isinstance(entry, str):
-                raise UsageError(
-                    f"This batch was made from {entry!r}, which JSON cannot hold. Register the "
-                    "env under an id, and make the batch from that."
-                )
         document = {
             "format_version": FORMAT_VERSION,
-            "ids": list(self.ids),
+            "ids": [encode_entry(entry) for entry in self.ids],
             "num_envs": list(self.num_envs),
             "backends": list(self.backends),
             "env_kwargs": [_encode(kwargs, "") for kwargs in self.env_kwargs],
@@ -83,7 +80,39 @@ class Spec:
         return isinstance(other, Spec) and _same(vars(self), vars(other))
 
 
+def encode_entry(entry: object) -> object:
+    """One of a spec's `ids` as JSON can hold it, or an error that says why it cannot."""
+    if isinstance(entry, str):
+        return entry
+    reason = ""
+    if isinstance(entry, EnvSpec):
+        try:
+            return {"$env_spec": _encode(_fields_of(entry), "")}
+        except UsageError as error:
+            reason = f" {str(error).partition(', which')[0]}."
+    raise UsageError(
+        f"This batch was made from {entry!r}, which JSON cannot hold.{reason} Register the env "
+        "under an id, and make the batch from that."
+    )
+
+
+def entry_point_name(creator: Any) -> Any:
+    """A class or function as "module:name", if that would find it. Anything else as it is."""
+    module, name = getattr(creator, "__module__", ""), getattr(creator, "__name__", "")
+    is_found = callable(creator) and getattr(sys.modules.get(module), name, None) is creator
+    return f"{module}:{name}" if is_found else creator
+
+
+def _fields_of(spec: EnvSpec) -> dict[str, Any]:
+    """`EnvSpec.to_json` would refuse a class and an array, and turn a tuple into a list."""
+    fields = {one.name: getattr(spec, one.name) for one in dataclasses.fields(spec) if one.init}
+    fields |= {name: entry_point_name(fields[name]) for name in fields if "entry_point" in name}
+    return fields | {"additional_wrappers": [vars(one) for one in spec.additional_wrappers]}
+
+
 def _same(a: Any, b: Any) -> bool:
+    if isinstance(a, EnvSpec) and isinstance(b, EnvSpec):
+        return _same(_fields_of(a), _fields_of(b))
     if isinstance(a, Mapping) and isinstance(b, Mapping):
         return a.keys() == b.keys() and all(_same(a[key], b[key]) for key in a)
     if isinstance(a, list | tuple) and isinstance(b, list | tuple):
@@ -121,7 +150,7 @@ def _decode(pairs: list[tuple[str, Any]]) -> object:
         return fields
     try:
         return _untag(fields)
-    except (TypeError, ValueError, OverflowError) as error:
+    except (TypeError, ValueError, OverflowError, GymnasiumError) as error:
         raise UsageError(f"The spec's value {fields} cannot be read: {error}.") from None
 
 
@@ -130,6 +159,10 @@ def _untag(fields: dict[str, Any]) -> object:
         return float(fields["$float"])
     if fields.keys() == {"$tuple"} and isinstance(fields["$tuple"], list):
         return tuple(fields["$tuple"])
+    if fields.keys() == {"$env_spec"}:
+        given = dict(fields["$env_spec"])
+        wrappers = tuple(WrapperSpec(**one) for one in given.pop("additional_wrappers", ()))
+        return EnvSpec(**given, additional_wrappers=wrappers)
     if fields.keys() != {"$array", "dtype", "shape"}:
         raise ValueError("it must be $float, or a $tuple list, or $array with dtype and shape")
     values, dtype = fields["$array"], np.dtype(fields["dtype"])
@@ -153,7 +186,8 @@ def _check_document(document: Any) -> None:
             raise UsageError(f"The spec has an unknown field {name!r}.{suggest(name, _FIELDS)}")
     for name, kind in zip(_FIELDS[1:5], (str, int, str, dict), strict=True):
         items = document.get(name)
-        is_list = isinstance(items, list) and all(type(item) is kind for item in items)
+        kinds = (kind, EnvSpec) if name == "ids" else (kind,)
+        is_list = isinstance(items, list) and all(type(item) in kinds for item in items)
         if not is_list or len(items) != len(document["ids"]):
             raise UsageError(
                 f"The spec's {name!r} must be a list with one {kind.__name__} for each id, "

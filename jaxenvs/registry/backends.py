@@ -1,16 +1,15 @@
 """Which backend serves an entry of `make_vec`, and building it."""
 
-import inspect
+import dataclasses
 import pkgutil
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-import gymnasium
+from gymnasium.envs.registration import EnvSpec
 
 from jaxenvs.core.backend import Backend
-from jaxenvs.core.env import Env
-from jaxenvs.core.errors import UsageError, check_choice, suggest
-from jaxenvs.registry import ids
+from jaxenvs.core.errors import UsageError, check_choice
+from jaxenvs.registry import ids, names, resolver
 from jaxenvs.vector.native.backend import NativeBackend
 
 MakeBackend = Callable[..., Backend]
@@ -34,11 +33,9 @@ BACKENDS = {
         "jaxenvs.adapters.gym.backend:make_backend",
         ("workers", "timeout", "on_error", "info_spec", "probe_steps"),
     ),
-    "ale": _Entry("jaxenvs.adapters.atari.backend:make_backend", prefix="ALE/"),
+    "ale": _Entry("jaxenvs.adapters.atari.backend:make_backend"),
 }
 _BUILT_IN = tuple(BACKENDS)
-_NEAREST_GAME = "jaxenvs.adapters.atari.options:nearest_id"
-_HOST_IDS = ("Crafter-v1",)
 
 
 def register_backend(name: str, make_backend: MakeBackend, *, prefix: str | None = None) -> None:
@@ -59,42 +56,21 @@ def register_backend(name: str, make_backend: MakeBackend, *, prefix: str | None
     BACKENDS[name] = _Entry(make_backend, prefix=prefix)
 
 
-def resolve(source: Any, requested: str | None) -> str:
-    """The name of the backend for one entry."""
+def locate(source: Any, requested: str | None, keywords: Mapping[str, Any]) -> resolver.Resolved:
+    """What one entry means, and where it runs. A registered backend reads its entries itself."""
     if requested is not None:
         check_choice("backend", requested, BACKENDS)
-    if isinstance(source, Env) or (inspect.isclass(source) and issubclass(source, Env)):
-        if requested not in (None, "jax"):
-            raise UsageError(f"A jaxenvs.Env runs on backend='jax', not {requested!r}.")
-        return "jax"
-    if not isinstance(source, str):
-        if not callable(source):
-            raise UsageError(
-                f"make_vec takes an id, a jaxenvs.Env, a factory, a list of those or a Spec, not "
-                f"a {type(source).__name__}. For a Gymnasium env, pass a function that makes one."
-            )
-        return requested or "gymnasium"
-    if requested is not None and requested != "gymnasium":
-        return requested
-    if requested is None and source in ids.registered_ids():
-        return "jax"
-    for name, entry in BACKENDS.items():
-        if entry.prefix and source.startswith(entry.prefix):
-            return requested or name
-    _check_gymnasium_id(source)
-    return "gymnasium"
+    elif isinstance(source, str) and source not in ids.registered_ids():
+        prefixes = {name: entry.prefix for name, entry in BACKENDS.items() if entry.prefix}
+        requested = next((name for name in prefixes if source.startswith(prefixes[name])), None)
+    if requested is None or requested in _BUILT_IN or names.is_native(source):
+        return resolver.resolve(source, requested, dict(keywords))
+    return resolver.Resolved(source, requested, dict(keywords))
 
 
-def _check_gymnasium_id(source: str) -> None:
-    known = [*ids.registered_ids(), *_HOST_IDS, *gymnasium.registry]
-    is_unversioned = any(name.rpartition("-v")[0] == source for name in gymnasium.registry)
-    if ":" not in source and source not in known and not is_unversioned:
-        game = pkgutil.resolve_name(_NEAREST_GAME)(source)
-        hint = f" Did you mean {game!r}?" if game else suggest(source, known)
-        raise UsageError(
-            f"No env has the id {source!r}.{hint} If a package registers it "
-            f"with Gymnasium, import that first, or write 'package:{source}'."
-        )
+def resolve(source: Any, requested: str | None) -> str:
+    """The name of the backend for one entry."""
+    return locate(source, requested, {}).backend
 
 
 def build(
@@ -103,8 +79,15 @@ def build(
     """The backend for one entry. It is given the options that it takes."""
     make, taken, _ = BACKENDS[name]
     make = pkgutil.resolve_name(make) if isinstance(make, str) else make
+    env_kwargs = dict(env_kwargs)
+    if name == "gymnasium" and isinstance(source, str):
+        source = names.named_object(source) or source
+    if name == "gymnasium" and isinstance(source, str | EnvSpec) and "max_episode_steps" in options:
+        env_kwargs["max_episode_steps"] = options["max_episode_steps"]  # Its wrappers may read it.
+    own_limit = env_kwargs.pop("max_episode_steps", None) if name == "ale" else None
+    own_limit = ids.NO_LIMIT if own_limit is None else ids.checked_limit(own_limit)
     options = {option: options[option] for option in taken if option in options}
-    backend = make(source, num_envs, dict(env_kwargs), **options)
+    backend = make(source, num_envs, env_kwargs, **options)
     if not isinstance(backend, Backend):
         raise UsageError(
             f"The function of the backend {name!r} returned a {type(backend).__name__}. "
@@ -113,5 +96,7 @@ def build(
     if backend.num_envs != num_envs:
         backend.close()
         raise UsageError(f"The backend {name!r} made {backend.num_envs} envs, not {num_envs}.")
+    if own_limit != ids.NO_LIMIT:
+        backend.tasks = (dataclasses.replace(backend.tasks[0], max_episode_steps=own_limit),)
     backend.name = name
     return backend

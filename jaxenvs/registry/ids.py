@@ -9,12 +9,18 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from jaxenvs.core.env import Env, check_fields
 from jaxenvs.core.errors import EnvWarning, UsageError, suggest, whole_number
 from jaxenvs.core.time_limit import TimeLimit, split_limit, with_limit
+from jaxenvs.registry import names
 from jaxenvs.registry.builtin import BUILTIN
 
 Factory = Callable[..., Env[Any]]
+
+NO_LIMIT = -1  # As `gymnasium.make` spells it.
+RENDER_MODES = (None, "rgb_array")  # A native or an Atari env can always draw an array.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +40,21 @@ def _entries() -> dict[str, _Entry]:
 def registered_ids() -> list[str]:
     """Every native id, sorted."""
     return sorted(_entries())
+
+
+def is_builtin(id: str) -> bool:
+    """Whether an id ships with jaxenvs, and has not been replaced."""
+    return id in BUILTIN and _entries()[id] == _Entry(*BUILTIN[id])
+
+
+def checked_limit(value: object) -> int:
+    """A time limit as an int, which may be `NO_LIMIT`."""
+    if isinstance(value, int | np.integer) and value == NO_LIMIT:
+        return NO_LIMIT
+    try:
+        return whole_number("max_episode_steps", value)
+    except UsageError as error:
+        raise UsageError(f"{error} For no limit, pass {NO_LIMIT}.") from None
 
 
 def register(id: str, factory: Factory | str, max_episode_steps: int | None = None) -> None:
@@ -59,19 +80,16 @@ def make(id: str, /, **fields: Any) -> Env[Any]:
     """One native env, with its registered time limit.
 
     Args:
-        id: one of `registered_ids()`.
-        **fields: values for the env's fields, and `max_episode_steps` to replace the limit.
+        id: one of `registered_ids()`, perhaps with no version or after "module:", or
+            "module:name" of an `Env` class or factory.
+        **fields: values for the env's fields, and `max_episode_steps` to replace the limit, or -1
+            for none. `render_mode="rgb_array"` and `disable_env_checker` are taken, and not needed.
 
     Examples:
         >>> make("CartPole-v1", gravity=1.6).gravity
         1.6
     """
-    if not isinstance(id, str) or id not in _entries():
-        raise UsageError(
-            f"No native env has the id {id!r}.{suggest(str(id), _entries())} "
-            "`jaxenvs list` shows them all; Gymnasium and Atari ids work with make_vec."
-        )
-    entry = _entries()[id]
+    entry = _find(id)
     limit = fields.pop("max_episode_steps", None)
     factory = entry.factory
     if isinstance(factory, str):
@@ -82,11 +100,27 @@ def make(id: str, /, **fields: Any) -> Env[Any]:
     env, own_limit = split_limit(build(factory, {**entry.fields, **fields}))
     if limit is None:
         limit = entry.max_episode_steps or own_limit
-    return env if limit is None else with_limit(env, whole_number("max_episode_steps", limit))
+    limit = NO_LIMIT if limit is None else checked_limit(limit)
+    return env if limit == NO_LIMIT else with_limit(env, limit)
+
+
+def _find(id: object) -> _Entry:
+    if isinstance(id, str):
+        if id in _entries():
+            return _entries()[id]
+        if (found := names.named_object(id)) is not None:
+            return _Entry(found)
+        if name := names.latest(names.split(id)[1], _entries()):
+            return _entries()[name]
+    raise UsageError(
+        f"No native env has the id {id!r}.{suggest(str(id), _entries())} "
+        "`jaxenvs list` shows them all; Gymnasium and Atari ids work with make_vec."
+    )
 
 
 def build(source: Env[Any] | Factory, fields: Mapping[str, Any]) -> Env[Any]:
     """An env with these fields, from an instance, a class or a factory."""
+    fields = _without_make_keywords(source, fields)
     if isinstance(source, Env):
         if not isinstance(source, TimeLimit):  # That one checks names against the env inside.
             check_fields(type(source), fields)
@@ -105,3 +139,17 @@ def build(source: Env[Any] | Factory, fields: Mapping[str, Any]) -> Env[Any]:
             "For a Gymnasium env, use make_vec(factory, n, backend='gymnasium')."
         )
     return env
+
+
+def _without_make_keywords(source: Env[Any] | Factory, fields: Mapping[str, Any]) -> dict[str, Any]:
+    """`fields` less the keywords that any Gymnasium env takes, unless this env names them too."""
+    spare = fields.keys() & {"render_mode", "disable_env_checker"}
+    if spare:
+        creator = type(split_limit(source)[0]) if isinstance(source, Env) else source
+        spare -= inspect.signature(creator).parameters.keys()
+    if "render_mode" in spare and fields["render_mode"] not in RENDER_MODES:
+        raise UsageError(
+            f"A native env draws only arrays, and has no render_mode={fields['render_mode']!r}. "
+            "Leave it out and call render, or pass backend='gymnasium' to make_vec."
+        )
+    return {name: value for name, value in fields.items() if name not in spare}

@@ -4,8 +4,10 @@ import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import gymnasium
 import jax
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 from jax.tree_util import KeyPath
 from jaxtyping import ArrayLike, PRNGKeyArray, PyTree, Shaped
 
@@ -13,7 +15,8 @@ from jaxenvs.core.env import Env
 from jaxenvs.core.errors import UsageError, suggest, whole_number
 from jaxenvs.core.spec import Spec
 from jaxenvs.core.vec_env import VecEnv
-from jaxenvs.registry import backends
+from jaxenvs.registry import backends, ids
+from jaxenvs.registry.resolver import Resolved
 from jaxenvs.vector.batch import Batch
 from jaxenvs.vector.mixed import mix
 from jaxenvs.vector.native import sharding
@@ -21,8 +24,8 @@ from jaxenvs.vector.native import sharding
 _BATCH_OPTIONS = ("max_episode_steps", "autoreset", "action_repeat", "mesh")
 _BACKEND_OPTIONS = tuple(name for entry in backends.BACKENDS.values() for name in entry.options)
 
-# An id, a native env, or a class or function that makes an env.
-Entry: TypeAlias = str | Env[Any] | Callable[..., object]
+# An id, Gymnasium's spec of one, a native env, or a class or function that makes an env.
+Entry: TypeAlias = str | EnvSpec | Env[Any] | Callable[..., object]
 
 
 class _NotGiven:
@@ -58,12 +61,14 @@ def make_vec(
     """Make a batch of envs.
 
     Args:
-        env: an id, an `Env`, a factory of Gymnasium envs, a list of those, or a saved `Spec`.
+        env: an id or an `EnvSpec` as `gymnasium.make` takes them, "module:Class", an `Env`, a
+            factory of Gymnasium envs, a list of those, or a saved `Spec`.
             Options given beside a `Spec` beat the saved ones.
         num_envs: the copies of each entry, or a list of counts. Default: 1.
         backend: "jax", "gymnasium" or "ale", or one for each entry. By default a native id runs
             natively, `ALE/*` on ALE, and any other id or a factory on Gymnasium.
-        max_episode_steps: replaces the registered time limit. It counts inner steps.
+        max_episode_steps: replaces the registered time limit, and -1 removes it. It counts inner
+            steps.
         autoreset: True (the default) resets an env in the step that ends it. With False it
             stays paused until `reset_where`.
         action_repeat: inner steps for each action. Rewards add up, and an ending stops it.
@@ -102,9 +107,9 @@ def _make_spec(
     if isinstance(env, Spec):
         saved = env
     else:
-        ids = tuple(env) if isinstance(env, list | tuple) else (env,)
-        unset: Any = (None,) * len(ids)
-        saved = Spec(ids, (1,) * len(ids), unset, ({},) * len(ids), {})
+        sources = tuple(env) if isinstance(env, list | tuple) else (env,)
+        unset: Any = (None,) * len(sources)
+        saved = Spec(sources, (1,) * len(sources), unset, ({},) * len(sources), {})
     if not saved.ids:
         raise UsageError("make_vec was given an empty list. Name at least one env.")
 
@@ -128,20 +133,33 @@ def _make_spec(
             f"env_kwargs must be a dict, or a dict for each entry, not {env_kwargs!r}."
         )
     requested = for_each_entry("backend", backend, saved.backends)
-    resolved = tuple(map(backends.resolve, saved.ids, requested))
     options = {
         name: value for name, value in {**saved.options, **given}.items() if value is not None
     }
+    merged = [{**old, **keywords, **new} for old, new in zip(saved.env_kwargs, extras, strict=True)]
+    sources, resolved, kwargs = zip(*_locate(saved.ids, requested, merged, options), strict=True)
     _check_options(options, resolved)
-    return Spec(
-        ids=saved.ids,
-        num_envs=tuple(whole_number("num_envs", count, least) for count in counts),
-        backends=resolved,
-        env_kwargs=tuple(
-            {**old, **keywords, **new} for old, new in zip(saved.env_kwargs, extras, strict=True)
-        ),
-        options=options,
-    )
+    counts = tuple(whole_number("num_envs", count, least) for count in counts)
+    return Spec(sources, counts, resolved, kwargs, options)
+
+
+def _locate(
+    sources: Sequence[Any],
+    requested: Sequence[str | None],
+    keywords: Sequence[dict[str, Any]],
+    options: Mapping[str, Any],
+) -> list[Resolved]:
+    entries = list(map(backends.locate, sources, requested, keywords))
+    asks_for_host = options.keys() & backends.BACKENDS["gymnasium"].options
+    if asks_for_host and all(entry.backend != "gymnasium" for entry in entries):
+        # `workers=` and the like choose Gymnasium, for any spelling but the exact id.
+        for task, source in enumerate(sources):
+            if not isinstance(source, str | EnvSpec) or requested[task] is not None:
+                continue
+            name = entries[task].source
+            if source != name and name in gymnasium.registry:
+                entries[task] = backends.locate(source, "gymnasium", keywords[task])
+    return entries
 
 
 def _check_options(options: dict[str, Any], resolved: Sequence[str]) -> None:
@@ -157,9 +175,10 @@ def _check_options(options: dict[str, Any], resolved: Sequence[str]) -> None:
                     f"{' and '.join(sorted(set(resolved)))}. Choose that backend, or pass "
                     f"{name}=None. If it is meant for the env, use env_kwargs={{{name!r}: ...}}."
                 )
-    for name in ("max_episode_steps", "action_repeat"):
-        if name in options:
-            options[name] = whole_number(name, options[name])
+    if "max_episode_steps" in options:
+        options["max_episode_steps"] = ids.checked_limit(options["max_episode_steps"])
+    if "action_repeat" in options:
+        options["action_repeat"] = whole_number("action_repeat", options["action_repeat"])
     if not isinstance(options.get("autoreset", True), bool | np.bool_):
         raise UsageError(f"autoreset must be True or False, not {options['autoreset']!r}.")
     if "mesh" in options and tuple(resolved) != ("jax",):

@@ -46,3 +46,16 @@ def test_bench_as_text_and_its_bad_input(capsys):
     with pytest.raises(SystemExit):
         main(["bench", "CartPole-v1", "--num-envs", "0"])
     assert "at least 1" in capsys.readouterr().err
+
+
+def test_every_command_takes_a_module_in_the_current_folder(tmp_path, monkeypatch, capsys):
+    source = "from tests.host_fakes import GymCounter\ndef make(): return GymCounter()\n"
+    (tmp_path / "my_host_env.py").write_text(source)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    few = ["--num-envs", "1", "--steps", "2"]
+    for command, *rest in ["check"], ["bench", *few], ["record", "mine/host-v0", *few]:
+        assert main([command, "my_host_env:make", *rest]) == 0
+    out = capsys.readouterr().out
+    assert all(part in out for part in ("no problems", "gymnasium backend", "2 steps, in"))

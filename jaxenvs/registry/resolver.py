@@ -1,0 +1,150 @@
+"""What an entry of `make_vec` means. Every command asks here, so all give it one meaning.
+
+That meaning is `gymnasium.make`'s. The entry runs on the fastest backend that has the same env.
+"""
+
+import copy
+import dataclasses
+import inspect
+import warnings
+from typing import Any, NamedTuple, NoReturn
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec
+
+from jaxenvs.core.env import Env
+from jaxenvs.core.errors import EnvWarning, UsageError
+from jaxenvs.core.spec import encode_entry
+from jaxenvs.registry import ids, names, originals
+
+
+class Resolved(NamedTuple):
+    """An entry in the form that a `Spec` keeps. Resolving it again changes nothing."""
+
+    source: Any
+    backend: str
+    keywords: dict[str, Any]
+
+
+def resolve(source: Any, backend: str | None, keywords: dict[str, Any]) -> Resolved:
+    """One entry, for the built-in backend that was asked for, or else the best."""
+    if names.is_native(source):
+        if backend not in (None, "jax"):
+            raise UsageError(f"A jaxenvs.Env runs on backend='jax', not {backend!r}.")
+        return Resolved(source, "jax", keywords)
+    if isinstance(source, str):
+        return _resolve_name(source, backend, keywords)
+    if isinstance(source, EnvSpec):
+        return _resolve_spec(source, backend, keywords)
+    if not callable(source):
+        _refuse_object(source)
+    return Resolved(source, backend or "gymnasium", keywords)
+
+
+def backend_of_factory(factory: Any, keywords: dict[str, Any]) -> str:
+    """Where a factory's envs run. Only a call can show what a function makes."""
+    if names.is_native(factory) or inspect.isclass(factory):
+        return "jax" if names.is_native(factory) else "gymnasium"
+    try:
+        env = factory(**keywords)
+    except Exception:  # The backend meets it again, and words it.
+        return "gymnasium"
+    if isinstance(env, Env):
+        return "jax"
+    if hasattr(env, "close"):
+        env.close()
+    return "gymnasium"
+
+
+def _resolve_name(text: str, backend: str | None, keywords: dict[str, Any]) -> Resolved:
+    module, name = None, text
+    if text not in ids.registered_ids():
+        if (found := names.named_object(text)) is not None:
+            chosen = backend or backend_of_factory(found, keywords)
+            return resolve(found, chosen, keywords)._replace(source=text)
+        module, name = names.split(text)
+    prefix = "" if module is None else f"{module.__name__}:"
+
+    native = [] if backend in ("gymnasium", "ale") else ids.registered_ids()
+    if backend == "jax" or names.latest(name, native):
+        known = native if backend == "jax" else [*native, *gymnasium.registry]
+    else:
+        known = [*native, *names.host_ids(name)]
+    env_id = names.latest(name, known)
+    if backend == "ale":  # It takes the names of ROMs too, and words its own errors.
+        is_game = env_id is not None and env_id.startswith("ALE/")
+        return Resolved(env_id if is_game else name, "ale", originals.for_ale(keywords))
+    if backend == "jax":
+        return Resolved(text if env_id is None else _native_name(prefix, env_id), "jax", keywords)
+    if env_id is None:
+        names.refuse_unknown(name, known)
+
+    spec = gymnasium.registry.get(env_id)
+    if env_id in native and (spec is None or not ids.is_builtin(env_id) or _is_export(spec)):
+        return Resolved(_native_name(prefix, env_id), "jax", keywords)
+    # "ale_py:ALE/Pong-v5" is Gymnasium's own env, with no preprocessing.
+    has_twin = env_id in native or (env_id.startswith("ALE/") and module is None)
+    if spec is None or backend == "gymnasium" or not has_twin:
+        return Resolved(prefix + env_id, "gymnasium", keywords)
+    return _resolve_spec(spec, None, keywords)
+
+
+def _native_name(prefix: str, env_id: str) -> str:
+    """With its module, if another process would have to import that to know the id."""
+    return env_id if ids.is_builtin(env_id) else prefix + env_id
+
+
+def _is_export(spec: EnvSpec) -> bool:
+    """Whether the spec only offers the native env of its id to `gymnasium.make`."""
+    is_ours = spec.entry_point == "jaxenvs.adapters:to_gymnasium"
+    return is_ours and spec.kwargs == {"env": spec.id} and not spec.additional_wrappers
+
+
+def _resolve_spec(spec: EnvSpec, backend: str | None, keywords: dict[str, Any]) -> Resolved:
+    if backend in (None, "jax") and (changes := originals.native_keywords(spec)) is not None:
+        mode = (changes | keywords).get("render_mode")
+        if backend == "jax" or mode in ids.RENDER_MODES:
+            return Resolved(spec.id, "jax", copy.deepcopy(changes) | keywords)
+        warnings.warn(
+            f"The native {spec.id} has no render_mode={mode!r}, so Gymnasium's runs on the host, "
+            "far more slowly. Leave that out, or pass backend='gymnasium' to accept it.",
+            EnvWarning,
+            stacklevel=1,
+        )
+    elif backend in (None, "ale") and (changes := originals.atari_keywords(spec)) is not None:
+        return Resolved(spec.id, "ale", originals.for_ale(changes | keywords))
+    if backend not in (None, "gymnasium"):
+        raise UsageError(
+            f"backend={backend!r} has no env like this EnvSpec of {spec.id}, with its entry point, "
+            "keywords and wrappers. Leave backend= out."
+        )
+    return Resolved(_to_keep(spec), "gymnasium", keywords)
+
+
+def _to_keep(spec: EnvSpec) -> EnvSpec | str:
+    """A copy that no later edit reaches. If only its id can be saved, then that."""
+    try:
+        encode_entry(spec)
+    except UsageError:
+        if gymnasium.registry.get(spec.id) is spec:
+            return spec.id
+    return dataclasses.replace(spec, kwargs=copy.deepcopy(spec.kwargs))
+
+
+def _refuse_object(source: Any) -> NoReturn:
+    kind = type(source).__name__
+    if hasattr(source, "num_envs"):
+        remedy = "That is a batch already. Pass what makes one of its envs."
+    elif hasattr(source, "step"):
+        spec = getattr(source, "spec", None)
+        call = f"gymnasium.make({spec.id!r})" if isinstance(spec, EnvSpec) else f"{kind}(...)"
+        remedy = (
+            "A batch builds its own copies, so pass a function that makes one: "
+            f"make_vec(lambda: {call}, num_envs)."
+        )
+    else:
+        remedy = "For a Gymnasium env, pass a function that makes one."
+    raise UsageError(
+        "make_vec takes an id, an EnvSpec, a jaxenvs.Env, a factory, a list of those or a Spec, "
+        f"not a {kind}. {remedy}"
+    )
