@@ -1,7 +1,6 @@
 """Atari games, on ale-py's C++ emulator and preprocessing."""
 
 import math
-import os
 import warnings
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,23 +11,32 @@ from gymnasium.spaces import Box, Discrete, Space
 
 from jaxenvs.core.backend import Backend, Task
 from jaxenvs.core.errors import EnvWarning, import_extra
+from jaxenvs.core.memory import check_fits
 
 from ..host.backend import CallbackBackend
+from ..host.cores import usable_cores
 from ..host.protocol import HostEnvs, HostResults
 from . import emulator
-from .emulator import INFO_KEYS, Emulator, Frame, Replay, screen_size
+from .emulator import INFO_KEYS, NOOP, Emulator, Frame, Replay, screen_size
 from .options import Options, rom_name
 
-_CORES = os.cpu_count() or 1
+_EMULATOR_BYTES = 1_300_000
+_OBS_COPIES = 6  # Two each in ale-py, in the results and in a time step.
 
 
 def make_backend(source: str, num_envs: int, env_kwargs: Mapping[str, Any]) -> Backend:
     """`num_envs` envs of one game, named by its id or its ROM."""
     rom, options = rom_name(source), Options.from_keywords(env_kwargs)
+    shape = options.obs_shape
+    check_fits(
+        f"A batch of {num_envs:,} envs of {source}, with observations of shape {shape},",
+        num_envs * (_EMULATOR_BYTES + _OBS_COPIES * math.prod(shape)),
+        "Use fewer envs, or lower stack_num, img_height or img_width.",
+        host=True,
+    )
     emulators = [Emulator(rom, options) for _ in range(max(num_envs, 1))]
-    shape = (options.stack_num, options.img_height, options.img_width)
-    observation_space = Box(0, 255, shape if options.grayscale else (*shape, 3), np.uint8)
-    action_space: Space[Any] = Discrete(emulators[0].num_actions)
+    observation_space = Box(0, 255, shape, np.uint8)
+    action_space: Space[Any] = Discrete(len(emulators[0].actions))
     if options.continuous:
         action_space = Box(*np.array([[0, -np.pi, 0], [1, np.pi, 1]], np.float32))
 
@@ -75,7 +83,7 @@ class _Background:
         self._calls: list[Future[None]] = []
 
     def run(self, fn: Callable[..., None], *arguments: object) -> None:
-        self._executor = self._executor or ThreadPoolExecutor(min(self._threads, _CORES))
+        self._executor = self._executor or ThreadPoolExecutor(self._threads)
         self._calls.append(self._executor.submit(fn, *arguments))
 
     def __enter__(self) -> Self:
@@ -98,6 +106,7 @@ class _AtariEnvs(HostEnvs):
         self._rom, self._options, self._games = rom, options, games
         self._info, self._reset_info = dict(results.info), dict(results.reset_info)  # For speed.
         self._threads = options.num_threads or len(games)
+        self._reset_threads = min(self._threads, usable_cores())
         # Steps in flight, by env, oldest first. One waits only if `num_threads` are running.
         self._running: dict[int, _Order] = {}
         self._waiting: dict[int, _Order] = {}
@@ -113,12 +122,12 @@ class _AtariEnvs(HostEnvs):
     def send(self, actions: Any, active: np.ndarray, at_limit: np.ndarray, autoreset: bool) -> None:
         actions, limits = actions.tolist(), at_limit.tolist()
         for env in active.nonzero()[0].tolist():
-            action, strength = self._controls(actions[env])
+            action, strength = self._controls(env, actions[env])
             self._waiting[env] = _Order(action, strength, limits[env], autoreset)
         self._start_waiting()
 
     def recv(self, mask: np.ndarray) -> None:
-        with _Background(self._threads) as background:
+        with _Background(self._reset_threads) as background:
             for wanted in mask.nonzero()[0].tolist():
                 while wanted in self._running or wanted in self._waiting:
                     env = wanted if wanted in self._running else next(iter(self._running))
@@ -126,7 +135,7 @@ class _AtariEnvs(HostEnvs):
                         background.run(self._new_game, env)
                     self._start_waiting()
 
-    def _controls(self, action: Any) -> tuple[int, float]:
+    def _controls(self, env: int, action: Any) -> tuple[int, float]:
         """An action as its place in the game's set, and the strength of a paddle's turn."""
         if not self._options.continuous:
             return action, 1.0
@@ -137,7 +146,10 @@ class _AtariEnvs(HostEnvs):
             for push in (radius * np.cos(angle), radius * np.sin(angle))
         )
         joystick = import_extra("ale_py", "atari").AtariEnv.map_action_idx
-        return joystick(x, y, bool(fire > threshold)).value, float(radius)
+        pressed = joystick(x, y, bool(fire > threshold)).value
+        # Skiing and Lost Luggage forbid the button, and the console then ignores the stick too.
+        legal = self._games[env].emulator.actions
+        return legal.index(pressed if pressed in legal else NOOP), float(radius)
 
     def _start_waiting(self) -> None:
         while self._waiting and len(self._running) < self._threads:
@@ -176,7 +188,7 @@ class _AtariEnvs(HostEnvs):
             info[key][env] = value
 
     def _new_games(self, seeds: Mapping[int, int | None]) -> None:
-        with _Background(self._threads) as background:
+        with _Background(self._reset_threads) as background:
             for env, seed in seeds.items():
                 background.run(self._new_game, env, seed)
 

@@ -14,10 +14,13 @@ import numpy as np
 
 from jaxenvs.core.errors import import_extra
 
+from .fire_reset import UNPREDICTABLE, StickyDraws
 from .options import Options
 
 INFO_KEYS = ("lives", "frame_number", "episode_frame_number")
 MAX_REPLAY = 30_000  # Steps: more than the longest game at the default settings.
+NOOP, FIRE = 0, 1  # Among the console's 18 actions.
+_MAX_STARTS = 200  # For one game. Enough for a FIRE that is swallowed 9 times in 10.
 _RESET = -1  # In a replay's log, in place of an action.
 
 
@@ -34,7 +37,11 @@ class Frame(NamedTuple):
 class Emulator:
     """ale-py's emulator and preprocessing for one env. Its thread ends when it is dropped.
 
-    A `recv` with nothing sent, or an action out of range, would wait for ever.
+    ale-py's waits have no timeout, and never end after an action out of range or with nothing sent.
+    So both raise here instead.
+
+    Attributes:
+        actions: the console's action at each place of the game's set.
     """
 
     def __init__(self, rom: str, options: Options) -> None:
@@ -58,23 +65,42 @@ class Emulator:
             episodic_life=False,
             autoreset_mode="NextStep",
         )
-        self.num_actions = len(self._pool.get_action_set())
+        self.actions = [action.value for action in self._pool.get_action_set()]
+        self._num_actions = len(self.actions)
+        self._stickiness = options.repeat_action_probability
+        fires = options.use_fire_reset and FIRE in self.actions and rom not in UNPREDICTABLE
+        self._may_miss_fire = fires and 0 < self._stickiness < 1
+        self._draws: StickyDraws | None = None
         self._is_busy = False  # Set before each call, since a Ctrl-C lands just after one.
 
     def reset(self, seed: int | None = None) -> Frame:
         """Start a new game. A seed, below 2**31, also loads the ROM again, which is slow."""
         if self._is_busy:
             self.recv()
+        if seed is not None and self._may_miss_fire:
+            self._draws = StickyDraws(seed, self._stickiness)
+        for _ in range(_MAX_STARTS):
+            frame, seed = self._start(seed), None
+            counts = frame.info["frame_number"], frame.info["episode_frame_number"]
+            if self._draws is None or self._draws.fire_landed(*counts):
+                break
+        return frame
+
+    def _start(self, seed: int | None) -> Frame:
         obs, info = self._pool.reset([0], [-1 if seed is None else seed])
         return Frame(obs[0], {key: info[key].item() for key in INFO_KEYS})
 
     def send(self, action: int, paddle_strength: float) -> None:
         """Start a step, and return at once."""
+        if not 0 <= action < self._num_actions:
+            raise IndexError(f"The game has {self._num_actions} actions, and was sent {action}.")
         self._is_busy = True
         self._pool.send([action], [paddle_strength])
 
     def recv(self) -> Frame:
         """Wait for the step that was sent."""
+        if not self._is_busy:
+            raise RuntimeError("No step was sent to this emulator.")
         self._is_busy = False
         obs, score, game_over, out_of_frames, info = self._pool.recv()
         values = {key: info[key].item() for key in INFO_KEYS}

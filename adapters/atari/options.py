@@ -19,13 +19,21 @@ from jaxenvs.core.errors import UsageError, import_extra, suggest, whole_number
 _MULTIPLAYER = ("combat", "joust", "maze_craze", "warlords")
 
 _USE_GYMNASIUM = "ale-py's vector emulator lacks it. Use backend='gymnasium' for this option."
+_MOST_FRAMES = 2**31 - 2  # ale-py adds 1 to it, in an int32.
+# Keywords of `gymnasium.make`, with the values that ask for what a batch does anyway.
+_NEEDLESS = {
+    "render_mode": (None, "rgb_array"),
+    "mode": (None,),
+    "difficulty": (None,),
+    "sound_obs": (False,),
+}
 _REFUSED = {
     "game": "Name the game in make_vec's first argument.",
     "batch_size": "Give it to envs.recv(state, batch_size), after envs.send.",
     "autoreset_mode": "An env resets in the step that ends it, or never with autoreset=False.",
     "thread_affinity_offset": "Each env has a thread. Pin the process instead, as with taskset.",
-    "render_mode": "envs.render(state, index) needs no option.",
-    "obs_type": "Use grayscale=, img_height= and img_width=, or backend='gymnasium' for the RAM.",
+    "render_mode": "Call envs.render(state, index), or use backend='gymnasium' for a window.",
+    "obs_type": "Use grayscale=, img_height= and img_width=, or else backend='gymnasium'.",
     "mode": _USE_GYMNASIUM,
     "difficulty": _USE_GYMNASIUM,
     "sound_obs": _USE_GYMNASIUM,
@@ -36,7 +44,7 @@ _RANGES = {
     "img_height": (1, 1024),
     "img_width": (1, 1024),
     "noop_max": (0, 10_000),
-    "max_num_frames_per_episode": (1, 2**31 - 2),  # ale-py adds 1 to it, in an int32.
+    "max_num_frames_per_episode": (1, _MOST_FRAMES),
     "num_threads": (0, 2**31 - 1),
 }
 
@@ -67,6 +75,7 @@ class Options:
     def from_keywords(cls, keywords: Mapping[str, Any]) -> Self:
         """The defaults with these changes, or an error that names the keyword at fault."""
         kinds = {field.name: field.type for field in dataclasses.fields(cls)}
+        keywords = _in_vector_terms(keywords)
         for name in keywords:
             if name in _REFUSED:
                 raise UsageError(f"Atari envs do not take {name}=. {_REFUSED[name]}")
@@ -78,9 +87,33 @@ class Options:
         return cls(**{name: _checked(name, kinds[name], value) for name, value in keywords.items()})
 
     @property
+    def obs_shape(self) -> tuple[int, ...]:
+        """The shape of one env's observation."""
+        shape = (self.stack_num, self.img_height, self.img_width)
+        return shape if self.grayscale else (*shape, 3)
+
+    @property
     def ends_on_life_loss(self) -> bool:
         """ale-py's two names for it differ only in whether it then throws the game away."""
         return self.episodic_life or self.life_loss_info
+
+
+def _in_vector_terms(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords, with what only `gymnasium.make` takes dropped, translated or refused."""
+    kept = {
+        name: value
+        for name, value in keywords.items()
+        if not any(_is(value, needless) for needless in _NEEDLESS.get(name, ()))
+    }
+    if any(_is(kept.get("max_num_frames_per_episode", 1), no_limit) for no_limit in (None, 0)):
+        kept["max_num_frames_per_episode"] = _MOST_FRAMES
+    if isinstance(kept.get("frameskip"), tuple | list):
+        raise UsageError(f"frameskip must be an int, not a range. {_USE_GYMNASIUM}")
+    return kept
+
+
+def _is(value: object, constant: object) -> bool:
+    return type(value) is type(constant) and value == constant
 
 
 def _checked(name: str, kind: Any, value: Any) -> Any:

@@ -50,6 +50,9 @@ class Alone:
 
     def check_start(self, ts, row):
         assert ts.first[row]
+        # A start whose FIRE was swallowed is passed over. Which ones is held against the console.
+        while self.reset_info["frame_number"] < ts.reset_info["frame_number"][row]:
+            self.reset()
         np.testing.assert_array_equal(ts.obs[row], self.obs)
         assert ts.reset_info.to_list()[row] == self.reset_info
 
@@ -237,12 +240,61 @@ def test_continuous_actions_match_ale_py_and_huge_ones_do_not_hang(seeds):
         actions = np.random.default_rng(0).uniform(space.low, space.high, (40, 2, 3))
         actions = actions.astype(np.float32)
         actions[-2:] = np.float32([3e38, -3e38])[:, None, None]
-        _, steps = play(envs, envs.reset(KEY)[0], actions)
+        state, ts = start(envs)
+        _, steps = play(envs, state, actions)
     for env, game in enumerate(["breakout", "boxing"]):
         alone = Alone(game, seeds[game][0], **options)
         assert space == alone.pool.single_action_space
+        alone.check_start(ts, env)
         for t in range(40):
             alone.check_step(actions[t, env], at(steps, t), env)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"frameskip": 1},
+        {"frameskip": 7},
+        {"stack_num": 1},
+        {"img_height": 31},
+        {"img_width": 200},
+        {"grayscale": False},
+        {"maxpool": False},
+        {"noop_max": 200},
+        {"use_fire_reset": False},
+        {"repeat_action_probability": 0.0},
+        {"repeat_action_probability": 1.0},
+        {"full_action_space": True},
+        {"max_num_frames_per_episode": 50},
+        {"continuous": True, "continuous_action_threshold": 0.8},
+    ],
+    ids=str,
+)
+def test_each_option_alone_means_what_it_means_in_ale_py(options, seeds):
+    with jaxenvs.make_vec("ALE/Assault-v5", **options) as envs:
+        state, ts = start(envs)
+        alone = Alone("assault", seeds["assault"][0], **options)
+        assert envs.single_action_space == alone.pool.single_action_space
+        assert envs.single_observation_space == alone.pool.single_observation_space
+        alone.check_start(ts, 0)
+        alone.pool.action_space.seed(0)
+        for _ in range(30):
+            actions = alone.pool.action_space.sample()
+            state, ts = envs.step(state, actions)
+            alone.check_step(actions[0], jax.device_get(ts), 0)
+
+
+def test_clipped_rewards_and_lost_lives_are_ale_pys(seeds):
+    options = {"reward_clipping": True, "life_loss_info": True, "use_fire_reset": False}
+    with jaxenvs.make_vec("ALE/Qbert-v5", **options) as envs:
+        actions = random_actions(envs, 200)
+        _, steps = play(envs, envs.reset(KEY)[0], actions)
+    pool = Alone("qbert", seeds["qbert"][0], **options).pool
+    obs, reward, terminated, *_ = zip(*map(pool.step, actions), strict=True)
+    np.testing.assert_equal((steps.next_obs, steps.reward), (np.array(obs), np.array(reward)))
+    np.testing.assert_array_equal(steps.terminated, terminated)
+    assert steps.terminated.any()
+    assert steps.episode_return.max() > steps.reward.sum() > 0
 
 
 def test_num_threads_bounds_the_running_emulators_and_changes_no_frame(monkeypatch):

@@ -12,13 +12,15 @@ from tests.adapters.atari.test_from_ale import (
     play,
     random_actions,
     seeds,  # noqa: F401
+    start,
 )
 
 
 def test_a_lost_life_terminates_and_the_game_goes_on(seeds):  # noqa: F811
     with jaxenvs.make_vec("ALE/Breakout-v5", episodic_life=True) as envs:
         actions = random_actions(envs, 330)
-        state, steps = play(envs, envs.reset(KEY)[0], actions)
+        state, first = start(envs)
+        state, steps = play(envs, state, actions)
         ends = np.flatnonzero(steps.terminated)[:5]
         assert steps.info["lives"][ends, 0].tolist() == [4, 3, 2, 1, 0]
         assert steps.reset_info["lives"][ends, 0].tolist() == [4, 3, 2, 1, 5]
@@ -28,6 +30,7 @@ def test_a_lost_life_terminates_and_the_game_goes_on(seeds):  # noqa: F811
         # But for those flags, it is the whole game that ale-py plays without the option.
         whole = steps.replace(terminated=steps.episode_done, first=steps.episode_done)
         alone = Alone("breakout", seeds["breakout"][0])
+        alone.check_start(first, 0)
         for t in range(330):
             alone.check_step(actions[t, 0], at(whole, t), 0)
 

@@ -6,10 +6,13 @@ import subprocess
 import sys
 
 import gymnasium
+import jax
 import pytest
+from ale_py import AtariEnv
 from ale_py.vector_env import AtariVectorEnv
 
 import jaxenvs
+from jaxenvs.adapters.atari.emulator import Emulator
 from jaxenvs.adapters.atari.options import Options, rom_name
 
 
@@ -20,7 +23,6 @@ from jaxenvs.adapters.atari.options import Options, rom_name
         ("ALE/Breakot-v5", "Did you mean 'ALE/Breakout-v5'"),
         ("ALE/ms_pacman-v5", "Did you mean 'ALE/MsPacman-v5'"),
         ("ALE/Pong-v4", "Did you mean 'ALE/Pong-v5'"),
-        ("ALE/Pong", "Did you mean 'ALE/Pong-v5'"),
         ("SpaceInvaders", "Did you mean 'space_invaders'"),
         ("PongNoFrameskip-v4", "Did you mean 'pong'"),
         ("ALE/Xyzzy-v5", "called 'ALE/Xyzzy-v5'. Ids look like"),
@@ -48,7 +50,11 @@ def test_every_registered_id_names_its_rom():
         ({"autoreset_mode": "NextStep"}, "autoreset_mode=.*autoreset=False"),
         ({"mode": 2}, "mode=.*gymnasium"),
         ({"workers": 2}, "workers= is for backend='gymnasium'"),
-        ({"frameskip": (2, 5)}, "frameskip must be an int"),
+        ({"frameskip": (2, 5)}, "frameskip must be an int.*backend='gymnasium'"),
+        ({"render_mode": "human"}, "render_mode=.*backend='gymnasium'"),
+        ({"obs_type": "ram"}, "obs_type=.*backend='gymnasium'"),
+        ({"difficulty": 0}, "difficulty=.*backend='gymnasium'"),
+        ({"sound_obs": True}, "sound_obs=.*backend='gymnasium'"),
         ({"stack_num": 0}, "stack_num must be an int from 1"),
         ({"img_width": -1}, "img_width must be an int from 1"),
         ({"episodic_life": "no"}, "episodic_life must be True or False"),
@@ -69,6 +75,34 @@ def test_every_option_of_ale_py_is_taken_with_its_default_or_refused_with_a_reme
             Options.from_keywords({name: theirs.pop(name)})
     changed = {"repeat_action_probability": 0.25, "reward_clipping": False}
     assert dataclasses.asdict(Options()) == theirs | changed
+
+
+def test_gymnasiums_keywords_are_taken_at_their_defaults():
+    parameters = inspect.signature(AtariEnv).parameters.values()
+    theirs = {p.name: p.default for p in parameters if p.name not in ("game", "obs_type")}
+    endless = Options(max_num_frames_per_episode=2**31 - 2)
+    assert Options.from_keywords(theirs) == endless
+    assert Options.from_keywords({"max_num_frames_per_episode": 0}) == endless
+    with jaxenvs.make_vec("ALE/Pong-v5", **theirs | {"render_mode": "rgb_array"}) as envs:
+        assert envs.render(envs.reset(jax.random.key(0))[0]).shape == (210, 160, 3)
+
+
+@pytest.mark.parametrize(
+    ("num_envs", "options"),
+    [(10**7, {}), (4096, {"stack_num": 256, "img_height": 1024, "img_width": 1024})],
+)
+def test_a_batch_too_large_for_memory_is_refused_with_its_size(num_envs, options):
+    with pytest.raises(jaxenvs.UsageError, match=r"needs [\d,.]+ GB"):
+        jaxenvs.make_vec("ALE/Pong-v5", num_envs, **options)
+
+
+def test_an_emulator_raises_where_ale_py_would_wait_for_ever():
+    emulator = Emulator("pong", Options())
+    with pytest.raises(RuntimeError, match="No step was sent"):
+        emulator.recv()
+    for action in (-1, 6):
+        with pytest.raises(IndexError, match="has 6 actions"):
+            emulator.send(action, 1.0)
 
 
 def test_a_missing_ale_py_names_the_extra(monkeypatch):
