@@ -1,6 +1,7 @@
 """Crafter, on the real package. Worlds are small where size does not matter: they are slow."""
 
 import functools
+import json
 import sys
 
 import crafter
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 
 import jaxenvs
-from jaxenvs.adapters.gym.crafter_env import make_crafter
+from jaxenvs.adapters.gym.crafter_env import adapt, make_crafter
 from tests.host_fakes import Dreamer
 
 KEY = functools.partial(jax.random.key, 0)
@@ -90,6 +91,81 @@ def test_dreamer_keys_that_only_some_calls_return(declares_reward):
         assert traj.info.mask["log_reward"].all()
         assert not traj.reset_info.mask["log_reward"].any()
     assert not envs.spilled_infos()
+
+
+class Twice:
+    """A user's wrapper in Crafter's own API, which repeats each action and halves the image."""
+
+    observation_space = gymnasium.spaces.Box(0, 255, (32, 64, 3), np.uint8)
+
+    def __init__(self, env):
+        self.env, self.action_space, self.bonus = env, env.action_space, 0
+
+    def reset(self):
+        return self.env.reset()[::2]
+
+    def step(self, action):
+        self.env.step(action)
+        obs, reward, done, info = self.env.step(action)
+        return obs[::2], reward + self.bonus, done, info
+
+
+class Subclass(crafter.Env):
+    pass
+
+
+def record(env, folder):
+    return crafter.Recorder(env, folder, save_video=False)
+
+
+@pytest.mark.parametrize(
+    ("make", "workers"),
+    [
+        (lambda: crafter.Env(length=3, **SMALL), 0),
+        (lambda: Subclass(length=3, **SMALL), 0),
+        (lambda: make_crafter(length=3, **SMALL), 1),
+        (lambda: gymnasium.wrappers.TimeLimit(make_crafter(**SMALL), 3), 0),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:The info .* does not fit")
+def test_a_recorder_changes_nothing_and_records_each_episode(make, workers, tmp_path):
+    def plain():
+        return make_crafter(length=3, **SMALL)
+
+    runs = []
+    for factory, count in ((lambda: record(make(), tmp_path), workers), (plain, 0)):
+        with jaxenvs.make_vec(factory, workers=count, probe_steps=0) as envs:
+            traj = idle(envs, 6)
+        runs.append((traj.obs, traj.next_obs, traj.reward, traj.terminated, traj.truncated))
+    np.testing.assert_equal(*runs)
+    assert traj.truncated.ravel().tolist() == [False, False, True] * 2
+    rows = (tmp_path / "stats.jsonl").read_text().splitlines()
+    assert [json.loads(row)["length"] for row in rows] == [3, 3]
+    assert list(tmp_path.glob("*-len3.npz"))
+
+
+def test_a_death_under_a_recorder_terminates(tmp_path):
+    game = crafter.Env(**SMALL)
+    with adapt(record(game, tmp_path)) as env:
+        env.reset(seed=0)
+        game._player.health = 0
+        assert env.step(0)[2:4] == (True, False)
+
+
+def test_a_users_wrapper_keeps_its_space_and_attributes_and_the_key_seeds_the_game():
+    def factory():
+        return Twice(crafter.Env(length=4, **SMALL))
+
+    with jaxenvs.make_vec(factory, workers=0, probe_steps=1) as envs:
+        first = idle(envs, 4)
+        env = adapt(factory())
+        env.set_wrapper_attr("bonus", 5)
+        env.reset(seed=0)
+        assert env.step(0)[1] == env.get_wrapper_attr("bonus") == 5
+        np.testing.assert_array_equal(idle(envs, 4).obs, first.obs)
+    assert first.obs.shape == (4, 1, 32, 64, 3)
+    assert first.truncated.ravel().tolist() == [False, True] * 2
+    assert not first.terminated.any()
 
 
 def test_bad_input(monkeypatch):
