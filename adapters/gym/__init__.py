@@ -1,4 +1,4 @@
 """Gymnasium envs, and envs with Gym's old API, as a host backend.
 
-Workers load `backend.LIGHT_MODULES`, so those import neither JAX nor `jaxenvs`.
+Workers load `building.LIGHT_MODULES`, so those import neither JAX nor `jaxenvs`.
 """

@@ -6,36 +6,25 @@ import functools
 import math
 import numbers
 import os
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import cloudpickle
 import gymnasium
-import numpy as np
 
 from jaxenvs.core.backend import Task
-from jaxenvs.core.errors import (
-    EnvError,
-    EnvWarning,
-    UsageError,
-    check_choice,
-    whole_number,
-)
+from jaxenvs.core.errors import UsageError, check_choice, whole_number
 
-from ..host import cores, schema, shipping
+from ..host import global_streams, schema
 from ..host.backend import CallbackBackend
-from ..host.pool import WorkerPool, Workers
+from ..host.pool import WorkerPool
 from ..host.protocol import HostResults
-from ..host.runners import LocalRunner, WorkerRunner
-from ..host.shared_buffers import SharedBuffers, open_shared_file
+from ..host.shared_buffers import SharedBuffers
 from ..host.spills import Spills
-from . import factories, info_probe, sources
+from ..host.workers import Workers
+from . import factories, odd_parts, sources
+from .building import Builder
 from .goals import host_goals
-from .stepper import GymStepper, in_worker
 
-_MODULES = ("attributes", "crafter_env", "old_api", "sources", "spare_env", "stepper")
-LIGHT_MODULES = tuple(f"{__package__}.{name}" for name in _MODULES)
 _ON_ERROR = ("raise", "restart")
 
 
@@ -73,32 +62,25 @@ def make_backend(
     with contextlib.ExitStack() as on_failure:
         pool = Workers(label)
         on_failure.callback(pool.close)
-        add_runners = functools.partial(_add_runners, pool, resolved.factory, num_envs, timeout)
-        needs_spare = probe_steps != 0 or num_envs == 0
-        probed = None
-        if needs_spare and num_envs and (workers or (workers is None and isolates)):
-            add_runners(workers or 1)  # The spare, too, is kept out of this process.
-        if needs_spare:
-            runner = (
-                pool.runners[0] if pool.runners else LocalRunner([], GymStepper(resolved.factory))
-            )
-            probed = info_probe.probe(pool, runner, probe_steps, resolved.max_episode_steps)
-            forms += probed.forms
-        if workers is None:
-            workers = _choose_workers(resolved.factory, num_envs, probed, isolates)
-        add_runners(workers)
-        traits = _build_envs(pool, num_envs, probed)
+        builder = Builder(pool, resolved, num_envs, timeout, forms)
+        traits = builder.build(workers, isolates, probe_steps)
+        global_streams.set_states(pool.built)  # As if env 0 had been built in the user's own code.
 
         task = _task(resolved, traits)
         pool.name = task.name
         pool.own_limit = None if resolved.max_episode_steps else task.max_episode_steps
         optional = ["restarted"] * (on_error == "restart")
         optional += ["obs_mask"] * _has_dict(task.observation_space)
-        infos = schema.template_of(forms, can_spill=True)
+        if traits.odd_parts:
+            pool.note(odd_parts.notice(traits.odd_parts))
+        texts = [(path, ("text",)) for path, (_, is_text) in traits.odd_parts.items() if is_text]
+        infos = schema.template_of([*builder.forms, *texts], can_spill=True)
         results = HostResults(num_envs, task.observation_space, infos, optional)
         buffers = SharedBuffers(results, task.action_space, len(pool.runners), pool.descriptor)
-        backend = GymnasiumBackend(task, WorkerPool(pool, buffers, Spills(task.name)))
-        backend.make_spare = functools.partial(sources.build, resolved.factory)
+        spills = Spills(task.name, traits.odd_parts)
+        backend = GymnasiumBackend(task, WorkerPool(pool, buffers, spills))
+        logs = {path for one in builder.everyone for path in one.logs}
+        backend.make_spare = functools.partial(sources.build_spare, resolved.factory, logs)
         backend.goals = host_goals(task.observation_space, backend.make_spare)
         pool.warn()
         on_failure.pop_all()
@@ -118,80 +100,6 @@ def _check_options(workers: int | None, timeout: Any, on_error: Any) -> None:
             )
     if os.name != "posix" and (workers or timeout):
         raise UsageError("Workers need Linux or macOS. Pass workers=0, and no timeout.")
-
-
-def _choose_workers(
-    factory: Callable[[], Any], num_envs: int, probed: info_probe.InfoProbe | None, isolates: bool
-) -> int:
-    cost = probed.step_seconds if probed else None
-    count = cores.default_workers(num_envs, cores.usable_cores(), cost)
-    if isolates:
-        return max(count, 1)
-    if probed and probed.traits.uses_jax:  # JAX work inside a callback can deadlock.
-        count = max(count, 1)
-    if not count or os.name != "posix":
-        return 0
-    if not shipping.can_ship(factory):
-        warnings.warn(
-            "The factory cannot be pickled, so its envs run one after another in this process. "
-            "Pass workers=2 to see why, or workers=0 to accept it.",
-            EnvWarning,
-            stacklevel=1,
-        )
-        return 0
-    return count
-
-
-def _add_runners(
-    pool: Workers, factory: Callable[[], Any], num_envs: int, timeout: float | None, workers: int
-) -> None:
-    """Bring the pool up to this many workers, or give it the runner in this process."""
-    count = min(workers, num_envs)
-    if num_envs and not count:
-        pool.runners.append(LocalRunner([], GymStepper(factory)))
-    if count <= len(pool.runners):
-        return
-    make_stepper = functools.partial(in_worker, shipping.pack_factory(factory), _specs())
-    setup = shipping.pack_setup(make_stepper, LIGHT_MODULES, spins=count <= cores.usable_cores())
-    if pool.descriptor is None:
-        pool.descriptor = open_shared_file()
-    for core in cores.cores_for(count)[len(pool.runners) :]:
-        runner = WorkerRunner([], setup, pool.descriptor, timeout and float(timeout), core)
-        pool.runners.append(runner)
-
-
-def _specs() -> dict[str, bytes]:
-    """Gymnasium's registry, since a factory may use an id that only this process registered."""
-    specs = {}
-    for name, spec in list(gymnasium.registry.items()):
-        with contextlib.suppress(Exception):  # An unrelated id must not stop this batch.
-            specs[name] = cloudpickle.dumps(spec)
-    return specs
-
-
-def _build_envs(
-    pool: Workers, num_envs: int, probed: info_probe.InfoProbe | None
-) -> sources.Traits:
-    """Share the rows out, build their envs side by side, and give the traits that all have."""
-    shares = np.array_split(np.arange(num_envs), len(pool.runners)) if num_envs else []
-    for runner, rows in zip(pool.runners, shares, strict=True):
-        runner.rows = rows.tolist()
-        runner.post("build", runner.rows)
-    everyone = [probed.traits] if probed else []
-    for runner in pool.runners:
-        everyone += info_probe.collect_traits(pool, runner)
-    first = everyone[0]
-    for other in everyone[1:]:
-        for name in ("observation_space", "action_space"):
-            if getattr(other, name) != getattr(first, name):
-                raise EnvError(
-                    f"Copies of {first.name} differ in {name}: {getattr(first, name)} and "
-                    f"{getattr(other, name)}. Give make_vec a list, with a factory for each kind."
-                )
-    if len({(one.own_limit, one.limit_shows) for one in everyone}) > 1:
-        limits = [one.own_limit or 0 for one in everyone]
-        return first._replace(own_limit=max(limits) if all(limits) else None, limit_shows=False)
-    return first
 
 
 def _task(source: factories.Source, traits: sources.Traits) -> Task:

@@ -1,49 +1,51 @@
 """Learning about an env before the batch exists: its traits, its infos and the cost of a step."""
 
+import collections
 import dataclasses
-import itertools
 import math
 import statistics
 import time
 from typing import Any
 
+import numpy as np
+
 from jaxenvs.core import spaces
 from jaxenvs.core.errors import EnvError, UsageError
 
 from ..host.info_writing import Form, Path
-from ..host.pool import Workers
-from ..host.runners import Runner, WorkerLostError
+from ..host.runners import LocalRunner, Runner, WorkerLostError
 from ..host.stepping import SPARE
+from ..host.workers import Workers
 from .sources import Traits
 
 # By default a probe sees an ending, since some keys come only then. Most limits are 1,000 or less.
 _FEWEST_STEPS, _MOST_STEPS, _MOST_SECONDS = 100, 1_100, 10
-_MOST_KEYS = 1_024  # More are made up as the env goes, and would never come again.
+_MOST_KEYS = 1_024  # With more, those seen once are taken to be made up as the env goes.
+_MOST_BYTES = 2**26  # Of one value. A column would hold as much for every env and step.
 
 
 @dataclasses.dataclass
 class InfoProbe:
     """What a spare env showed."""
 
-    traits: Traits
-    forms: list[tuple[Path, Form]] = dataclasses.field(default_factory=list)
-    step_seconds: float | None = None
+    forms: list[tuple[Path, Form]]
+    step_seconds: float | None
 
 
 def collect_traits(pool: Workers, runner: Runner) -> list[Traits]:
-    """Collect a call of "build". Unsupported spaces and failures are refused."""
+    """Collect the calls up to one of "build". Unsupported spaces and failures are refused."""
     name = pool.name
     try:
-        built, events = runner.collect()
+        replies = [runner.collect() for _ in range(len(runner.pending))]
     except WorkerLostError as lost:
         raise EnvError(f"A worker {lost} while it built {name}. Try workers=0.") from None
-    for kind, text in pool.failures_in(events):
+    for _, _, kind, text in pool.hear([event for _, events in replies for event in events]):
         if kind == "RefusalError":
             raise UsageError(text)
         if kind == "TypeError":
             raise UsageError(f"{name} could not be built. Check its keywords.\n{text}")
         raise EnvError(f"{name} could not be built:\n{text}")
-    traits = [Traits(*one) for one in built]
+    traits = [Traits(*one) for one in replies[-1][0]]
     for one in traits[:1]:
         spaces.layout(one.observation_space, f"The observation_space of {name}")
         spaces.layout(one.action_space, f"The action_space of {name}")
@@ -51,24 +53,38 @@ def collect_traits(pool: Workers, runner: Runner) -> list[Traits]:
 
 
 def probe(pool: Workers, runner: Runner, steps: int | None, limit: int | None) -> InfoProbe:
-    """Build a spare env, step it `steps` times (None: until it has ended), and close it.
+    """Step the spare env `steps` times (None: until it has ended), and close it.
 
     A spare that raises, dies or hangs only ends the probe. If the real envs do the same, that is
     reported with their indices, or cured by `on_error`.
     """
-    runner.post("build", [SPARE])
-    found = InfoProbe(collect_traits(pool, runner)[0])
+    forms: list[tuple[Path, Form]] = []
     costs: list[float] = []
     try:
         if steps != 0:
-            _explore(pool, runner, steps, limit, found.forms, costs)
-        runner.call("drop", [SPARE])
+            _explore(pool, runner, steps, limit, forms, costs)
+        pool.hear(runner.call("drop", [SPARE])[1])
     except WorkerLostError:
         runner.revive()
-    paths = set(itertools.islice(dict.fromkeys(path for path, _ in found.forms), _MOST_KEYS))
-    found.forms = [(path, form) for path, form in found.forms if path in paths]
-    found.step_seconds = statistics.median(costs) if costs else None
-    return found
+    except BaseException:
+        if isinstance(runner, LocalRunner):  # The user's global generators must come back.
+            runner.call("drop", [SPARE])
+        raise
+    return InfoProbe(_worth_columns(forms), statistics.median(costs) if costs else None)
+
+
+def _worth_columns(forms: list[tuple[Path, Form]]) -> list[tuple[Path, Form]]:
+    forms = [(path, form) for path, form in forms if _size(form) <= _MOST_BYTES]
+    counts = collections.Counter(path for path, _ in forms)
+    paths = list(counts)
+    if len(paths) > _MOST_KEYS:
+        paths = sorted((path for path in paths if counts[path] > 1), key=len)[:_MOST_KEYS]
+    kept = set(paths)
+    return [(path, form) for path, form in dict.fromkeys(forms) if path in kept]
+
+
+def _size(form: Form) -> int:
+    return math.prod(form[1]) * np.dtype(form[2]).itemsize if form[0] == "array" else 0
 
 
 def _explore(
@@ -81,7 +97,7 @@ def _explore(
 ) -> None:
     def call(*arguments: Any) -> Any:
         result, events = runner.call("probe", *arguments)
-        for kind, text in pool.failures_in(events):
+        for _, _, kind, text in pool.hear(events):
             if kind == "ContractError":
                 raise EnvError(f"In {pool.name}, {text}")
         return result

@@ -2,15 +2,14 @@
 
 import dataclasses
 import importlib
-import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import gymnasium
-from gymnasium.envs.registration import EnvSpec, load_env_creator
+from gymnasium.envs.registration import EnvSpec
 
 from ..host.stepping import RefusalError
-from . import crafter_env
+from . import crafter_env, diagnosis, odd_parts, side_effects
 from .old_api import modern_space
 
 
@@ -18,84 +17,43 @@ class Traits(NamedTuple):
     """What the batch needs to know of an env."""
 
     name: str
-    observation_space: gymnasium.Space[Any]
+    observation_space: gymnasium.Space[Any]  # Less its odd parts, if that leaves any.
     action_space: gymnasium.Space[Any]
     own_limit: int | None  # Of a `TimeLimit` among its wrappers.
     limit_shows: bool  # Only Gymnasium's wrappers lie outside that one, and none hides an ending.
     uses_jax: bool
-
-
-class _Cutoff(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Stands where `TimeLimit` would, so that an id's own wrappers see the batch's truncations."""
-
-    is_due = False
-
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        obs, reward, terminated, truncated, info = self.env.step(action)
-        truncated, self.is_due = truncated or self.is_due, False
-        return obs, reward, terminated, truncated, info
+    odd_parts: dict[tuple[str, ...], tuple[str, bool]]  # As `odd_parts.Split` has them.
+    logs: tuple[str, ...] = ()  # The files that it holds open to write to.
+    is_numbered: bool = False  # Its factory counts its calls.
 
 
 def announce_limit(env: object) -> None:
     """Say that the next step is the last that the batch allows."""
     for layer in _layers(env):
-        if isinstance(layer, _Cutoff):
-            layer.is_due = True
-        elif isinstance(layer, gymnasium.wrappers.TimeLimit):  # Wrappers round it see the ending.
+        if isinstance(layer, gymnasium.wrappers.TimeLimit):  # Wrappers round it see the ending.
             vars(layer)["_elapsed_steps"] = layer._max_episode_steps
 
 
 def make_from_spec(spec: EnvSpec, module: str, kwargs: dict[str, Any]) -> gymnasium.Env[Any, Any]:
-    """The registered env, without the time limit and the checks that the batch has itself."""
+    """What `gymnasium.make` builds, without the checks that the batch has itself."""
     if module:
         importlib.import_module(module)
-    bare = dataclasses.replace(
-        spec,
-        max_episode_steps=None,
-        order_enforce=False,
-        disable_env_checker=True,
-        additional_wrappers=(),
-    )
-    if "render_mode" not in spec.kwargs and _can_draw(spec):
-        kwargs = {"render_mode": "rgb_array", **kwargs}
-    env = gymnasium.make(bare, **kwargs)
-    if spec.additional_wrappers:
-        applied = len(env.spec.additional_wrappers) if env.spec else 0  # By the entry point.
-        env = _Cutoff(env)
-        for wrapper in spec.additional_wrappers[applied:]:
-            creator: Any = load_env_creator(wrapper.entry_point)
-            env = creator(env=env, **(wrapper.kwargs or {}))
-    return env
-
-
-def _can_draw(spec: EnvSpec) -> bool:
-    creator: Any = spec.entry_point
-    creator = load_env_creator(creator) if isinstance(creator, str) else creator
-    metadata = getattr(creator, "metadata", None)
-    modes = metadata.get("render_modes", ()) if isinstance(metadata, dict) else ()
-    if "rgb_array" not in modes:
-        return False
-    parameters = inspect.signature(creator).parameters.values()
-    return any(one.name == "render_mode" or one.kind is one.VAR_KEYWORD for one in parameters)
+    unchecked = dataclasses.replace(spec, order_enforce=False, disable_env_checker=True)
+    return gymnasium.make(unchecked, **kwargs)
 
 
 def build(factory: Callable[[], Any]) -> Any:
     """Call a factory, and refuse what is not one host env."""
     env = factory()
-    if any(base.__module__ == "jaxenvs.core.env" for base in type(env).__mro__):
-        raise RefusalError(
-            f"The factory returned a {type(env).__name__}, which is a jaxenvs.Env and not a "
-            'Gymnasium env. Pass the Env itself, or backend="jax".'
-        )
-    if isinstance(env, gymnasium.vector.VectorEnv):
-        raise RefusalError("The factory returned a VectorEnv. Return one env: make_vec batches it.")
-    needed = ("reset", "step", "observation_space", "action_space")
-    if missing := [name for name in needed if not hasattr(env, name)]:
-        raise RefusalError(
-            f"The factory returned a {type(env).__name__}, which has no {missing[0]}. "
-            "Return a Gymnasium env."
-        )
+    if reason := diagnosis.why_not_an_env(env):
+        raise RefusalError(f"The factory returned {reason}")
     return crafter_env.adapt(env)
+
+
+def build_spare(factory: Callable[[], Any], logs: Iterable[str]) -> Any:
+    """One more env, which records nothing and leaves the real envs' logs as they are."""
+    with side_effects.preserved(logs):
+        return side_effects.silence(build(factory))
 
 
 def traits_of(env: Any) -> Traits:
@@ -109,13 +67,16 @@ def traits_of(env: Any) -> Traits:
         shows &= type(layer).__module__.startswith("gymnasium.")
     core = core_of(env)
     metadata = getattr(core, "metadata", None)
+    whole = modern_space(env.observation_space)
+    arrays, odd = odd_parts.split(whole)
     return Traits(
         name=getattr(getattr(core, "spec", None), "id", type(core).__name__),
-        observation_space=modern_space(env.observation_space),
+        observation_space=whole if arrays is None else arrays,
         action_space=modern_space(env.action_space),
         own_limit=limit,
         limit_shows=shows,
         uses_jax=isinstance(metadata, dict) and bool(metadata.get("jax")),
+        odd_parts=odd,
     )
 
 
@@ -128,19 +89,3 @@ def _layers(env: object) -> Iterator[gymnasium.Wrapper[Any, Any, Any, Any]]:
     while isinstance(env, gymnasium.Wrapper):
         yield env
         env = env.env
-
-
-def draw(env: Any) -> Any:
-    """An env's picture. One that was given no render mode is lent "rgb_array"."""
-    core = core_of(env)
-    if not callable(getattr(env, "render", None)):
-        return None
-    if "mode" in inspect.signature(env.render).parameters:  # The old API.
-        return env.render(mode="rgb_array")
-    if getattr(core, "render_mode", "") is not None:
-        return env.render()
-    core.render_mode = "rgb_array"
-    try:
-        return env.render()
-    finally:
-        core.render_mode = None

@@ -1,5 +1,7 @@
 """Writing info dicts into their columns. What does not fit is handed back, never altered."""
 
+import collections
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -9,9 +11,13 @@ from .writing import as_numbers, cast_exactly
 
 Path = tuple[Any, ...]
 # What a value needs of a column: ("dict",), ("text",), ("array", shape, dtype) or ("object",).
+# A dict that is too deep or too large to take apart is a ("tangle",).
 Form = tuple[Any, ...]
-# Takes the row, the path, the value, and whether it is a string for a text column.
-Handler = Callable[[int, Path, Any, bool], None]
+# Takes the row, the path, the value, and its form; or None for a string that has a text column.
+Handler = Callable[[int, Path, Any, Form | None], None]
+
+MOST_DEPTH = 16  # Of dicts within dicts.
+_MOST_VALUES = 4_096  # That are looked at in one info, or spilled apart from one dict.
 
 
 def form_of(value: Any) -> Form:
@@ -28,14 +34,36 @@ def form_of(value: Any) -> Form:
     return "array", array.shape, "bool" if is_untyped else array.dtype.name
 
 
-def forms_in(info: Mapping[Any, Any], path: Path = ()) -> Iterator[tuple[Path, Form]]:
-    """Every value that a column could hold. A dict comes before its items."""
-    for key, value in info.items():
-        form = form_of(value)
-        if isinstance(key, str) and form != ("object",):
-            yield (*path, key), form
+def forms_in(info: Mapping[Any, Any]) -> Iterator[tuple[Path, Form]]:
+    """The values that a column could hold, the shallowest first, so a dict before its items."""
+    room = _MOST_VALUES
+    waiting: collections.deque[tuple[Path, tuple[Any, ...]]] = collections.deque([((), (info,))])
+    while waiting and room:
+        path, dicts = waiting.popleft()
+        for key, value in itertools.islice(dicts[-1].items(), room):
+            room -= 1
+            form = form_of(value)
+            if not isinstance(key, str) or form == ("object",):
+                continue
             if form == ("dict",):
-                yield from forms_in(value, (*path, key))
+                if len(dicts) == MOST_DEPTH or any(value is outer for outer in dicts):
+                    continue
+                waiting.append(((*path, key), (*dicts, value)))
+            yield (*path, key), form
+
+
+def _leaves(path: Path, value: Any) -> list[tuple[Path, Any]] | None:
+    """The values inside nested dicts. None if they are too many or too deep, as in a cycle."""
+    leaves, waiting, room = [], [(path, value)], _MOST_VALUES
+    while waiting:
+        path, value = waiting.pop()
+        if not isinstance(value, Mapping) or not value:
+            leaves.append((path, value))
+        elif len(path) >= MOST_DEPTH or (room := room - len(value)) < 0:
+            return None
+        else:
+            waiting += reversed([((*path, key), item) for key, item in value.items()])
+    return leaves
 
 
 class _Scalars:
@@ -102,7 +130,7 @@ class _Texts:
 
     def write(self, row: int, value: Any) -> bool:
         if isinstance(value, str):
-            self._hand_over(row, self._path, value, True)
+            self._hand_over(row, self._path, value, None)
         return isinstance(value, str)
 
     def clear(self, row: int) -> None:
@@ -142,20 +170,22 @@ class InfoWriter:
                 present.append(key)
             else:
                 self._spill(row, (*self._path, key), value)
-        if present != self._present.get(row):
+        if present != (before := self._present.get(row)):
             self._present[row], found = present, set(present)
-            for key, mask in self._masks.items():
-                mask[row] = key in found
+            for key in self._masks if before is None else found.symmetric_difference(before):
+                self._masks[key][row] = key in found
                 if key not in found:
                     self._writers[key].clear(row)
         return True
 
     def _spill(self, row: int, path: Path, value: Any) -> None:
-        if isinstance(value, Mapping) and value:
-            for key, item in value.items():
-                self._spill(row, (*path, key), item)
-        elif value is not None:
-            self._hand_over(row, path, value, False)
+        leaves = _leaves(path, value)
+        if leaves is None:
+            self._hand_over(row, path, value, ("tangle",))
+        for place, leaf in leaves or ():
+            if leaf is not None:
+                is_named = all(isinstance(key, str) for key in place)
+                self._hand_over(row, place, leaf, form_of(leaf) if is_named else ("object",))
 
     def clear(self, row: int) -> None:
         """Mark every key of the row as absent."""

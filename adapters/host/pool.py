@@ -1,7 +1,7 @@
 """`WorkerPool`: envs, spread over runners, and what happens when one of them fails."""
 
 import dataclasses
-import os
+import functools
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -18,54 +18,15 @@ from jaxenvs.core.trees import describe
 
 from .protocol import HostEnvs
 from .remote_attributes import RemoteAttributes
-from .runners import Runner, WorkerLostError, stop_all
+from .runners import LocalRunner, Runner, WorkerLostError, stop_all
 from .shared_buffers import SharedBuffers
 from .spills import Spills
 from .stepping import SPARE, Event
+from .workers import Workers
 
 _MOST_PENDING = 64  # More could fill both directions of a socket, and then both ends would wait.
 _TRIES = 3
-_MOST_NOTICES = 256
 _MOST_FAILED_EPISODES = 50
-
-
-@dataclasses.dataclass
-class Workers:
-    """What a pool owns, and hands on in `take`."""
-
-    name: str
-    runners: list[Runner] = dataclasses.field(default_factory=list)
-    descriptor: int | None = None  # Of the shared memory's file, if there are workers.
-    own_limit: int | None = None  # Warn if the envs stop here while the batch would go on.
-    notices: list[str] = dataclasses.field(default_factory=list)  # Yet to be given.
-    _noted: set[str] = dataclasses.field(default_factory=set)
-
-    def note(self, text: str) -> None:
-        """Queue a warning about the envs, unless it was queued before."""
-        if text not in self._noted and len(self._noted) < _MOST_NOTICES:
-            self._noted.add(text)
-            self.notices.append(text)
-
-    def failures_in(self, events: list[Event]) -> list[tuple[str, str]]:
-        """The class's name and the text of each failure. Notices are queued."""
-        for kind, _, *rest in events:
-            if kind == "notice":
-                self.note(*rest)
-        return [event[2:] for event in events if event[0] == "failure"]
-
-    def warn(self) -> None:
-        """Give the warnings that are due."""
-        while self.notices:
-            warnings.warn(f"{self.name}: {self.notices.pop(0)}", EnvWarning, stacklevel=1)
-
-    def close(self) -> None:
-        """Stop the runners and close the file."""
-        try:
-            stop_all(self.runners)
-        finally:
-            if self.descriptor is not None:
-                os.close(self.descriptor)
-            self.runners, self.descriptor = [], None
 
 
 class WorkerPool(HostEnvs):
@@ -109,6 +70,7 @@ class WorkerPool(HostEnvs):
     def _post_repairs(self, runner: Runner) -> None:
         """Bring a runner back, with an env for each of its rows."""
         runner.revive()
+        self._workers.prepare(runner)
         runner.post("build", runner.rows, self._attributes.set_on(runner.rows))
         runner.attach(self._buffers, self._workers.runners.index(runner), self._workers.own_limit)
 
@@ -226,15 +188,13 @@ class WorkerPool(HostEnvs):
         except WorkerLostError as lost:
             return dict.fromkeys(runner.rows, self._describe_loss(runner, lost))
         failed: dict[int, str] = {}
-        for kind, row, *rest in events:
+        for kind, row, *rest in events and self._workers.hear(events):
             if kind in ("text", "spill"):
                 episode, step, name, *value = rest
                 keep = self._spilled.write_text if kind == "text" else self._spilled.add
                 keep(getattr(self.results, name), (row, episode, step), *value)
             elif kind == "limit":
                 self._note_limit()
-            elif kind == "notice":
-                self._workers.note(*rest)
             else:
                 rows = runner.rows if row == SPARE else [row]
                 failed |= dict.fromkeys(rows, f"{self._name(rows)} failed:\n{rest[1]}")
@@ -278,28 +238,38 @@ class WorkerPool(HostEnvs):
 
     def render(self, index: int) -> np.ndarray:
         runner = next(runner for runner in self._workers.runners if index in runner.rows)
-        try:
-            frame, events = runner.call("render", index)
-        except WorkerLostError as lost:
-            raise EnvError(f"In render, {self._describe_loss(runner, lost)}") from None
-        if failures := self._workers.failures_in(events):
-            raise EnvError(f"{self._name([index])} could not render:\n{failures[0][1]}")
+        frame, failures = self._call("render", runner, "render", index)
+        if failures:
+            raise EnvError(f"{self._name([index])} could not render:\n{failures[0][-1]}")
         if frame is None or frame.ndim != 3 or frame.shape[2] != 3 or frame.dtype != np.uint8:
             raise UsageError(
                 f"{self._name([index])} rendered {describe(frame)}, not a uint8 RGB image. "
                 "Make the env with render_mode='rgb_array'."
             )
+        self._warn()
         return frame
+
+    def _call(self, doing: str, runner: Runner, *call: Any) -> tuple[Any, list[Event]]:
+        """The result and the failures of a call that is outside any callback."""
+        try:
+            if call[0] == "render":  # The user may have set MUJOCO_GL since the last reset.
+                self._workers.prepare(runner)
+                runner.collect()
+            result, events = runner.call(*call)
+        except WorkerLostError as lost:
+            raise EnvError(f"In {doing}, {self._describe_loss(runner, lost)}") from None
+        return result, self._workers.hear(events)
 
     def _access(self, task: str, accesses: Mapping[int, Access]) -> dict[int, Any]:
         self._settle_all()
         results: dict[int, Any] = {}
         for runner in self._workers.runners:
             own = {row: accesses[row] for row in runner.rows if row in accesses}
-            try:
-                results |= self._attributes.access(runner, own, self._name)
-            except WorkerLostError as lost:
-                raise EnvError(f"In a call, {self._describe_loss(runner, lost)}") from None
+            call = functools.partial(self._call, "a call", runner, "access")
+            results |= self._attributes.access(
+                call, own, isinstance(runner, LocalRunner), self._name
+            )
+        self._warn()
         return results
 
     def _spills(self) -> list[Spill]:

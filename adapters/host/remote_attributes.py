@@ -9,8 +9,6 @@ import cloudpickle
 from jaxenvs.core.attributes import Access
 from jaxenvs.core.errors import EnvError, UsageError
 
-from .runners import LocalRunner, Runner
-
 
 class RemoteAttributes:
     """Passes accesses to runners, and remembers what was set, for envs that replace failed ones."""
@@ -19,14 +17,17 @@ class RemoteAttributes:
         self._set: dict[int, dict[str, Any]] = {}  # For each row and name, the access as sent.
 
     def access(
-        self, runner: Runner, accesses: Mapping[int, Access], name: Callable[[list[int]], str]
+        self,
+        call: Callable[[dict[int, Any]], Any],
+        accesses: Mapping[int, Access],
+        is_local: bool,
+        name: Callable[[list[int]], str],
     ) -> dict[int, Any]:
-        """The result for each of these rows of the runner. `name` words some rows."""
+        """The result for each of these rows, from `call` of their runner. `name` words rows."""
         if not accesses:
             return {}
-        is_local = isinstance(runner, LocalRunner)
         sent = {row: tuple(one) if is_local else _pickled(one) for row, one in accesses.items()}
-        replies, results = runner.call("access", sent)[0], {}
+        replies, results = call(sent)[0], {}
         for row, (failure, value) in replies.items():
             access = accesses[row]
             if failure == "missing":

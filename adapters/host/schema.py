@@ -9,12 +9,14 @@ import numpy as np
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.info import Info, Ragged, Text, padding
 
-from .info_writing import Form, Path, form_of
+from .info_writing import MOST_DEPTH, Form, Path, form_of
 
 
 def declared_forms(info_spec: Any, path: Path = ()) -> Iterator[tuple[Path, Form]]:
     """The forms of the examples in `info_spec`. One that no column could hold is refused."""
     name = "info_spec" + "".join(f"[{key!r}]" for key in path)
+    if len(path) >= MOST_DEPTH:
+        raise UsageError(f"{name} nests dicts more than {MOST_DEPTH} deep. Flatten it.")
     if not isinstance(info_spec, Mapping) or not all(isinstance(key, str) for key in info_spec):
         raise UsageError(
             f"{name} must be a dict from strings to example values, such as "

@@ -5,6 +5,7 @@ import copy
 import functools
 import operator
 import pickle
+from collections.abc import Collection
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from jaxenvs.core.backend import Spill
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.info import Info, spill_ids_of, strings
 
-from .info_writing import Form, Path
+from .info_writing import MOST_DEPTH, Form, Path
 
 MOST_SPILLS = 10_000
 MOST_SPILLED_BYTES = 2**26
@@ -27,12 +28,16 @@ _Place = tuple[int, int, int]  # Row, episode and step.
 class Spills:
     """The latest values that fitted no column.
 
+    Args:
+        name: the env's.
+        announced: paths that the user has been told of, and so need no warning.
+
     Attributes:
         notices: warnings that are yet to be given.
     """
 
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self, name: str, announced: Collection[Path] = ()) -> None:
+        self._name, self._announced = name, announced
         self._kept: collections.deque[Spill] = collections.deque()
         self._bytes, self._has_dropped = 0, False
         self._last_ids: dict[int, int] = {}  # By row.
@@ -70,7 +75,7 @@ class Spills:
             ids[row] = self._last_ids[row] = self._last_ids.get(row, 0) % _LARGEST_ID + 1
         self._kept.append(Spill(*place, int(ids[row]), path, pickled))
         self._bytes += len(pickled)
-        if key not in self._warned and len(self._warned) < MOST_WARNINGS:
+        if key not in self._warned and len(self._warned) < MOST_WARNINGS and self._is_news(path):
             self._warned.add(key)
             is_last = len(self._warned) == MOST_WARNINGS
             self.notices.append(
@@ -91,6 +96,9 @@ class Spills:
                     f"keeps the latest {MOST_SPILLS:,} values, up to {MOST_SPILLED_BYTES >> 20} "
                     "MiB. Declare their keys in info_spec, or copy them out more often."
                 )
+
+    def _is_news(self, path: Path) -> bool:
+        return not any(path[: len(known)] == known for known in self._announced)
 
     def read(self, rows: np.ndarray) -> list[Spill]:
         """The values, oldest first, with each row's index in the whole batch."""
@@ -120,6 +128,11 @@ def _remedy(path: Path, form: Form) -> str:
         return (
             "No info_spec can hold it: columns take numbers, arrays and strings, under string "
             "keys. Convert it in a wrapper."
+        )
+    if form == ("tangle",):
+        return (
+            f"It holds itself, thousands of values, or dicts more than {MOST_DEPTH} deep, so it "
+            "is kept whole, or as its repr if it cannot be pickled. Trim it in a wrapper."
         )
     if form == ("many strings",):
         return (

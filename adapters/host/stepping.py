@@ -6,13 +6,16 @@ Numbers go straight into the results. All else is reported as *events*, tuples o
 - `("text", row, episode, step, "info" or "reset_info", path, string)`
 - `("spill", row, episode, step, "info" or "reset_info", path, pickled value, form)`
 - `("limit", row)`: the env's own time limit came before the batch's.
-- `("notice", SPARE, text)`: for the user, once for each batch.
+- `("notice", SPARE, text or an env's own warning)`: for the user, once for each batch.
+- `("draws", SPARE, ...)` and `("built", SPARE, ...)`: see `GlobalStreams`.
 """
 
 import abc
 import contextlib
+import contextvars
 import functools
 import pickle
+import reprlib
 import threading
 import traceback
 import warnings
@@ -21,12 +24,15 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from .info_writing import InfoWriter, Path, form_of
-from .writing import ContractError, action_reader, as_reward, obs_writer, with_undeclared
+from . import surroundings
+from .global_streams import GlobalStreams, States
+from .info_writing import Form, InfoWriter, Path
+from .writing import ContractError, action_reader, as_flag, as_reward, obs_writer, with_undeclared
 
 SPARE = -1  # The row of the spare env, which has no place in the results.
 IDLE = -1  # Otherwise the progress marker is twice the row being stepped, plus 1 in a reset.
 _LARGEST = 2**31 - 1  # The counters only label spilled infos, so they may start again.
+_TRIAL_CALLS = 32  # With no probe, these show whether the envs draw from a global generator.
 
 Event = tuple[Any, ...]
 
@@ -59,15 +65,33 @@ def notify(text: str) -> None:
         events.append(("notice", SPARE, text))
 
 
+def _relay(warning: surroundings.Relayed) -> bool:
+    if (events := getattr(_running, "events", None)) is not None:
+        text, classes, *_ = warning  # A factory may have loaded a second copy of this module.
+        events.append(("notice", SPARE, text if classes[0][1] == "EnvNotice" else warning))
+    return events is not None
+
+
 class Stepper(abc.ABC):
     """Its methods are called by name, with `call`. A subclass knows one library's envs.
 
     An env has `close`, and a `step` that gives observation, reward, both flags and an info dict.
+
+    Args:
+        in_worker: whether the process is the envs' own.
     """
 
     action_space: Any  # Known once an env is built.
+    observation_space: Any
 
-    def __init__(self) -> None:
+    def __init__(self, in_worker: bool = False) -> None:
+        self._in_worker = in_worker
+        self._parent: surroundings.Snapshot | None = None
+        self._context = contextvars.copy_context()  # `np.seterr` holds on XLA's threads too.
+        self._streams = GlobalStreams(lambda kind, *rest: self._events.append((kind, SPARE, *rest)))
+        self._streams.is_alone = in_worker
+        if in_worker:
+            surroundings.relay_warnings(_relay)
         self._envs: dict[int, Any] = {}
         self._events: list[Event] = []
         self._progress: Any = [IDLE]
@@ -97,29 +121,53 @@ class Stepper(abc.ABC):
     def draw(self, env: Any) -> Any:
         """The env's picture, or None."""
 
+    def describe(self, error: Exception) -> tuple[str, str]:
+        """The name of an error's class, and the text for the user."""
+        if isinstance(error, RefusalError | ContractError):
+            return type(error).__name__, str(error)
+        return type(error).__name__, "".join(traceback.format_exception(error)).rstrip()
+
     def call(self, method: str, arguments: tuple[Any, ...]) -> tuple[Any, list[Event]]:
         """A method's result, and the events on the way."""
         self._events = _running.events = []
         try:
-            result = getattr(self, method)(*arguments)
+            result = self._context.run(getattr(self, method), *arguments)
         except Exception as error:
             result = None
-            self._events.append(("failure", SPARE, *_describe(error)))
+            self._events.append(("failure", SPARE, *self.describe(error)))
         finally:
             _running.events = None
         self._progress[0] = IDLE
         return result, self._events
 
     def _fail(self, row: int, error: Exception) -> None:
-        self._events.append(("failure", row, *_describe(error)))
+        self._events.append(("failure", row, *self.describe(error)))
         self.drop([row])
+
+    def prepare(
+        self,
+        parent: surroundings.Snapshot,
+        float_errors: Any,
+        origin: States,
+        generators: set[str],
+        is_probed: bool,
+    ) -> None:
+        """Catch up with the parent, as `Workers.prepare` describes it."""
+        self._streams.origin, self._streams.trial = origin, 0 if is_probed else _TRIAL_CALLS
+        self._streams.used |= generators
+        if self._in_worker:
+            if self._parent is None:
+                np.seterr(**float_errors)
+            surroundings.follow(self._parent or parent, parent)
+            self._parent = parent
 
     def build(self, rows: list[int], to_set: Any = None) -> list[tuple[Any, ...]]:
         """Make the envs that these rows lack, with each row's attributes, and give their traits."""
         built = []
         for row in [row for row in rows if row not in self._envs]:
             try:
-                self._envs[row], traits = self.make_env()
+                with self._streams.building(row):
+                    self._envs[row], traits = self.make_env()
                 for access in (to_set or {}).get(row, ()):
                     self._access(row, access)
             except Exception as error:
@@ -146,12 +194,13 @@ class Stepper(abc.ABC):
         """Move these envs to new rows, and close the others."""
         self.drop([row for row in self._envs if row not in new_rows])
         self._envs = {new_rows[row]: env for row, env in self._envs.items()}
+        self._streams.renumber(new_rows)
 
     def attach(self, columns: dict[str, Any], progress: np.ndarray, own_limit: int | None) -> None:
         """Write in these arrays from now on. `SharedBuffers.columns` lists them."""
         self._actions, self._own_limit = columns["actions"], own_limit
-        self._obs = obs_writer(columns["obs"], columns["obs_mask"])
-        self._final_obs = obs_writer(columns["final_obs"])
+        self._obs = obs_writer(columns["obs"], self.observation_space, columns["obs_mask"])
+        self._final_obs = obs_writer(columns["final_obs"], self.observation_space)
         self._info, self._reset_info = (
             InfoWriter(columns[name], functools.partial(self._hand_over, name))
             for name in ("info", "reset_info")
@@ -165,9 +214,13 @@ class Stepper(abc.ABC):
 
     def reset(self, rows: list[int], seeds: list[int | None]) -> None:
         """Start an episode in each of these envs."""
-        for row, seed in zip(rows, seeds, strict=True):
+        given = {row: seed for row, seed in zip(rows, seeds, strict=True) if seed is not None}
+        for row in rows:
+            if (seed := self._next_resets.get(row, {}).get("seed", given.get(row))) is not None:
+                self._streams.seed(row, seed)
+        for row in self._streams.each(rows, look=bool(given)):
             try:
-                self._reset(row, seed)
+                self._reset(row, given.get(row))
             except Exception as error:
                 self._fail(row, error)
 
@@ -193,7 +246,7 @@ class Stepper(abc.ABC):
         write_obs, write_info = self._obs.write, self._info.write
         with_info = self._info.has_columns  # With none, an empty info has nothing to clear.
         at_limit, rewards, terminations, truncations = self._cells
-        for row in rows:
+        for row in self._streams.each(rows):
             progress[0], spill_ids[row] = 2 * row, 0
             try:
                 is_last = at_limit[row]
@@ -205,6 +258,10 @@ class Stepper(abc.ABC):
                 obs, reward, terminated, truncated, info = result
                 steps[row] = (steps[row] + 1) & _LARGEST
                 rewards[row] = reward if type(reward) is float else as_reward(reward)
+                if terminated is not False:
+                    terminated = as_flag(terminated, "terminated")
+                if truncated is not False:
+                    truncated = as_flag(truncated, "truncated")
                 terminations[row] = terminated
                 truncations[row] = truncated or is_last
                 done = terminated or truncated or is_last
@@ -226,7 +283,7 @@ class Stepper(abc.ABC):
     def render(self, row: int) -> np.ndarray | None:
         """One env's picture, if it gives one."""
         self._progress[0] = 2 * row
-        frame = self.draw(self._envs[row])
+        (frame,) = [self.draw(self._envs[one]) for one in self._streams.each([row], look=True)]
         return None if frame is None else np.array(frame)
 
     def access(self, accesses: dict[int, Any]) -> dict[int, tuple[str | None, Any]]:
@@ -235,13 +292,14 @@ class Stepper(abc.ABC):
         An access that comes pickled gets a pickled result. An env that raises here is kept.
         """
         replies: dict[int, tuple[str | None, Any]] = {}
-        for row, access in accesses.items():
+        for row in self._streams.each(list(accesses)):
+            access = accesses[row]
             try:
                 result = self._access(row, access)
                 replies[row] = None, cloudpickle.dumps(result) if type(access) is bytes else result
             except Exception as error:
                 kind = "missing" if isinstance(error, MissingAttributeError) else "raised"
-                return replies | {row: (kind, _describe(error)[1])}
+                return replies | {row: (kind, self.describe(error)[1])}
         return replies
 
     def _access(self, row: int, access: Any) -> Any:
@@ -254,24 +312,18 @@ class Stepper(abc.ABC):
         self._progress[0] = 2 * row
         return self.access_env(self._envs[row], operation, name, args, kwargs)
 
-    def _hand_over(self, name: str, row: int, path: Path, value: Any, is_text: bool) -> None:
+    def _hand_over(self, name: str, row: int, path: Path, value: Any, form: Form | None) -> None:
         place = row, self._episodes[row], self._steps[row], name
-        if is_text:
+        if form is None:
             self._events.append(("text", *place, path, str.__str__(value)))
         else:
-            form = form_of(value) if all(isinstance(key, str) for key in path) else ("object",)
             self._events.append(("spill", *place, tuple(map(str, path)), _snapshot(value), form))
 
 
 def _snapshot(value: Any) -> bytes:
     """The value as it is now, since the env may go on to change it."""
-    try:
+    with contextlib.suppress(Exception):
         return cloudpickle.dumps(value)
-    except Exception:
+    with contextlib.suppress(Exception):
         return pickle.dumps(repr(value))
-
-
-def _describe(error: Exception) -> tuple[str, str]:
-    if isinstance(error, RefusalError | ContractError):
-        return type(error).__name__, str(error)
-    return type(error).__name__, "".join(traceback.format_exception(error)).rstrip()
+    return pickle.dumps(reprlib.repr(value))  # It is nested past Python's recursion limit.

@@ -1,10 +1,15 @@
 """Writing observations and reading actions, with no value changed in silence."""
 
+import contextlib
+import numbers
+import reprlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+
+_MOST_AXES = 32
 
 
 class ContractError(Exception):
@@ -13,11 +18,26 @@ class ContractError(Exception):
 
 def as_numbers(value: Any) -> np.ndarray | None:
     """`value` as an array of numbers, or None if it is something else."""
+    if type(value) is not np.ndarray and (_is_endless(value) or _has_gaps(value)):
+        return None
     try:
         array = np.asarray(value)
     except Exception:  # An object's `__array__` may raise anything.
         return None
     return array if array.dtype.kind in "biufc" else None
+
+
+def _is_endless(value: Any) -> bool:
+    """NumPy would walk every one of the paths through a list that holds itself twice."""
+    for _ in range(_MOST_AXES):
+        if not isinstance(value, list | tuple) or not value:
+            return False
+        value = value[0]
+    return True
+
+
+def _has_gaps(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and bool(np.ma.is_masked(value))
 
 
 def cast_exactly(array: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray | None:
@@ -57,8 +77,10 @@ class _LeafWriter:
 
     def _convert(self, value: Any) -> np.ndarray:
         array, dtype = as_numbers(value), self._column.dtype
-        if array is None:
-            raise ContractError(f"{self._path} is {value!r}, not {dtype} numbers. Fix the env.")
+        if array is None and (array := _from_objects(value)) is None:
+            raise ContractError(
+                f"{self._path} is {reprlib.repr(value)}, not {dtype} numbers. Fix the env."
+            )
         if array.shape != self._shape:
             if array.size != 1 or self._column[0].size != 1:
                 raise ContractError(
@@ -83,12 +105,56 @@ class _LeafWriter:
             self._mask[row] = False
 
 
+def _from_objects(value: Any) -> np.ndarray | None:
+    """Numbers that NumPy has no dtype for, such as a `Decimal`, or tensors that it cannot read."""
+    with contextlib.suppress(Exception):
+        if hasattr(value, "detach"):
+            return as_numbers(value.detach().cpu())
+        if not _is_endless(value) and not _has_gaps(value):
+            objects = np.array(value, object)
+            if all(isinstance(one, numbers.Number) for one in objects.flat):
+                return objects.astype(float)
+    return None
+
+
+class _InsideWriter(_LeafWriter):
+    """For a bound that rounds outwards in the column's dtype, as 0.1 does in float32."""
+
+    def __init__(
+        self, column: np.ndarray, mask: np.ndarray | None, path: str, moves: list[Any]
+    ) -> None:
+        super().__init__(column, mask, path)
+        self._moves = moves
+
+    def write(self, row: int, value: Any) -> None:
+        super().write(row, value)
+        cells = self._rows[row]
+        for outer, inner in self._moves:
+            np.copyto(cells, inner, where=cells == outer)
+
+
+def _inward_moves(space: Any, dtype: np.dtype[Any]) -> list[tuple[np.ndarray, np.ndarray]]:
+    """For each bound that rounds outwards anywhere: its rounded form, and the nearest inside."""
+    if dtype.kind != "f" or dtype == space.dtype:
+        return []
+    with np.errstate(over="ignore"):
+        low, high = space.low.astype(dtype), space.high.astype(dtype)
+    sides = (low, high, low < space.low), (high, low, high > space.high)
+    return [
+        (bound, np.where(is_moved, np.nextafter(bound, other), bound))
+        for bound, other, is_outside in sides
+        if (is_moved := is_outside & np.isfinite(bound)).any()
+    ]
+
+
 class _BranchWriter:
-    def __init__(self, columns: Any, masks: Any, path: str) -> None:
-        self._is_dict, self._path = isinstance(columns, dict), path
+    def __init__(self, columns: Any, space: Any, masks: Any, path: str) -> None:
+        self._is_dict, self._path, self._length = isinstance(columns, dict), path, len(columns)
+        # An empty Box in a Tuple keeps the place of a part that no array can hold.
+        keys = columns if self._is_dict else [i for i, s in enumerate(space) if s.shape != (0,)]
         self._parts = {
-            key: obs_writer(columns[key], masks and masks[key], f"{path}[{key!r}]")
-            for key in (columns if self._is_dict else range(len(columns)))
+            key: obs_writer(columns[key], space[key], masks and masks[key], f"{path}[{key!r}]")
+            for key in keys
         }
 
     def write(self, row: int, value: Any) -> dict[Any, Any]:
@@ -96,10 +162,10 @@ class _BranchWriter:
             for key in self._parts.keys() - value.keys():
                 self._parts[key].clear(row)
             items: Any = value.items()
-        elif not self._is_dict and hasattr(value, "__len__") and len(value) == len(self._parts):
+        elif not self._is_dict and hasattr(value, "__len__") and len(value) == self._length:
             items = enumerate(value)
         else:
-            wanted = "a dict" if self._is_dict else f"a tuple of {len(self._parts)}"
+            wanted = "a dict" if self._is_dict else f"a tuple of {self._length}"
             raise ContractError(
                 f"{self._path} is a {type(value).__name__}, but its space needs {wanted}. "
                 "Fix the env, or correct observation_space."
@@ -107,7 +173,7 @@ class _BranchWriter:
         undeclared = {}
         for key, item in items:
             if key not in self._parts:
-                undeclared[key] = item
+                undeclared[key if self._is_dict else str(key)] = item
             elif inner := self._parts[key].write(row, item):
                 undeclared[str(key)] = inner
         return undeclared
@@ -117,10 +183,13 @@ class _BranchWriter:
             part.clear(row)
 
 
-def obs_writer(columns: Any, masks: Any = None, path: str = "obs") -> Any:
+def obs_writer(columns: Any, space: Any, masks: Any = None, path: str = "obs") -> Any:
     """An object whose `write(row, obs)` fills a tree of columns, and gives any undeclared keys."""
-    kind = _LeafWriter if isinstance(columns, np.ndarray) else _BranchWriter
-    return kind(columns, masks, path)
+    if not isinstance(columns, np.ndarray):
+        return _BranchWriter(columns, space, masks, path)
+    if moves := _inward_moves(space, columns.dtype):
+        return _InsideWriter(columns, masks, path, moves)
+    return _LeafWriter(columns, masks, path)
 
 
 def with_undeclared(info: Any, undeclared: Mapping[Any, Any] | None) -> Any:
@@ -134,14 +203,40 @@ def with_undeclared(info: Any, undeclared: Mapping[Any, Any] | None) -> Any:
 
 
 def as_reward(reward: Any) -> float:
-    """One number, or an error."""
+    """One real number of any type, alone or in an array of one, or else an error."""
     if isinstance(reward, float | int | np.floating):
         return float(reward)
     array = as_numbers(reward)
-    if array is None or array.shape:
-        found = f"is {reward!r}" if array is None else f"has shape {array.shape}"
-        raise ContractError(f"reward {found}, but must be one number, of shape (). Fix the env.")
-    return float(array)
+    if array is None and not isinstance(reward, str | bytes | np.ndarray):
+        with contextlib.suppress(Exception):  # A Decimal, or a tensor that NumPy cannot read.
+            return float(reward.item() if hasattr(reward, "item") else reward)
+    array = _from_objects(reward) if array is None else array
+    if array is not None and array.size == 1 and not array.imag.any():
+        return float(array.real.item())
+    if array is not None and array.size > 1:
+        raise ContractError(
+            f"reward has shape {array.shape}, but must be one number. For a vector of objectives, "
+            "as in MO-Gymnasium, weigh them in the factory: gymnasium.wrappers.TransformReward("
+            "env, lambda reward: np.dot(reward, weights))."
+        )
+    raise ContractError(f"reward is {reprlib.repr(reward)}, but must be one number. {_fix(reward)}")
+
+
+def as_flag(flag: Any, name: str) -> bool:
+    """One truth value. To Python, `[False]` and `{"agent": False}` would both be true."""
+    if flag is None or isinstance(flag, int | np.bool_):
+        return bool(flag)
+    array = as_numbers(flag)
+    array = _from_objects(flag) if array is None else array
+    if array is None or array.size != 1 or np.isnan(array).any():
+        raise ContractError(f"{name} is {reprlib.repr(flag)}, but must be one bool. {_fix(flag)}")
+    return bool(array.item())
+
+
+def _fix(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return "If it has an entry for each agent or goal, pick one or combine them in a wrapper."
+    return "Fix the env."
 
 
 def action_reader(columns: Any, space: Any) -> Callable[[int], Any]:
@@ -153,4 +248,8 @@ def action_reader(columns: Any, space: Any) -> Callable[[int], Any]:
         readers = list(map(action_reader, columns, space.spaces))
         return lambda row: tuple(read(row) for read in readers)
     copy = columns.astype(space.dtype)
+    if copy.dtype != columns.dtype and copy.dtype.kind == "f":
+        inside = np.minimum(np.maximum(copy, space.low), space.high)
+        # A bound that has no exact form in float32 comes as its nearest, which may lie outside.
+        np.copyto(copy, inside, where=inside.astype(columns.dtype) == columns)
     return (lambda row: copy[row, ...]) if isinstance(space, spaces.Box) else list(copy).__getitem__

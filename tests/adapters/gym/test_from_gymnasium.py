@@ -231,7 +231,7 @@ def test_render_needs_no_render_mode(source, workers):
     assert (frames[0] != frames[1]).any()
 
 
-def test_an_id_is_built_ready_to_draw(register):
+def test_an_id_that_prepares_its_drawing_when_built_still_renders(register):
     class Drawn(GymCounter):
         metadata: ClassVar = {"render_modes": ["rgb_array", "ansi"]}
 

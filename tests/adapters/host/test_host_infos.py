@@ -212,5 +212,5 @@ def test_the_probe_refuses_a_wrong_shape_when_the_batch_is_made():
     space = gymnasium.spaces.Tuple([Box(0, 1, (2,))])
     with pytest.raises(jaxenvs.EnvError, match=r"obs\[0\] has shape \(3,\).* \(2,\)"):
         jaxenvs.make_vec(lambda: Showing(space, [[np.zeros(2)], [np.zeros(3)]]))
-    with pytest.raises(jaxenvs.EnvError, match=r"reward has shape \(1,\).* \(\)"):
-        jaxenvs.make_vec(lambda: Showing(space, [[np.zeros(2)]] * 2, reward=np.zeros(1)))
+    with pytest.raises(jaxenvs.EnvError, match=r"reward has shape \(2,\).*MO-Gym.*TransformReward"):
+        jaxenvs.make_vec(lambda: Showing(space, [[np.zeros(2)]] * 2, reward=np.zeros(2)))

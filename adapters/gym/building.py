@@ -1,0 +1,214 @@
+"""Starting the runners and building the envs, with the spare env where it disturbs least."""
+
+import contextlib
+import functools
+import os
+import warnings
+from collections.abc import Sequence
+
+import cloudpickle
+import gymnasium
+import numpy as np
+
+from jaxenvs.core import memory, spaces
+from jaxenvs.core.errors import EnvError, EnvWarning
+
+from ..host import cores, schema, shipping
+from ..host.info_writing import Form, Path
+from ..host.runners import LocalRunner, Runner, WorkerRunner
+from ..host.shared_buffers import open_shared_file
+from ..host.stepping import SPARE
+from ..host.workers import Workers
+from . import factories, info_probe
+from .sources import Traits
+from .stepper import GymStepper, in_worker
+
+_MODULES = ("attributes", "crafter_env", "old_api", "sources", "spare_env", "stepper")
+LIGHT_MODULES = tuple(f"{__package__}.{name}" for name in _MODULES)
+_WORKER_BYTES = 41_000_000  # Python, with NumPy and Gymnasium loaded.
+_ENV_BYTES = 2_000  # About the least that an env and its generator take.
+
+
+class Builder:
+    """Fills a pool with runners and envs.
+
+    Attributes:
+        forms: of the infos, as declared and as seen.
+        everyone: the traits of each env of the batch.
+    """
+
+    def __init__(
+        self,
+        pool: Workers,
+        source: factories.Source,
+        num_envs: int,
+        timeout: float | None,
+        forms: list[tuple[Path, Form]],
+    ) -> None:
+        self._pool, self._source, self._num_envs, self._timeout = pool, source, num_envs, timeout
+        self.forms = forms
+        self.everyone: list[Traits] = []
+
+    def build(self, workers: int | None, isolates: bool, probe_steps: int | None) -> Traits:
+        """Build every env, and give the traits that all have."""
+        self._check_memory(0, None)
+        self._pool.is_probed = probe_steps != 0
+        if probe_steps == 0 and self._num_envs:
+            self._build_envs(self._choose_workers(workers, isolates, None, None))
+            return _common(self.everyone)
+        if self._num_envs and (workers or (workers is None and isolates)):
+            self._add_runners(workers or 1)  # The spare, too, is kept out of this process.
+        runner = self._pool.runners[0] if self._pool.runners else self._local_runner()
+        (first,) = self._build_on([runner], [[SPARE]])
+        must_move = workers is None and first.uses_jax and isinstance(runner, LocalRunner)
+        if first.is_numbered and self._num_envs and not must_move:
+            self._build_numbered(runner, first, workers, probe_steps)
+            return _common(self.everyone)
+        cost = self._probe(runner, probe_steps)
+        self._check_memory(0, first)
+        self._build_envs(self._choose_workers(workers, isolates, first, cost))
+        self._note_leftovers(first)
+        return _common([first, *self.everyone])
+
+    def _build_numbered(
+        self, runner: Runner, first: Traits, workers: int | None, probe_steps: int | None
+    ) -> None:
+        """The factory counts its calls. So the first env stays, and the spare comes last."""
+        self._pool.runners[:1] = [runner]
+        runner.call("renumber", {SPARE: 0})
+        self.everyone.append(first)
+        self._build_envs(workers or 0)
+        _common(self.everyone)
+        runner.post("build", [SPARE])
+        try:
+            (spare,) = info_probe.collect_traits(self._pool, runner)
+        except Exception as error:
+            self._pool.note(
+                "The factory could not make a spare env after the batch's own, so the infos are "
+                f"unknown. Pass probe_steps=0, and name them in info_spec. {error}"
+            )
+            return
+        cost = self._probe(runner, probe_steps)
+        self._note_leftovers(spare)
+        if workers is None and cores.default_workers(self._num_envs, cores.usable_cores(), cost):
+            self._pool.note(
+                "The factory counts its calls, so its envs run one after another in one process. "
+                "Pass workers=2 for a count in each worker, or workers=0 to accept it."
+            )
+
+    def _probe(self, runner: Runner, steps: int | None) -> float | None:
+        found = info_probe.probe(self._pool, runner, steps, self._source.max_episode_steps)
+        self.forms += found.forms
+        return found.step_seconds
+
+    def _note_leftovers(self, spare: Traits) -> None:
+        used = {path for one in self.everyone for path in one.logs}
+        for path in filter(os.path.exists, set(spare.logs) - used):
+            self._pool.note(
+                f"The spare env that make_vec builds, to learn the infos, left {path} with no "
+                "episode in it. To build none, pass probe_steps=0, and name the infos in info_spec."
+            )
+
+    def _check_memory(self, workers: int, traits: Traits | None) -> None:
+        row = _ENV_BYTES
+        if traits is not None:
+            infos = schema.template_of(self.forms)
+            # Each is there for a step and for a reset, in the shared memory and in the time step.
+            row += 4 * memory.size_of((spaces.layout(traits.observation_space), infos))
+            row += 2 * memory.size_of(spaces.layout(traits.action_space))
+        what = f"A batch of {self._num_envs:,} envs of {self._pool.name}"
+        remedy = "Pass a smaller num_envs, or shrink the observations and infos in a wrapper."
+        if workers:
+            what += f" in {workers:,} workers"
+            remedy = f"Pass fewer workers: there are {cores.usable_cores()} cores for them."
+        memory.check_fits(what, row * self._num_envs + workers * _WORKER_BYTES, remedy, host=True)
+
+    def _choose_workers(
+        self, workers: int | None, isolates: bool, traits: Traits | None, cost: float | None
+    ) -> int:
+        if workers is not None:
+            return workers
+        count = cores.default_workers(self._num_envs, cores.usable_cores(), cost)
+        if isolates:
+            return max(count, 1)
+        if traits and traits.uses_jax:  # JAX work inside a callback can deadlock.
+            count = max(count, 1)
+        if not count or os.name != "posix":
+            return 0
+        if not shipping.can_ship(self._source.factory):
+            warnings.warn(
+                "The factory cannot be pickled, so its envs run one after another in this process. "
+                "Pass workers=2 to see why, or workers=0 to accept it.",
+                EnvWarning,
+                stacklevel=1,
+            )
+            return 0
+        return count
+
+    def _local_runner(self) -> Runner:
+        return LocalRunner([], GymStepper(self._source.factory))
+
+    def _add_runners(self, workers: int) -> None:
+        """Bring the pool up to this many workers, or give it the runner in this process."""
+        pool, count = self._pool, min(workers, self._num_envs)
+        if self._num_envs and not count and not pool.runners:
+            pool.runners.append(self._local_runner())
+        if count <= len(pool.runners):
+            return
+        self._check_memory(count, None)
+        make = functools.partial(in_worker, shipping.pack_factory(self._source.factory), _specs())
+        setup = shipping.pack_setup(make, LIGHT_MODULES, spins=count <= cores.usable_cores())
+        if pool.descriptor is None:
+            pool.descriptor = open_shared_file()
+        timeout = self._timeout and float(self._timeout)
+        for core in cores.cores_for(count)[len(pool.runners) :]:
+            pool.runners.append(WorkerRunner([], setup, pool.descriptor, timeout, core))
+
+    def _build_envs(self, workers: int) -> None:
+        """Share the rows out, and build their envs side by side."""
+        self._add_runners(workers)
+        runners = self._pool.runners
+        if not runners:
+            return
+        shares = [rows.tolist() for rows in np.array_split(np.arange(self._num_envs), len(runners))]
+        for runner, rows in zip(runners, shares, strict=True):
+            runner.rows = rows
+        # One env shows the size of the whole, before the others take any memory.
+        self.everyone += self._build_on(runners, [rows[:1] for rows in shares])
+        self._check_memory(0, self.everyone[0])
+        self.everyone += self._build_on(runners, shares)
+        if len(runners) > 1 and any(one.is_numbered for one in self.everyone):
+            self._pool.note(
+                "The factory counts its calls, and each worker has a count of its own, so "
+                "numbers repeat. Pass workers=0 or 1, or give make_vec a list of factories."
+            )
+
+    def _build_on(self, runners: Sequence[Runner], shares: list[list[int]]) -> list[Traits]:
+        for runner, rows in zip(runners, shares, strict=True):
+            self._pool.prepare(runner)
+            runner.post("build", rows)
+        return [one for runner in runners for one in info_probe.collect_traits(self._pool, runner)]
+
+
+def _specs() -> dict[str, bytes]:
+    """Gymnasium's registry, since a factory may use an id that only this process registered."""
+    specs = {}
+    for name, spec in list(gymnasium.registry.items()):
+        with contextlib.suppress(Exception):  # An unrelated id must not stop this batch.
+            specs[name] = cloudpickle.dumps(spec)
+    return specs
+
+
+def _common(everyone: list[Traits]) -> Traits:
+    first = everyone[0]
+    for other in everyone[1:]:
+        for name in ("observation_space", "action_space"):
+            if getattr(other, name) != getattr(first, name):
+                raise EnvError(
+                    f"Copies of {first.name} differ in {name}: {getattr(first, name)} and "
+                    f"{getattr(other, name)}. Give make_vec a list, with a factory for each kind."
+                )
+    if len({(one.own_limit, one.limit_shows) for one in everyone}) > 1:
+        limits = [one.own_limit or 0 for one in everyone]
+        return first._replace(own_limit=max(limits) if all(limits) else None, limit_shows=False)
+    return first

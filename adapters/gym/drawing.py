@@ -1,0 +1,71 @@
+"""A picture of an env that was built with no `render_mode`, and so does no work for a viewer."""
+
+import contextlib
+import copy
+import inspect
+from typing import Any
+
+import gymnasium
+
+from . import side_effects
+from .sources import core_of
+
+
+def draw(env: Any) -> Any:
+    """An env's picture, or None."""
+    if not callable(getattr(env, "render", None)):
+        return None
+    if "mode" in inspect.signature(env.render).parameters:  # The old API.
+        return env.render(mode="rgb_array")
+    core = core_of(env)
+    if getattr(core, "render_mode", "") is not None:
+        return env.render()
+    try:
+        frame = _draw_in_lent_mode(env)
+    except Exception:
+        if not _add_drawing_parts(core):
+            raise
+    else:
+        if hasattr(frame, "shape") or not _add_drawing_parts(core):
+            return frame
+    return _draw_in_lent_mode(env)
+
+
+def _draw_in_lent_mode(env: Any) -> Any:
+    """The mode also goes to envs inside the env, to which mazes and kitchens leave the drawing."""
+    core = core_of(env)
+    inner = (part for part in side_effects.parts_of(core) if isinstance(part, gymnasium.Env))
+    with contextlib.ExitStack() as stack:
+        for one in (core, *map(core_of, inner)):
+            if one.render_mode is None:
+                one.render_mode = "rgb_array"
+                stack.callback(setattr, one, "render_mode", None)
+        return env.render()
+
+
+def _add_drawing_parts(core: Any) -> bool:
+    """Give an id's env what its constructor makes only for "rgb_array": whether there was any."""
+    try:
+        if core.spec is None or "rgb_array" not in core.metadata["render_modes"]:
+            return False
+        with (
+            side_effects.preserved(side_effects.log_paths(core)),
+            gymnasium.make(core.spec) as plain,
+            gymnasium.make(core.spec, render_mode="rgb_array") as drawing,
+        ):
+            without, own = vars(plain.unwrapped), vars(drawing.unwrapped)
+            names = {name for name in own if type(own[name]) is not type(without.get(name))}
+            # A part that refers to the env that made it must refer to this one instead.
+            shared = (own.keys() & vars(core).keys()) - names
+            memo = {id(own[name]): vars(core)[name] for name in shared if _is_object(own[name])}
+            memo[id(drawing.unwrapped)] = core
+            parts = copy.deepcopy({name: own[name] for name in names - {"render_mode"}}, memo)
+    except Exception:  # The error of the first attempt says more.
+        return False
+    vars(core).update(parts)
+    return bool(parts)
+
+
+def _is_object(value: object) -> bool:
+    """Whether it has an identity of its own. Equal constants can be one object by chance."""
+    return not isinstance(value, int | float | str | bytes | tuple | None)
