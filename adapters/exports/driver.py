@@ -1,29 +1,28 @@
 """What the exports share: a batch and its state behind stateful NumPy calls."""
 
-import functools
-import numbers
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import gymnasium
 import jax
-import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
-from gymnasium.spaces import Discrete, MultiBinary, Space
+from gymnasium.spaces import Discrete, Space
 from gymnasium.vector import AutoresetMode
 from jaxtyping import Array, ArrayLike, Bool, PyTree
 
-from jaxenvs.core import faults, spaces, trees
-from jaxenvs.core.errors import UsageError
+from jaxenvs.core import faults, spaces
+from jaxenvs.core.errors import EnvError, UsageError
 from jaxenvs.core.faults import Fault
-from jaxenvs.core.info import Info
-from jaxenvs.core.info.stacking import stack_infos
 from jaxenvs.core.timestep import VecTimeStep
 from jaxenvs.core.trees import Tree
 from jaxenvs.core.vec_env import VecEnv, check_batch, jit_for
 from jaxenvs.numerics import placement
 from jaxenvs.vector import guards
 from jaxenvs.wrappers.moments import keep_statistics
+
+from . import batches
+from .actions import checked
+from .seeds import Options, Seed, Start
 
 
 class ResetNeeded(UsageError, gymnasium.error.ResetNeeded):
@@ -34,9 +33,7 @@ class Step(NamedTuple):
     """One step's results, in read-only NumPy arrays."""
 
     obs: PyTree[np.ndarray]  # What to show in the driver's mode.
-    started: Bool[
-        np.ndarray, " envs"
-    ]  # `obs` is the first of an episode, and `ts.reset_info` its info.
+    started: Bool[np.ndarray, " envs"]  # `obs` starts an episode, and `ts.reset_info` is its info.
     ts: VecTimeStep
 
 
@@ -59,61 +56,96 @@ class Driver:
                 f"With autoreset=False, {name} would start a new game at each lost life. "
                 "Make the batch with autoreset=True, or without episodic_life."
             )
-        self.envs, self.mode, self.action_space = envs, mode, envs.single_action_space
-        self.state: PyTree = None
+        self.envs = envs if mode == AutoresetMode.SAME_STEP else batches.without_autoreset(envs)
+        self.mode, self.action_space = mode, envs.single_action_space
+        self._is_stand_in = self.envs is not envs
+        self._is_on_host = batches.inside(envs) is not None and not envs.capabilities.can_snapshot
+        self._state: PyTree = None
         self._shown: PyTree = None  # The caller's latest observations.
         self._ended = np.zeros(envs.num_envs, bool)  # The caller saw an ending, and no start since.
         self._primed = self._ended.copy()  # Ended, and the batch has begun the next episode.
         self._is_intact = False
 
-    def reset(self, seed: int | None, generator: np.random.Generator) -> Step:
-        """Start every env: from `jax.random.key(seed)`, or else from the generator's next draw."""
-        everyone = np.ones(self.envs.num_envs, bool)
-        is_mid_game = self.envs.has_lives and self._primed.all()
-        if seed is None and self._is_intact and (is_mid_game or self.envs.is_learning):
-            return self.reset_where(everyone)
-        self._is_intact = False
-        key = _key(int(generator.integers(2**64, dtype=np.uint64)) if seed is None else seed)
+    @property
+    def state(self) -> PyTree:
+        """The state, for the batch that the export was given."""
+        return batches.with_autoreset(self._state) if self._is_stand_in else self._state
+
+    def reset(
+        self,
+        seed: Seed,
+        options: Options,
+        generator: np.random.Generator,
+        mask: npt.ArrayLike | None = None,
+    ) -> Step:
+        """Start every env, or those in `mask`. The others show their last observations again.
+
+        With no seed, a host env's own generator runs on, and native envs draw on `generator`.
+        """
+        count = self.envs.num_envs
+        rows = np.ones(count, bool) if mask is None else guards.as_mask("reset_mask", mask, count)
+        start = Start(self.envs, np.array(rows), seed, options)
+        if not start.mask.all():
+            return self._reset_some(start)
+        if start.seeded.all() or not self._is_intact:
+            return self._reset_all(start, generator)
+        must_go_on = (start.others & self._is_on_host) | (start.gymnasium & self._primed)
+        if mask is not None or seed is not None or self.envs.is_learning or must_go_on.any():
+            try:
+                return self._reset_some(start)
+            except (UsageError, jax.errors.JaxRuntimeError) as error:
+                # The batch refused, as when it was reset elsewhere. An env's own error stands.
+                if "UsageError" not in repr(error):
+                    raise
+        return self._reset_all(start, generator)
+
+    def _reset_all(self, start: Start, generator: np.random.Generator) -> Step:
+        self._is_intact, key = False, start.key(generator)
+        try:
+            start.tell(start.mask)
+        except EnvError:  # A worker is lost, and only a reset brings it back.
+            jax.block_until_ready(self.envs.reset(key))
+            start.tell(start.mask)
         state, ts = self.envs.reset(key)
-        if self.envs.is_learning and self.state is not None:
+
+        again = start.seeded & start.native & isinstance(start.seed, list)
+        if self.envs.is_learning and self._state is not None:
             # As with Gymnasium's and SB3's normalisers, a seed does not throw the statistics away.
-            state, ts = self.envs.reset_where(keep_statistics(state, self.state), everyone)
+            state, again = keep_statistics(state, self._state), start.mask
+        elif self.envs.is_learning:  # These cannot be rewound, and a seed must repeat this start.
+            again |= start.others & self._is_on_host
+        if again.any():
+            state, ts = self._restart(jax.block_until_ready(state), start, again)
         ts = self._fetch(state, ts)
-        self._ended, self._primed = ~everyone, ~everyone
-        return self._finish(ts.obs, everyone, ts)
+        self._ended, self._primed = ~start.mask, ~start.mask
+        return self._finish(ts.obs, start.mask, ts)
 
-    def continues(self, mask: npt.ArrayLike, seed: int | None) -> bool:
-        """Whether a reset of `mask` goes on from the current state, rather than starting afresh."""
-        is_whole = np.asarray(guards.as_mask("reset_mask", mask, self.envs.num_envs)).all()
-        if seed is not None and not is_whole:
-            raise UsageError(
-                "One seed seeds the whole batch, so it cannot go with a reset of some envs. "
-                "Leave it out: each env's stream runs on from the last seed."
-            )
-        return not is_whole or (seed is None and self._is_intact)
-
-    def reset_where(self, mask: npt.ArrayLike) -> Step:
-        """Start the envs in `mask`. The others show their last observations again."""
-        mask = np.array(mask)
+    def _reset_some(self, start: Start) -> Step:
         self._check_started("a reset of some envs")
-        self._is_intact = False
-        ts = self._fetch(*self.envs.reset_where(self.state, mask & ~self._primed))
+        mask, self._is_intact = start.mask, False
+        ts = self._fetch(*self._restart(self._state, start, start.special | (mask & ~self._primed)))
         self._ended, self._primed = self._ended & ~mask, self._primed & ~mask
         return self._finish(choose(mask, ts.obs, self._shown), mask, ts)
+
+    def _restart(self, state: PyTree, start: Start, rows: np.ndarray) -> tuple[PyTree, VecTimeStep]:
+        start.tell(rows & start.special)
+        return self.envs.reset_where(start.rewind(state, rows), rows)
 
     def step(self, actions: PyTree[ArrayLike]) -> Step:
         """Step the envs, in one compiled call."""
         self._check_started("step")
-        waiting = self._ended
-        if self.mode == AutoresetMode.DISABLED and waiting.any():
+        waiting, mode = self._ended, self.mode
+        if mode == AutoresetMode.DISABLED and waiting.any():
             raise ResetNeeded(
                 f"The episode of {faults.name_envs(np.flatnonzero(waiting))} has ended. Call reset "
                 "first; for some envs of a batch, reset(options={'reset_mask': mask})."
             )
-        actions = self._as_actions(actions, ~waiting)
+        if self._is_stand_in and not waiting.any():  # That spares a second call of the host.
+            mode = AutoresetMode.DISABLED
+        actions = checked(self.envs, actions, ~waiting)
         self._is_intact = False
         advance = jit_for(self.envs, _advance, "mode")
-        ts = self._fetch(*advance(self.state, actions, waiting, self._primed, mode=self.mode))
+        ts = self._fetch(*advance(self._state, actions, waiting, self._primed, mode=mode))
 
         # A host env that was replaced has lost its episode: to the caller, it was cut short.
         cut = ((ts.fault & Fault.RESTARTED) != 0) & ~waiting
@@ -128,81 +160,47 @@ class Driver:
 
     def render(self, index: int) -> np.ndarray:
         """One env's picture."""
-        if self.state is None:
+        if self._state is None:
             raise ResetNeeded("There is nothing to render yet. Call reset first.")
-        return self.envs.render(self.state, index)
+        return self.envs.render(self._state, index)
 
     def observations(self, obs: PyTree[np.ndarray], index: int | None = None) -> PyTree:
         """A fresh copy of all the observations, or of one env's, in the space's own dtypes."""
 
         def convert(_: str, leaf: Space[Any], value: np.ndarray) -> Any:
-            array = np.array(value if index is None else value[index], leaf.dtype)
+            array = spaces.to_own_dtype(leaf, value if index is None else value[index])
             return array[()] if isinstance(leaf, Discrete) else array
 
         return spaces.map_space(convert, self.envs.single_observation_space, obs)
 
-    def has_goal_function(self, name: str) -> bool:
-        """Whether the export offers a method of this name for goals."""
-        goals = self.envs.goals
-        known = name in ("compute_reward", "compute_terminated")
-        return known and goals is not None and goals.defines(name.removeprefix("compute_"))
+    def __getstate__(self) -> dict[str, Any]:
+        self._check_native()
+        return vars(self) | {"envs": batches.for_pickle(self.envs)}
 
-    def call_goal_function(
-        self, name: str, achieved: Any, desired: Any, info: Any = None
-    ) -> float | np.ndarray:
-        """A Python scalar for one pair of goals and its dict, or an array for many and theirs."""
-        if obstacle := self.envs.relabel_obstacle:
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        self._check_native()
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))  # The batch holds no state, and no array is written in place.
+        return twin
+
+    def _check_native(self) -> None:
+        if self._is_on_host:
             raise UsageError(
-                f"The env's {name} would not give what {self.envs!r} gives, since {obstacle}. "
-                "Export the batch without that, and normalise in the learner."
+                f"An export of {self.envs!r} cannot be copied or pickled, since its envs live "
+                "outside its state. Pass a function that makes the batch and its export instead."
             )
-        if isinstance(info, np.ndarray | list | tuple):
-            info = stack_infos([_own_entries(one) for one in info])
-            assert self.envs.goals is not None
-            if self.envs.goals.space["achieved_goal"].shape == ():  # SB3 holds these as [B, 1].
-                achieved, desired = (np.reshape(goal, info.shape) for goal in (achieved, desired))
-        elif isinstance(info, dict):
-            info = trees.rows(stack_infos([_own_entries(info)]), 0)
-        goals = (np.asarray(g) if isinstance(g, list) else g for g in (achieved, desired))
-        try:
-            result = np.array(jit_for(self.envs, _compute, "name")(*goals, info, name=name))
-        except KeyError as error:
-            raise UsageError(
-                f"{name} reads an info that it was not given: {error.args[0]}. In SB3, pass "
-                "replay_buffer_kwargs={'copy_info_dict': True}."
-            ) from error
-        return result if result.ndim else result.item()
 
     def _check_started(self, what: str) -> None:
         if not self._is_intact:
-            when = "first" if self.state is None else "to recover from the last error"
+            when = "first" if self._state is None else "to recover from the last error"
             raise ResetNeeded(f"The envs are not ready for {what}. Call reset {when}.")
-
-    def _as_actions(self, actions: PyTree[ArrayLike], running: np.ndarray) -> PyTree[np.ndarray]:
-        """Checked here: in the compiled call a bad action would be replaced, and the env moved."""
-
-        def loosen(_: str, leaf: Space[Any], value: npt.ArrayLike) -> np.ndarray:
-            value = np.asarray(value)
-            if spaces.dtype_of(leaf).kind == "f" and value.dtype.kind in "iu":
-                return value.astype(float)
-            is_bits = isinstance(leaf, MultiBinary) and np.isin(value, (0, 1)).all()
-            return value.astype(np.int8) if is_bits else value  # SB3 samples bits as floats.
-
-        def narrow(_: str, leaf: Space[Any], value: np.ndarray) -> np.ndarray:
-            with np.errstate(over="ignore"):  # A waiting env's action is ignored, however large.
-                return value.astype(spaces.dtype_of(leaf))
-
-        actions = spaces.map_space(loosen, self.action_space, actions, path="actions")
-        actions = guards.conform(self.envs, actions, self.envs.num_envs)
-        guards.refuse_invalid(self.envs, actions, running)
-        return spaces.map_space(narrow, self.action_space, actions)
 
     def _fetch(self, state: PyTree, ts: VecTimeStep) -> Any:
         """Keep the state, and give the time step in NumPy arrays."""
         if not placement.is_local(ts.first):
             ts = placement.gather(ts, self.envs.mesh)
         ts = jax.tree.map(np.asarray, ts)  # An error in a host env may only surface here.
-        self.state, self._is_intact = state, True
+        self._state, self._is_intact = state, True
         return ts
 
     def _finish(self, obs: PyTree[np.ndarray], started: np.ndarray, ts: VecTimeStep) -> Step:
@@ -210,23 +208,6 @@ class Driver:
         if ts.fault.any():
             faults.raise_any(ts.fault, repr(self.envs), ignore=Fault.RESTARTED)
         return Step(obs, started, ts)
-
-
-class Export:
-    """What both Gymnasium exports offer beyond Gymnasium's API."""
-
-    _driver: Driver
-
-    @property
-    def batch_state(self) -> PyTree:
-        """The batch's current state, as for `wrappers.statistics`."""
-        return self._driver.state
-
-    def __getattr__(self, name: str) -> Any:
-        # Libraries take any env that has `compute_reward` for a goal env.
-        if name.startswith("compute_") and self._driver.has_goal_function(name):
-            return functools.partial(self._driver.call_goal_function, name)
-        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
 
 def _advance(
@@ -246,23 +227,6 @@ def _advance(
     return state, ts.replace(**starts, fault=ts.fault | after.fault)
 
 
-def _compute(
-    envs: VecEnv, achieved: PyTree, desired: PyTree, info: Info | None, name: str
-) -> jax.Array:
-    return getattr(envs, name)(achieved, desired, info)
-
-
-def _own_entries(info: dict[str, Any]) -> dict[str, Any]:
-    added = ("terminal_observation", "TimeLimit.truncated", "episode")
-    return {key: value for key, value in info.items() if key not in added}
-
-
-def _key(seed: int) -> jax.Array:
-    """`jax.random.key(seed)`, but with x64 off that drops all but 32 bits."""
-    words = divmod(seed, 2**32) if seed < 2**64 else np.random.SeedSequence(seed).generate_state(2)
-    return jax.random.wrap_key_data(jnp.asarray(np.array(words, np.uint32)), impl="threefry2x32")
-
-
 def choose(condition: np.ndarray, if_true: Tree, if_false: Tree) -> Tree:
     """Choose whole rows, in NumPy."""
     if not condition.any():
@@ -272,33 +236,3 @@ def choose(condition: np.ndarray, if_true: Tree, if_false: Tree) -> Tree:
         return np.where(condition.reshape(-1, *[1] * (a.ndim - 1)), a, b)
 
     return jax.tree.map(choose_leaf, if_true, if_false)
-
-
-def as_seed(seed: object) -> int | None:
-    """One seed as a Python int, or None."""
-    if seed is None:
-        return None
-    if not isinstance(seed, numbers.Integral) or int(seed) < 0:
-        raise UsageError(
-            f"seed must be one int of at least 0, or None, not {seed!r}. Each env's own seed is "
-            "derived from it and the env's index."
-        )
-    return int(seed)
-
-
-def refuse_options(options: object) -> None:
-    """Refuse reset options, which no batch would pass on."""
-    if options:
-        raise UsageError(
-            f"A jaxenvs reset takes no options, so {options!r} would be ignored. Set the env's "
-            "fields when you make it, or draw them for each episode with randomize=."
-        )
-
-
-def check_render_mode(render_mode: object) -> None:
-    """Refuse a mode other than pictures."""
-    if render_mode not in (None, "rgb_array"):
-        raise UsageError(
-            f"render_mode must be None or 'rgb_array', not {render_mode!r}. For a window, wrap an "
-            "'rgb_array' export in Gymnasium's HumanRendering."
-        )

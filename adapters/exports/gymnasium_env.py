@@ -1,28 +1,37 @@
 """One env as a `gymnasium.Env`."""
 
-import copy
+import contextlib
+import inspect
+import re
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium
-import jax
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode
+from jaxtyping import PyTree
 
-from jaxenvs.core import conform, spaces
 from jaxenvs.core.env import Env
 from jaxenvs.core.errors import UsageError
-from jaxenvs.core.time_limit import split_limit
-from jaxenvs.core.vec_env import VecEnv
-from jaxenvs.registry.ids import make
+from jaxenvs.core.info import Info
+from jaxenvs.core.spec import Spec
+from jaxenvs.core.vec_env import VecEnv, layers
 from jaxenvs.registry.make_vec import make_vec
 
-from ..suites.support import NEVER
-from .driver import Driver, Export, as_seed, check_render_mode, refuse_options
+from . import actions, descriptions, goals, infos
+from .driver import Driver
+from .seeds import as_seed
+from .sub_envs import SubEnvs
+
+_DESCRIBED = ("observation_space", "action_space", "metadata", "render_mode")
 
 
 def to_gymnasium(
-    env: Env[Any] | str | VecEnv, *, render_mode: str | None = None, **options: Any
+    env: Env[Any] | str | EnvSpec | Callable[..., object] | Spec | VecEnv,
+    *,
+    render_mode: str | None = None,
+    **options: Any,
 ) -> gymnasium.Env[Any, Any]:
     """A `gymnasium.Env` that takes and gives NumPy values. Each step is one compiled call.
 
@@ -30,8 +39,9 @@ def to_gymnasium(
     pair of goals or for many.
 
     Args:
-        env: a native env, its id, or a batch of one env, which may be wrapped.
-        render_mode: None or "rgb_array".
+        env: whatever `make_vec` takes for one env, or a batch of one env, which may be wrapped.
+        render_mode: None or "rgb_array"; for a Gymnasium env, any of its own. By default, the
+            mode that the env was made with.
         **options: for `make_vec`: the env's fields, `max_episode_steps` and so on.
 
     Examples:
@@ -40,7 +50,6 @@ def to_gymnasium(
         >>> env.step(1)[1:]
         (1.0, False, False, {})
     """
-    check_render_mode(render_mode)
     if isinstance(env, VecEnv):
         if env.num_envs != 1 or options:
             raise UsageError(
@@ -48,65 +57,104 @@ def to_gymnasium(
                 f"{env!r} and {options}. For more envs, use to_gymnasium_vector."
             )
         return GymnasiumEnv(env, render_mode)
-    if clashes := sorted(options.keys() & {"num_envs", "autoreset", "backend"}):
-        raise UsageError(f"to_gymnasium makes one native env, so it takes no {clashes[0]}=.")
-    envs = make_vec(env, 1, backend="jax", autoreset=False, **options)
-    if envs.num_envs != 1:
-        raise UsageError(f"to_gymnasium takes one env, not {env!r}. Use to_gymnasium_vector.")
-    exported = GymnasiumEnv(envs, render_mode)
-    bare, limit = split_limit(make(env, **envs.spec.env_kwargs[0]) if isinstance(env, str) else env)
-    if getattr(type(bare), "render", None) is Env.render:
-        exported.metadata["render_modes"] = []
-    if isinstance(env, str):
-        # A TimeLimit that `gymnasium.make` adds from the spec would count outer steps.
-        limit = None if envs.action_repeat > 1 else options.get("max_episode_steps") or limit
-        if limit is not None:  # That TimeLimit takes over, so that a caller can raise it.
-            options["max_episode_steps"] = NEVER
-        exported.spec = EnvSpec(
-            env,
-            entry_point="jaxenvs.adapters:to_gymnasium",
-            max_episode_steps=limit,
-            kwargs={"env": env, "render_mode": render_mode, **options},
-        )
+    if clashes := sorted(options.keys() & {"num_envs", "autoreset"}):
+        raise UsageError(f"to_gymnasium makes one env, so it takes no {clashes[0]}=.")
+    if render_mode is not None and isinstance(env, str | EnvSpec):
+        options["render_mode"] = render_mode
+    with contextlib.ExitStack() as on_failure:
+        envs = on_failure.enter_context(_make(env, options))
+        if envs.num_envs != 1:
+            raise UsageError(f"to_gymnasium takes one env, not {env!r}. Use to_gymnasium_vector.")
+        exported = GymnasiumEnv(envs, render_mode)
+        on_failure.pop_all()
     return exported
 
 
-class GymnasiumEnv(Export, gymnasium.Env[Any, Any]):
-    """What `to_gymnasium` returns."""
+def _make(env: Any, options: dict[str, Any]) -> VecEnv:
+    try:
+        envs = make_vec(env, 1, autoreset=False, **options)
+    except UsageError as error:
+        # `make_vec` takes a function for a factory of host envs, and says if it is not one.
+        if not callable(env) or "backend" in options or not re.search("backend=.jax", str(error)):
+            raise
+        return make_vec(env, 1, autoreset=False, backend="jax", **options)
+    if not envs.has_lives:
+        return envs
+    envs.close()
+    return make_vec(env, 1, autoreset=True, **options)  # Only that goes on from a lost life.
+
+
+class GymnasiumEnv(gymnasium.Env[Any, Any]):
+    """What `to_gymnasium` returns. An attribute that it lacks is the env's."""
 
     def __init__(self, envs: VecEnv, render_mode: str | None) -> None:
         self._driver = Driver(envs, AutoresetMode.DISABLED, "to_gymnasium")
-        # Copies, since seeding a space changes it.
-        self.observation_space = copy.deepcopy(envs.single_observation_space)
-        self.action_space = copy.deepcopy(self._driver.action_space)
-        self.metadata = {"render_modes": ["rgb_array"], "render_fps": 30}
-        self.render_mode = render_mode
+        self._env = SubEnvs(self._driver, render_mode)
+        vars(self).update({name: self._env.get(name, [0])[0] for name in _DESCRIBED})
+        self.spec = self._env.get("spec", [0])[0] if len(layers(envs)) == 1 else None
+
+    @property
+    def batch_state(self) -> PyTree:
+        """The batch's current state, as for `wrappers.statistics`."""
+        return self._driver.state
+
+    @property
+    def np_random(self) -> np.random.Generator:
+        """A Gymnasium env's own generator, or that from which an unseeded reset draws its key."""
+        return self._host_attribute("np_random") or super().np_random
+
+    @np_random.setter
+    def np_random(self, value: np.random.Generator) -> None:
+        if self._env.is_gymnasium[0]:
+            self._env.set("np_random", {0: value})
+        else:
+            self._np_random, self._np_random_seed = value, -1
+
+    @property
+    def np_random_seed(self) -> int:
+        """The seed of `np_random`."""
+        seed = self._host_attribute("np_random_seed")
+        return super().np_random_seed if seed is None else seed
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
-        refuse_options(options)
         seed = as_seed(seed)
         super().reset(seed=seed)
-        obs, _, ts = self._driver.reset(seed, self.np_random)
-        return self._driver.observations(obs, 0), ts.reset_info.to_list()[0]
+        obs, _, ts = self._driver.reset(seed, {0: options} if options else {}, super().np_random)
+        return self._driver.observations(obs, 0), self._info(ts.reset_info)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        actions = spaces.map_space(_as_row, self._driver.action_space, action, path="action")
-        obs, _, ts = self._driver.step(actions)
+        obs, _, ts = self._driver.step(actions.as_row(self._driver.action_space, action))
         flags = bool(ts.terminated[0]), bool(ts.truncated[0])
-        return self._driver.observations(obs, 0), float(ts.reward[0]), *flags, ts.info.to_list()[0]
+        return self._driver.observations(obs, 0), float(ts.reward[0]), *flags, self._info(ts.info)
 
     def render(self) -> Any:
-        if self.render_mode is None:
-            gymnasium.logger.warn("To render, pass render_mode='rgb_array' to to_gymnasium.")
-            return None
-        return self._driver.render(0)
+        return self._env.render([0])[0]
 
     def close(self) -> None:
         self._driver.envs.close()
 
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        try:
+            (value,) = self._env.get(name, [0])
+        except UsageError as error:  # `hasattr` must answer, even once the env is closed.
+            raise AttributeError(str(error)) from error
+        if self._env.is_gymnasium[0] and inspect.ismethod(value):  # A worker sent a copy's.
+            return lambda *args, **kwargs: self._env.call(name, [0], args, kwargs)[0]
+        return value
 
-def _as_row(path: str, leaf: gymnasium.Space[Any], value: object) -> np.ndarray:
-    wanted = jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
-    return np.asarray(conform.checked(value, wanted, path, kinds="biuf"))[None]
+    def __setattr__(self, name: str, value: object) -> None:
+        is_own = name.startswith("_") or name in vars(self) or hasattr(type(self), name)
+        if is_own or name in goals.NAMES or not hasattr(self, name):
+            super().__setattr__(name, value)
+        else:
+            self._env.set(name, {0: value})
+
+    def _info(self, info: Info) -> dict[str, Any]:
+        return infos.as_dicts(self._driver.envs, info)[0]
+
+    def _host_attribute(self, name: str) -> Any:
+        return descriptions.peek(self._driver.envs, 0, name) if self._env.is_gymnasium[0] else None

@@ -1,18 +1,21 @@
 """A batch as a `gymnasium.vector.VectorEnv`."""
 
-import copy
+import functools
 from typing import Any
 
-import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
+from jaxtyping import PyTree
 
 from jaxenvs.core.errors import UsageError, suggest
-from jaxenvs.core.info import Info, Ragged, Text, columns_of, strings
 from jaxenvs.core.vec_env import VecEnv
+from jaxenvs.registry.make_vec import make_vec
 
-from .driver import Driver, Export, as_seed, check_render_mode, choose, refuse_options
+from . import descriptions, goals, infos
+from .driver import Driver, choose
+from .seeds import as_seeds
+from .sub_envs import SubEnvs
 
 
 def to_gymnasium_vector(
@@ -28,9 +31,8 @@ def to_gymnasium_vector(
             export closes it.
         autoreset_mode: one of Gymnasium's three, or its value: "NextStep" (Gymnasium's default),
             "SameStep" or "Disabled".
-        render_mode: None or "rgb_array".
+        render_mode: None or "rgb_array". By default, the mode that the envs were made with.
     """
-    check_render_mode(render_mode)
     try:
         mode = AutoresetMode(autoreset_mode)
     except ValueError:
@@ -42,88 +44,101 @@ def to_gymnasium_vector(
     return GymnasiumVectorEnv(Driver(envs, mode, "to_gymnasium_vector"), render_mode)
 
 
-class GymnasiumVectorEnv(Export, VectorEnv[Any, Any, Any]):
-    """What `to_gymnasium_vector` returns."""
+def from_spec(
+    autoreset_mode: str, render_mode: str | None = None, **options: Any
+) -> VectorEnv[Any, Any, Any]:
+    """What `gymnasium.make_vec` calls for an export's `spec`, which names it by its path."""
+    return to_gymnasium_vector(make_vec(**options), autoreset_mode, render_mode=render_mode)
+
+
+class GymnasiumVectorEnv(VectorEnv[Any, Any, Any]):
+    """What `to_gymnasium_vector` returns. Its methods are those of `SyncVectorEnv`."""
 
     def __init__(self, driver: Driver, render_mode: str | None) -> None:
-        self._driver, self.num_envs = driver, driver.envs.num_envs
-        self.single_observation_space = copy.deepcopy(driver.envs.single_observation_space)
-        self.single_action_space = copy.deepcopy(driver.action_space)
+        self._driver, self._envs = driver, SubEnvs(driver, render_mode)
+        self.num_envs, self._rows = driver.envs.num_envs, range(driver.envs.num_envs)
+        (self.single_observation_space,) = self._envs.get("observation_space", [0])
+        (self.single_action_space,) = self._envs.get("action_space", [0])
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
-        self.autoreset_mode, self.render_mode = driver.mode, render_mode
-        self.metadata = {
-            "autoreset_mode": driver.mode,
-            "render_modes": ["rgb_array"],
-            "render_fps": 30,
-        }
+        self.autoreset_mode, self.render_mode = driver.mode, self._envs.render_mode
+        self.metadata = self._envs.get("metadata", [0])[0] | {"autoreset_mode": driver.mode}
+        self.spec = descriptions.vector_spec(driver.envs, driver.mode, self.render_mode)
+
+    @property
+    def batch_state(self) -> PyTree:
+        """The batch's current state, as for `wrappers.statistics`."""
+        return self._driver.state
+
+    @property
+    def np_random(self) -> Any:
+        """Each Gymnasium env's generator, or the one from which an unseeded reset draws its key."""
+        return self._of_each("np_random") or super().np_random
+
+    @np_random.setter
+    def np_random(self, value: np.random.Generator) -> None:
+        if self._envs.is_gymnasium.any():
+            raise UsageError("Each Gymnasium env has its own np_random. Set them with set_attr.")
+        self._np_random, self._np_random_seed = value, -1
+
+    @property
+    def np_random_seed(self) -> Any:
+        """The seed or seeds of `np_random`."""
+        return self._of_each("np_random_seed") or super().np_random_seed
 
     def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+        self, *, seed: int | list[int | None] | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
-        options, seed = dict(options or {}), as_seed(seed)
+        options, seeds = dict(options or {}), as_seeds(seed, self.num_envs)
         mask = options.pop("reset_mask", None)
-        refuse_options(options)
-        if mask is not None and self._driver.continues(mask, seed):
-            obs, started, ts = self._driver.reset_where(mask)
-        else:
-            super().reset(seed=seed)
-            obs, started, ts = self._driver.reset(seed, self.np_random)
-        return self._driver.observations(obs), _with_masks(ts.reset_info, started)
+        if mask is None or np.all(mask):  # Later unseeded resets follow from the seeds too.
+            super().reset(seed=seeds[0] if isinstance(seeds, list) else seeds)
+        each = dict.fromkeys(self._rows, options) if options else {}
+        obs, started, ts = self._driver.reset(seeds, each, super().np_random, mask)
+        found = infos.as_columns(self._driver.envs, ts.reset_info, started)
+        return self._driver.observations(obs), found
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        obs, started, ts = self._driver.step(actions)
-        infos = _with_masks(choose(started, ts.reset_info, ts.info))
+        envs, (obs, started, ts) = self._driver.envs, self._driver.step(actions)
+        found = infos.as_columns(envs, choose(started, ts.reset_info, ts.info))
         if self.autoreset_mode == AutoresetMode.SAME_STEP and started.any():
             final_obs = np.full(self.num_envs, None, object)
             for index in np.flatnonzero(started).tolist():
                 final_obs[index] = self._driver.observations(ts.next_obs, index)
-            _add(infos, "final_obs", final_obs, started)
-            _add(infos, "final_info", _with_masks(ts.info, started), started)
+            infos.add(found, "final_obs", final_obs, started)
+            infos.add(found, "final_info", infos.as_columns(envs, ts.info, started), started)
         flags = ts.terminated.copy(), ts.truncated.copy()
-        return self._driver.observations(obs), ts.reward.astype(np.float64), *flags, infos
+        return self._driver.observations(obs), ts.reward.astype(np.float64), *flags, found
 
-    def render(self) -> Any:
-        if self.render_mode is None:
-            gymnasium.logger.warn("To render, pass render_mode='rgb_array' to to_gymnasium_vector.")
-            return None
-        return tuple(map(self._driver.render, range(self.num_envs)))
+    def render(self) -> tuple[Any, ...]:
+        return tuple(self._envs.render(self._rows))
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Each env's result of a method, or its attribute if that cannot be called."""
+        return tuple(self._envs.call(name, self._rows, args, kwargs))
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        """Each env's attribute. As in Gymnasium, a method is called."""
+        return self.call(name)
+
+    def set_attr(self, name: str, values: Any) -> None:
+        """Set each env's attribute, from a list or a tuple of values, or else to one value."""
+        values = values if isinstance(values, list | tuple) else [values] * self.num_envs
+        if len(values) != self.num_envs:
+            raise UsageError(
+                f"set_attr was given {len(values)} values for {self.num_envs} envs. Give one for "
+                "each; for the same list in all, pass [values] * envs.num_envs."
+            )
+        self._envs.set(name, dict(enumerate(values)))
 
     def close_extras(self, **kwargs: object) -> None:
         self._driver.envs.close()
 
+    def __getattr__(self, name: str) -> Any:
+        if name in goals.NAMES and goals.offers(self._driver.envs, name):
+            return functools.partial(goals.compute, self._driver.envs, name)
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
-def _with_masks(info: Info, rows: np.ndarray | bool = True) -> dict[str, Any]:
-    """Gymnasium's form of the infos of `rows`: a column and a `_key` mask for each key present."""
-    infos: dict[str, Any] = {}
-    for key, column in columns_of(info).items():
-        present = np.asarray(info.mask[key]) & rows
-        if not present.any():
-            continue
-        values: dict[str, Any] | np.ndarray
-        if isinstance(column, Info):
-            values = _with_masks(column, present)
-        elif isinstance(column, Text | Ragged):
-            values = np.full(len(present), None, object)
-            for index in np.flatnonzero(present):
-                values[index] = _item(column, index)
-        else:
-            values = np.array(column)
-            values[~present] = 0
-        _add(infos, key, values, present)
-    return infos
-
-
-def _item(column: Text | Ragged, index: int | np.integer[Any]) -> str | np.ndarray:
-    if isinstance(column, Text):
-        return strings.decode(int(column.values[index]))
-    return column.values[(index, *map(slice, column.shapes[index]))].copy()
-
-
-def _add(infos: dict[str, Any], key: str, values: object, present: np.ndarray) -> None:
-    if key in infos or f"_{key}" in infos:
-        raise UsageError(
-            f"An info key of the env clashes with {key!r} or its mask '_{key}' in Gymnasium's "
-            "vector infos. Rename the key."
-        )
-    infos[key], infos[f"_{key}"] = values, present.copy()
+    def _of_each(self, name: str) -> tuple[Any, ...]:
+        are_own = self._envs.is_gymnasium.all() and self._envs.has(name)
+        return self.get_attr(name) if are_own else ()

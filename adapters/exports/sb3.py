@@ -7,7 +7,7 @@ from gymnasium.vector import AutoresetMode
 from jaxenvs.core.errors import import_extra
 from jaxenvs.core.vec_env import VecEnv
 
-from .driver import Driver, check_render_mode
+from .driver import Driver
 
 if TYPE_CHECKING:
     from .sb3_vec_env import SB3VecEnv
@@ -22,9 +22,8 @@ def to_sb3(envs: VecEnv, *, render_mode: str | None = None) -> "SB3VecEnv":
     Args:
         envs: any batch whose envs share an action space, whatever its `autoreset`. Closing the
             export closes it.
-        render_mode: None or "rgb_array".
+        render_mode: None or "rgb_array". By default, the mode that the envs were made with.
     """
-    check_render_mode(render_mode)
     driver = Driver(envs, AutoresetMode.SAME_STEP, "to_sb3")
     import_extra("stable_baselines3", "sb3")
     from .sb3_vec_env import SB3VecEnv

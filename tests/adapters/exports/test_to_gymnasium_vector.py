@@ -228,8 +228,12 @@ def test_mistakes_are_refused(threes):
         (lambda: to_gymnasium_vector(threes, "same_step"), "Did you mean 'SameStep'"),
         (lambda: env.step(PUSH), "Call reset first"),
         (lambda: env.reset(options={"reset_mask": mask}), "Call reset first"),
-        (lambda: env.reset(seed=[1, 2]), "one int"),
-        (lambda: env.reset(seed=1, options={"reset_mask": mask}), "seeds the whole batch"),
+        (lambda: env.reset(seed=[1, 2, 3]), "3 items, for 2 envs"),
+        (lambda: env.reset(seed=[1, 0.5]), "one int"),
+        (lambda: env.reset(options={"low": 0}), "would be ignored"),
+        (lambda: env.set_attr("limit", [1, 2, 3]), "3 values for 2 envs"),
+        (lambda: env.set_attr("limit", 1), "frozen"),
+        (lambda: env.call("step", 0), "bypass the batch"),
         (lambda: env.reset(options={"reset_mask": np.array([0, 1])}), r"bool\[2\]"),
     ]:
         with pytest.raises(jaxenvs.UsageError, match=message):

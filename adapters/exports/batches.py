@@ -1,0 +1,97 @@
+"""What the exports need to know of the `Batch` inside any wrappers. A user's own has none."""
+
+import copy
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, PyTree
+
+from jaxenvs.core.errors import UsageError
+from jaxenvs.core.vec_env import VecEnv, layers
+from jaxenvs.vector import guards
+from jaxenvs.vector.batch import Batch
+
+from ..suites.support import NEVER
+
+
+def inside(envs: VecEnv) -> Batch | None:
+    """The batch that `make_vec` made."""
+    batch = layers(envs)[-1]
+    return batch if isinstance(batch, Batch) else None
+
+
+def rows_on(envs: VecEnv, backend: str) -> Bool[np.ndarray, " envs"]:
+    """The envs that run on this backend."""
+    batch = inside(envs)
+    if batch is None:
+        return np.zeros(envs.num_envs, bool)
+    return (np.array(batch.spec.backends) == backend)[batch.task_ids]
+
+
+def seed_ids(envs: VecEnv) -> np.ndarray:
+    """The index from which each env's seed derives: after `take`, its first one."""
+    batch = inside(envs)
+    ids = None if batch is None else batch._seed_ids
+    return np.arange(envs.num_envs) if ids is None else ids
+
+
+def limit_of(batch: Batch, row: int) -> int | None:
+    """One env's time limit, in inner steps."""
+    limit = int(np.broadcast_to(batch._limits, batch.num_envs)[row])
+    return limit if limit < NEVER else None
+
+
+def without_autoreset(envs: VecEnv) -> VecEnv:
+    """A batch of the same Gymnasium envs that leaves an ended one alone; failing that, `envs`.
+
+    Until the caller resets it, the env can then be rendered, read and changed, as a plain one can.
+    Wrappers are compiled round their own batch, and only an autoreset goes on from a lost life.
+    """
+    if type(envs) is not Batch or not envs.autoreset or envs.has_lives:
+        return envs
+    if guards.is_patched(envs) or not rows_on(envs, "gymnasium").any():
+        return envs
+    return Batch(**_arguments(envs) | {"autoreset": False})
+
+
+def with_autoreset(state: PyTree) -> PyTree:
+    """A state of what `without_autoreset` made, in the form that the original batch takes."""
+    return state and state.advanced(state.backend, state.stats.replace(stopped=None))
+
+
+def for_pickle(envs: VecEnv) -> Any:
+    """What unpickles as this native batch in its wrappers. Compiled functions are made anew."""
+    if type(envs) is Batch:
+        if envs.mesh is not None:
+            raise UsageError(
+                f"{envs!r} is sharded, and devices cannot be pickled. Use copy.deepcopy, or pass "
+                "a function that makes the batch and its export."
+            )
+        return _Recipe(functools.partial(Batch, **_arguments(envs)))
+    twin = copy.copy(envs)
+    if inner := layers(envs)[1:]:
+        vars(twin)["envs"] = for_pickle(inner[0])
+    return twin
+
+
+@dataclasses.dataclass
+class _Recipe:
+    make: Callable[[], Batch]
+
+    def __reduce__(self) -> tuple[Callable[[], Batch], tuple[()]]:
+        return self.make, ()
+
+
+def _arguments(batch: Batch) -> dict[str, Any]:
+    return {
+        "backend": batch._backend,
+        "spec": batch.spec,
+        "max_episode_steps": batch._max_episode_steps,
+        "autoreset": batch.autoreset,
+        "action_repeat": batch.action_repeat,
+        "mesh": batch.mesh,
+        "seed_ids": batch._seed_ids,
+    }
