@@ -59,6 +59,7 @@ def _add_drawing_parts(core: Any) -> bool:
             shared = (own.keys() & vars(core).keys()) - names
             memo = {id(own[name]): vars(core)[name] for name in shared if _is_object(own[name])}
             memo[id(drawing.unwrapped)] = core
+            memo |= {id(one): one for name in names for one in _of_pygame(own[name])}
             parts = copy.deepcopy({name: own[name] for name in names - {"render_mode"}}, memo)
     except Exception:  # The error of the first attempt says more.
         return False
@@ -69,3 +70,9 @@ def _add_drawing_parts(core: Any) -> bool:
 def _is_object(value: object) -> bool:
     """Whether it has an identity of its own. Equal constants can be one object by chance."""
     return not isinstance(value, int | float | str | bytes | tuple | None)
+
+
+def _of_pygame(value: object) -> list[Any]:
+    """Screens and clocks, which cannot be copied, and hold nothing of the env."""
+    items = value if isinstance(value, tuple) else (value,)
+    return [one for one in items if type(one).__module__.startswith("pygame")]

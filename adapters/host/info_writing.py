@@ -46,7 +46,8 @@ def forms_in(info: Mapping[Any, Any]) -> Iterator[tuple[Path, Form]]:
             if not isinstance(key, str) or form == ("object",):
                 continue
             if form == ("dict",):
-                if len(dicts) == MOST_DEPTH or any(value is outer for outer in dicts):
+                is_cycle = any(value is outer for outer in dicts)
+                if is_cycle or len(dicts) == MOST_DEPTH or len(value) > _MOST_VALUES:
                     continue
                 waiting.append(((*path, key), (*dicts, value)))
             yield (*path, key), form

@@ -1,0 +1,249 @@
+"""An env is what `gymnasium.make` or its factory builds, and the spare env leaves no trace."""
+
+import itertools
+from typing import ClassVar
+
+import crafter
+import gymnasium
+import jax
+import numpy as np
+import pytest
+from gymnasium.envs.registration import EnvSpec, WrapperSpec
+from stable_baselines3.common.monitor import Monitor
+
+import jaxenvs
+from tests.host_fakes import GymCounter
+
+KEY = jax.random.key(0)
+
+
+def run(envs, steps):
+    state, ts = envs.reset(KEY)
+    for _ in range(steps):
+        state, ts = envs.step(state, np.zeros(envs.num_envs, int))
+    return state, ts
+
+
+def lengths_in(path):
+    header, names, *rows = path.read_text().splitlines()
+    assert (header[:2], names) == ("#{", "r,l,t")
+    return [int(row.split(",")[1]) for row in rows]
+
+
+def test_an_id_has_the_limit_in_force_and_no_render_mode():
+    options = {"backend": "gymnasium", "workers": 0, "probe_steps": 0}
+    with jaxenvs.make_vec("CartPole-v1", max_episode_steps=7, **options) as envs:
+        (spec,) = envs.get_attr("spec")
+        assert (spec.max_episode_steps, spec.kwargs) == (7, {})
+        assert envs.get_attr("render_mode") == (None,)
+
+
+def test_an_ids_limit_counts_the_steps_inside_its_wrappers():
+    repeat = WrapperSpec("Skip", "gymnasium.wrappers:MaxAndSkipObservation", {"skip": 2})
+    fields = {"max_episode_steps": 4, "additional_wrappers": (repeat,), "kwargs": {"limit": 99}}
+    spec = EnvSpec("Skipping-v0", GymCounter, disable_env_checker=True, **fields)
+    env = gymnasium.make(spec)
+    env.reset()
+    assert [env.step(0)[3] for _ in range(2)] == [False, True]
+    with jaxenvs.make_vec(spec, workers=0) as envs:
+        _, ts = run(envs, 2)
+    assert (ts.truncated.tolist(), ts.episode_return.tolist()) == ([True], [4])
+
+
+JAX_ENV = pytest.param("phys2d/CartPole-v1", marks=[pytest.mark.slow, pytest.mark.lax_promotion])
+
+
+@pytest.mark.parametrize("name", ["FrozenLake-v1", "ALE/Pong-v5", JAX_ENV])
+def test_a_picture_is_the_one_that_the_render_mode_gives(name):
+    options = {"backend": "gymnasium", "workers": int("phys2d" in name), "probe_steps": 2}
+    with (
+        jaxenvs.make_vec(name, **options) as plain,
+        jaxenvs.make_vec(name, render_mode="rgb_array", **options) as asked,
+    ):
+        frames = [envs.render(envs.reset(KEY)[0]) for envs in (plain, asked)]
+        assert plain.get_attr("render_mode") == (None,)
+    np.testing.assert_array_equal(*frames)
+
+
+def test_a_viewer_made_in_an_inner_envs_or_its_own_constructor_shows_the_live_env():
+    class Viewer:
+        def __init__(self, env):
+            self.env = env
+
+    class Viewed(GymCounter):
+        metadata: ClassVar = {"render_modes": ["rgb_array"], "render_fps": 1}
+
+        def __init__(self, render_mode=None):
+            super().__init__()
+            self.render_mode, self.viewer = render_mode, render_mode and Viewer(self)
+            self.inner = GymCounter()
+
+        def render(self):
+            assert self.inner.render_mode == "rgb_array"
+            return np.full((1, 1, 3), self.viewer.env.n, np.uint8)
+
+    with jaxenvs.make_vec(EnvSpec("Viewed-v0", Viewed), workers=0) as envs:
+        assert [envs.render(run(envs, steps)[0]).max() for steps in (2, 1)] == [2, 1]
+
+
+def test_a_monitor_logs_only_the_batchs_episodes(tmp_path):
+    with (tmp_path / "shared").open("w") as shared:
+
+        class Logging(gymnasium.Wrapper):
+            def __init__(self, env):
+                super().__init__(env)
+                self.log = shared
+
+            def step(self, action):
+                with (tmp_path / "steps").open("a") as file:
+                    file.write("x")
+                self.log.write("x")
+                return super().step(action)
+
+        def make():
+            return Logging(Monitor(GymCounter(), str(tmp_path), override_existing=False))
+
+        with jaxenvs.make_vec(make, workers=0) as envs:
+            assert run(envs, 6)[1].info["episode"]["l"].tolist() == [3]
+    assert len((tmp_path / "monitor.csv").read_text().splitlines()) == 2
+    assert [(tmp_path / name).read_text() for name in ("steps", "shared")] == ["x" * 6] * 2
+
+
+def test_a_later_spare_leaves_a_monitors_file_whole(tmp_path):
+    with jaxenvs.make_vec(lambda: Monitor(GymCounter(), str(tmp_path)), workers=0) as envs:
+        state, _ = run(envs, 3)
+        with envs._backend.make_spare() as spare:  # As hindsight replay does.
+            spare.reset()
+            assert [spare.step(0)[2] for _ in range(3)][-1]
+        for _ in range(3):
+            state, _ = envs.step(state, [0])
+    assert lengths_in(tmp_path / "monitor.csv") == [3, 3]
+
+
+def test_crafters_recorder_saves_nothing_of_the_spare(tmp_path):
+    def make():
+        return crafter.Recorder(crafter.Env(area=(16, 16), length=2), tmp_path, save_video=False)
+
+    jaxenvs.make_vec(make, workers=0, probe_steps=4).close()
+    assert [(path.name, path.stat().st_size) for path in tmp_path.iterdir()] == [("stats.jsonl", 0)]
+
+
+def test_a_file_that_the_spare_writes_whole_is_named(tmp_path):
+    class Saving(GymCounter):
+        def reset(self, **options):
+            np.save(tmp_path / "level", 0)
+            return super().reset(**options)
+
+    with pytest.warns(jaxenvs.EnvWarning, match=f"wrote files in {tmp_path}.*probe_steps=0") as got:
+        jaxenvs.make_vec(Saving, workers=0).close()
+    assert len(got) == 1
+
+
+def numbering(kind):
+    numbers, limits, last = itertools.count(1), (n for n in range(1, 9)), 0
+
+    def by_variable():
+        nonlocal last
+        return GymCounter(last := last + 1)
+
+    class Counting(GymCounter):
+        made = 0
+
+        def __init__(self):
+            Counting.made += 1
+            super().__init__(Counting.made)
+
+    return {
+        "count": lambda: GymCounter(next(numbers)),
+        "generator": lambda: GymCounter(next(limits)),
+        "variable": by_variable,
+        "class": Counting,
+    }[kind]
+
+
+@pytest.mark.parametrize(
+    ("kind", "workers"), [("count", None), ("generator", 0), ("class", 0), ("variable", 1)]
+)
+def test_the_spare_takes_no_number_from_a_factory_that_counts(kind, workers):
+    with jaxenvs.make_vec(numbering(kind), 3, workers=workers) as envs:
+        assert envs.get_attr("limit") == (1, 2, 3)
+        assert "score" in envs.reset(KEY)[1].info
+
+
+def test_what_counting_cannot_have_is_said(tmp_path):
+    with pytest.warns(jaxenvs.EnvWarning, match="each worker has a count of its own"):
+        jaxenvs.make_vec(numbering("variable"), 2, workers=2, probe_steps=0).close()
+    limits = [1, 2]
+    with pytest.warns(jaxenvs.EnvWarning, match="could not make a spare env"):
+        jaxenvs.make_vec(lambda: GymCounter(limits.pop()), 2, workers=0).close()
+    ranks = itertools.count()
+    with pytest.warns(jaxenvs.EnvWarning, match="left .*2.monitor.csv with no episode"):
+        jaxenvs.make_vec(lambda: Monitor(GymCounter(), f"{tmp_path}/{next(ranks)}"), 2).close()
+    assert [lengths_in(tmp_path / f"{rank}.monitor.csv") for rank in range(3)] == [[]] * 3
+
+
+@pytest.mark.parametrize(
+    ("num_envs", "options", "message"),
+    [
+        (10**5, {"workers": 10**5}, r"in 100,000 workers needs 4,100\.\d GB.*fewer workers"),
+        (10**9, {}, "needs 2,000.0 GB.*smaller num_envs"),
+        (10**4, {"probe_steps": 0}, r"needs 16,000\.\d GB"),
+    ],
+)
+def test_what_cannot_fit_is_refused_before_it_is_built(num_envs, options, message):
+    built = set()
+
+    def make():
+        env = GymCounter()
+        env.observation_space = gymnasium.spaces.MultiBinary(4 * 10**8)
+        built.add(env)
+        return env
+
+    with pytest.raises(jaxenvs.UsageError, match=message):
+        jaxenvs.make_vec(make, num_envs, **{"workers": 0} | options)
+    assert len(built) <= 1
+
+
+class WithSpecs:
+    """The methods of a dm_env."""
+
+    reset = step = observation_spec = action_spec = print
+
+
+def pettingzoo_env():
+    from pettingzoo import ParallelEnv
+
+    return type("Duel", (ParallelEnv,), {"possible_agents": ["left", "right"]})()
+
+
+def sb3_vec_env():
+    from stable_baselines3.common.vec_env import DummyVecEnv
+
+    return DummyVecEnv([GymCounter])
+
+
+@pytest.mark.parametrize(
+    ("factory", "message"),
+    [
+        (WithSpecs, r"dm_env.*shimmy.DmControlCompatibilityV0\(env\)"),
+        (pettingzoo_env, "Duel, which is a PettingZoo env.*one agent"),
+        (sb3_vec_env, "VecEnv. Return one env"),
+        (lambda: GymCounter, r"return GymCounter\(\)"),
+        (lambda: "CartPole-v1", r"gymnasium.make\(id\)"),
+    ],
+)
+def test_what_is_no_gymnasium_env_is_named(factory, message):
+    with pytest.raises(jaxenvs.UsageError, match=message):
+        jaxenvs.make_vec(lambda: factory(), workers=0)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_missing_opengl_names_mujoco_gl(monkeypatch):
+    for name in ("DISPLAY", "WAYLAND_DISPLAY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("MUJOCO_GL", "disable")
+    with (
+        jaxenvs.make_vec("InvertedPendulum-v5", workers=1, probe_steps=2) as envs,
+        pytest.raises(jaxenvs.EnvError, match=r"MUJOCO_GL is 'disable'.*export MUJOCO_GL=egl"),
+    ):
+        envs.render(envs.reset(KEY)[0])
