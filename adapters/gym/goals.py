@@ -28,6 +28,7 @@ from jaxenvs.core.trees import flatten
 
 from ..host.bridge import Bridge
 from ..host.packing import Packing
+from .goal_state import state_obstacle
 from .goal_wrappers import wrapper_obstacle
 
 _PROBE_STEPS = 4
@@ -95,8 +96,10 @@ class _HostGoals(Goals):
                 if (function := _find(self._env(), field)) is not None:
                     # Gymnasium-Robotics' base class has methods that only raise this.
                     with contextlib.suppress(NotImplementedError):
+                        stateful = state_obstacle(self._env(), field)
+                        self._env().reset(seed=0)
                         batches, obstacle = _judge(function, field, steps)
-                        obstacle = obstacle or wrapper_obstacle(self._env(), field)
+                        obstacle = stateful or obstacle or wrapper_obstacle(self._env(), field)
                         verdicts[field] = _Verdict(batches, obstacle)
         return verdicts
 

@@ -13,9 +13,10 @@ from jaxtyping import Array, ArrayLike, Bool, PyTree, Real
 from jaxenvs.core import conform, spaces
 from jaxenvs.core.env import Env, State
 from jaxenvs.core.errors import EnvError, UsageError, explaining
+from jaxenvs.core.goal_tracing import step_returns
 from jaxenvs.core.info import Info
 from jaxenvs.core.info.stacking import stack_infos
-from jaxenvs.core.trees import Tree, describe
+from jaxenvs.core.trees import Tree, describe, detached
 from jaxenvs.numerics.jaxprs import inputs_read
 from jaxenvs.numerics.placement import vmap_over
 
@@ -105,6 +106,10 @@ class Goals(abc.ABC):
     ) -> dict[str, jax.Array]:
         """The fields of many pairs. The results mean nothing where `needed` is false."""
 
+    def decides(self, field: str) -> bool:
+        """Whether a step is known to give just what that function gives, on every transition."""
+        return False
+
     def close(self) -> None:  # noqa: B027 (native functions hold nothing)
         """Release what the functions hold. They still work afterwards."""
 
@@ -117,9 +122,15 @@ class NativeGoals(Goals):
     ) -> None:
         self._env, self.space = env, space
         self._info_template, self._varied = info_template, dict(varied)
+        self._decides: dict[str, bool] = {}
 
     def defines(self, field: str) -> bool:
         return defines(self._env, field)
+
+    def decides(self, field: str) -> bool:
+        if field not in self._decides:
+            self._decides[field] = step_returns(self._env, field)
+        return self._decides[field]
 
     def obstacle(self, field: str) -> str | None:
         if not self._varied:
@@ -195,6 +206,7 @@ def compute_field(
             f"{owner} has no compute_{field}. That needs a batch of one task, whose env defines "
             "it: a jaxenvs.GoalEnv, or a Gymnasium env with achieved_goal and desired_goal."
         )
+    achieved, desired = detached((achieved, desired))
     achieved, achieved_axes = _as_goals(goals.space, "achieved_goal", achieved)
     desired, desired_axes = _as_goals(goals.space, "desired_goal", desired)
     try:
@@ -241,7 +253,7 @@ def _as_info(info: object, axes: tuple[int, ...], path: str = "info") -> Info:
                 f"{path} has the leading axes {info.shape}, but the goals have {axes}. "
                 "Give one info for each pair."
             )
-        return _broadcast(info, info.shape, axes)
+        return _broadcast(detached(info), info.shape, axes)
     if info is not None and not isinstance(info, Mapping):
         raise UsageError(
             f"{path} must be an Info, a dict of arrays, a list of dicts or None, not {info!r}."
@@ -250,7 +262,7 @@ def _as_info(info: object, axes: tuple[int, ...], path: str = "info") -> Info:
     def column(key: str, value: Any) -> Info | jax.Array:
         if isinstance(value, Mapping):
             return _as_info(value, axes, f"{path}[{key!r}]")
-        array = jnp.asarray(value)
+        array = jnp.asarray(detached(value))
         if array.ndim and array.shape[: len(axes)] != axes:
             raise UsageError(
                 f"{path}[{key!r}] has shape {array.shape}, but the goals have the leading axes "

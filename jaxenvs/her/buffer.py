@@ -6,7 +6,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Int32, PRNGKeyArray
 
-from jaxenvs.core import trees
+from jaxenvs.core import memory, trees
 from jaxenvs.core.errors import UsageError, check_choice, whole_number
 from jaxenvs.core.goal import PairFunction
 from jaxenvs.core.info import Info
@@ -14,6 +14,7 @@ from jaxenvs.core.keys import as_key
 from jaxenvs.core.state_dicts import StateDict
 from jaxenvs.core.timestep import Transition
 from jaxenvs.core.vec_env import VecEnv
+from jaxenvs.her.audit import steps_of
 from jaxenvs.her.hindsight import Hindsight
 from jaxenvs.her.strategies import STRATEGIES, choose_goals
 from jaxenvs.numerics import placement, threefry
@@ -72,8 +73,10 @@ class Buffer:
         self._ring = Ring(envs, capacity)
         self.capacity, self.nbytes = self._ring.capacity, self._ring.nbytes
         self.strategy, self.relabel_ratio = strategy, float(relabel_ratio)
-        self._check_functions(self._ring.like.info)
+        like = self._ring.like
+        self._check_functions(like.info)
         self._jit_add = jax.jit(self._add)
+        self._jit_steps = jax.jit(lambda traj: steps_of(transitions.fitted(traj, like)))
         self._jit_sample = jax.jit(self._sample, static_argnums=2)
 
     def __repr__(self) -> str:
@@ -95,6 +98,10 @@ class Buffer:
         Args:
             stored: what `init` or `add` last returned.
             traj: `[T, N]` or `[N]` transitions. Add every step, in order.
+
+        Raises:
+            UsageError: if the env's own functions do not give the rewards or endings in `traj`.
+                Under `jit` that is an `EnvWarning`.
         """
         self._ring.check(stored)
         axes = transitions.leading_axes(traj)
@@ -105,7 +112,11 @@ class Buffer:
                 "to false in the other columns."
             )
         transitions.check_ranges(traj, self._ring.like)
-        return self._jit_add(stored, traj.replace(aux=None))
+        stored, traj = trees.detached((stored, traj.replace(aux=None)))
+        stored = self._jit_add(stored, traj)
+        if self.relabel_ratio and self._hindsight.audit.fields and 0 not in axes:
+            self._hindsight.audit.check(self._jit_steps(traj), self._ring.mesh)
+        return stored
 
     def _add(self, stored: BufferState, traj: Transition) -> BufferState:
         rows = transitions.fitted(traj, self._ring.like)
@@ -121,7 +132,7 @@ class Buffer:
             stored: what `init` or `add` last returned.
         """
         self._ring.check(stored)
-        return jnp.sum(stored.episodes.cursor.size, dtype=jnp.int32)
+        return jnp.sum(trees.detached(stored.episodes.cursor.size), dtype=jnp.int32)
 
     def can_sample(self, stored: BufferState) -> Bool[Array, ""]:
         """Whether any transition is stored. Until one is, no sampled row is `valid`.
@@ -144,10 +155,13 @@ class Buffer:
                 and `next_obs`, and their `reward` and `terminated` recomputed.
         """
         self._ring.check(stored)
-        return self._jit_sample(stored, as_key(key), whole_number("batch_size", batch_size))
+        batch_size = whole_number("batch_size", batch_size)
+        return self._jit_sample(trees.detached(stored), as_key(key), batch_size)
 
     def _sample(self, stored: BufferState, key: jax.Array, batch_size: int) -> Transition:
         ring = self._ring
+        nbytes = batch_size * memory.size_of(ring.like)
+        memory.check_fits(f"batch_size={batch_size:_}", nbytes, "Draw fewer rows at a time.")
 
         def draw(stored: BufferState, key: jax.Array) -> Transition:
             counter = lax.iota(jnp.uint32, batch_size)

@@ -14,6 +14,7 @@ from jaxenvs.core.goal import PairFunction, for_each_pair, goal_mismatch, has_go
 from jaxenvs.core.info import Info
 from jaxenvs.core.timestep import Transition
 from jaxenvs.core.vec_env import VecEnv, check_batch
+from jaxenvs.her.audit import Audit
 
 
 class Hindsight:
@@ -44,6 +45,7 @@ class Hindsight:
         left = [field for field in functions if field not in self._given]
         self._goals = envs.goals
         self._own = tuple(field for field in left if _uses_own(envs, field))
+        self.audit = Audit(envs, self._own)
 
     def apply(
         self, rows: Transition, goals: PyTree[Array], chosen: Bool[Array, "*batch"]

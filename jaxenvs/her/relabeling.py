@@ -13,6 +13,7 @@ from jaxenvs.core.goal import PairFunction
 from jaxenvs.core.keys import as_key
 from jaxenvs.core.timestep import Transition
 from jaxenvs.core.vec_env import VecEnv
+from jaxenvs.her.audit import steps_of
 from jaxenvs.her.hindsight import Hindsight
 from jaxenvs.her.strategies import STRATEGIES, choose_goals
 from jaxenvs.numerics import placement, threefry
@@ -44,6 +45,10 @@ def relabel(
     Returns:
         `traj` with new desired goals, rewards and `terminated` in the rows marked `relabeled`.
 
+    Raises:
+        UsageError: if the env's own functions do not give the rewards or endings in `traj`.
+            Under `jit` that is an `EnvWarning`.
+
     Examples:
         >>> import jaxenvs
         >>> envs, key = jaxenvs.make_vec("PointReach-v0", 2), jax.random.key(0)
@@ -59,13 +64,17 @@ def relabel(
             f"relabel needs the leading axes [T, N], not {list(axes)}. For one env's steps, add "
             "an axis: jax.tree.map(lambda x: x[:, None], traj)."
         )
+    traj = trees.detached(traj)
     traj = transitions.for_relabeling(traj, spaces.layout(envs.single_observation_space))
     if 0 in axes:
         return traj.replace(relabeled=jnp.zeros(axes, bool))
     mesh = None if envs.mesh is None or axes[-1] % envs.mesh.size else envs.mesh
     traj = placement.place(mesh, traj, 1)
     goals, chosen = _draw_goals(traj.replace(aux=None), as_key(key), strategy, mesh)
-    return hindsight.apply(traj, goals, chosen)
+    relabeled = hindsight.apply(traj, goals, chosen)
+    if hindsight.audit.fields:
+        hindsight.audit.check(steps_of(traj.replace(aux=None)), mesh)
+    return relabeled
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))

@@ -1,8 +1,5 @@
 """Where replay runs. Over a mesh, each device keeps the rows of its own envs."""
 
-import math
-import os
-
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
@@ -29,15 +26,3 @@ def pool(mesh: Mesh | None, is_mine: jax.Array, rows: PyTree) -> PyTree:
         return rows
     summed = placement.total(mesh, trees.zero_unless(is_mine, rows))
     return jax.tree.map(lambda total, leaf: total.astype(leaf.dtype), summed, rows)
-
-
-def memory_bytes(mesh: Mesh | None) -> float:
-    """The most that the devices could hold, or infinity if that is not known."""
-    devices = jax.local_devices()[:1] if mesh is None else mesh.local_devices
-    if devices[0].platform != "cpu":
-        each = (devices[0].memory_stats() or {}).get("bytes_limit", math.inf)
-        return each * (1 if mesh is None else mesh.size)
-    if not hasattr(os, "sysconf"):
-        return math.inf
-    hosts = 1 if mesh is None else mesh.size / len(devices)
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * hosts

@@ -6,14 +6,14 @@ from flax import struct
 from jax import lax
 from jaxtyping import PyTree
 
-from jaxenvs.core import state_dicts, trees
+from jaxenvs.core import memory, state_dicts, trees
 from jaxenvs.core.errors import UsageError, whole_number
 from jaxenvs.core.state_dicts import Settings, StateDict
 from jaxenvs.core.timestep import Transition
 from jaxenvs.core.vec_env import VecEnv
 from jaxenvs.numerics import placement
 from jaxenvs.numerics.multiply import top_word
-from jaxenvs.replay import devices, transitions
+from jaxenvs.replay import transitions
 from jaxenvs.replay.episodes import Episodes
 from jaxenvs.replay.rows import RowLayout, unpack
 
@@ -49,19 +49,17 @@ class Ring:
         self.like = transitions.row_layout(envs)
         self._row = RowLayout(_stored_part(self.like, _EPISODE))
         self._layout = jax.eval_shape(lambda: self._empty(self.num_envs))
-        self.nbytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self._layout))
+        self.nbytes = memory.size_of(self._layout)
         count = self.num_envs // (1 if self.mesh is None else self.mesh.size)
         self._init = jax.jit(placement.on_each_device(self.mesh, lambda: self._empty(count), (), 0))
 
     def init(self) -> BufferState:
         """Allocate an empty ring, sharded as the batch is."""
-        memory = devices.memory_bytes(self.mesh)
-        if self.nbytes > memory:
-            raise UsageError(
-                f"capacity={self.capacity:_} needs {self.nbytes / 1e9:,.1f} GB, but there are "
-                f"{memory / 1e9:,.1f} GB in all. A row takes {self.nbytes // self.capacity:,} "
-                "bytes: lower the capacity, or shrink the observations or infos."
-            )
+        remedy = (
+            f"A row takes {self.nbytes // self.capacity:,} bytes: lower the capacity, or shrink "
+            "the observations or infos."
+        )
+        memory.check_fits(f"capacity={self.capacity:_}", self.nbytes, remedy, mesh=self.mesh)
         return self._init()
 
     def _empty(self, count: int) -> BufferState:
@@ -118,7 +116,7 @@ class Ring:
         state_dicts.check_settings(absent | old, absent | new, "this buffer", remedy)
         tree, axes = state_dicts.read(saved, {"stored": self._layout}, "this buffer", remedy)
         shard = placement.on_each_device(self.mesh, lambda stored: stored, (0,), 0)
-        return jax.jit(placement.vmap_over(shard, len(axes)))(tree["stored"])
+        return jax.jit(placement.vmap_over(shard, len(axes)))(trees.detached(tree["stored"]))
 
     def _settings(self) -> Settings:
         """The columns are named, so the matrices can be read with no other knowledge."""

@@ -194,6 +194,7 @@ with jaxenvs.make_vec("ALE/Boxing-v5", workers=1, probe_steps=0) as envs:
 """
 
 
+@pytest.mark.slow
 def test_a_new_process_knows_old_atari_ids_and_keeps_its_own():
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run([sys.executable, "-W", "error", "-c", FIRST_CALL], env=environment, check=True)
