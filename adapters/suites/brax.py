@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -12,13 +12,13 @@ from gymnasium import spaces
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxenvs.core.env import Env, static
-from jaxenvs.core.errors import UsageError
+from jaxenvs.core.errors import UsageError, whole_number
 from jaxenvs.core.keys import as_key
 from jaxenvs.core.timestep import TimeStep
-from jaxenvs.core.trees import fresh_containers
+from jaxenvs.core.trees import fresh_containers, where
 from jaxenvs.numerics.threefry import is_key
 
-from .support import box, is_instance, layers, limited, relink
+from .support import box, is_instance, layers, limited, relink, without_wrappers
 
 _PACKAGES = ("brax", "mujoco_playground")
 # What these do, a batch does.
@@ -36,9 +36,10 @@ _MODEL_NAMES = ("sys", "_mjx_model")  # Where each suite's own randomisation put
 def from_brax(env: object) -> Env[Any]:
     """A Brax or MuJoCo Playground env, with no autoreset and with truncation told apart.
 
-    The suite's training wrappers are taken off, and any others kept. The time limit is that of
-    the `EpisodeWrapper`, or else of a Playground env's config. The physics model becomes the
-    field `params`, and may be traced. Actions lie in [-1, 1], as both suites' agents assume.
+    The suite's training wrappers are taken off, and any others kept. The time limit and the
+    action repeat are those of the `EpisodeWrapper`, or else of a Playground env's config. The
+    physics model becomes the field `params`, and may be traced.
+    Actions lie in [-1, 1], as both suites' agents assume.
 
     Args:
         env: what `brax.envs.create` or `mujoco_playground.registry.load` gave.
@@ -50,20 +51,13 @@ def from_brax(env: object) -> Env[Any]:
         )
     chain = layers(env, "env")
     bare = chain[-1]
-    limit = getattr(getattr(bare, "_config", None), "episode_length", None)
-    for layer in reversed(chain):
+    for layer in chain:
         if _is_one_of(layer, _RANDOMIZERS):
             raise UsageError(
                 f"from_brax cannot keep a {type(layer).__name__}. Pass the env inside, and vary "
                 "the model with make_vec(..., per_env={'params': models}) or randomize=."
             )
-        if _is_one_of(layer, ("EpisodeWrapper",)):
-            if layer.action_repeat != 1:
-                raise UsageError(
-                    "Brax's action_repeat steps on past the end of an episode. Leave it at 1, "
-                    f"and use make_vec(..., action_repeat={layer.action_repeat})."
-                )
-            limit = layer.episode_length
+    limit, repeat = _episode_settings(chain)
     model_name = next((name for name in _MODEL_NAMES if name in vars(bare)), None)
     model = None if model_name is None else getattr(bare, model_name)
     if getattr(getattr(model, "impl", None), "value", None) == "warp":
@@ -71,8 +65,26 @@ def from_brax(env: object) -> Env[Any]:
             "MuJoCo Warp keeps all envs' contacts in one buffer, so they cannot be reset or paused "
             "one by one. Load the env with config_overrides={'impl': 'jax'}."
         )
-    kept = [layer for layer in chain if not _is_one_of(layer, _BYPASSED)]
-    return limited(BraxEnv(model, _Source(kept, model_name)), limit)
+    kept = without_wrappers(chain, _PACKAGES, *_BYPASSED)
+    return limited(BraxEnv(model, _Source(kept, model_name, repeat)), limit)
+
+
+def _episode_settings(chain: list[Any]) -> tuple[int | None, int]:
+    """The most actions in an episode, and the suite's steps for each."""
+    wrappers = [layer for layer in chain if _is_one_of(layer, ("EpisodeWrapper",))]
+    for wrapper in wrappers:
+        if wrapper.action_repeat != 1:
+            raise UsageError(
+                "Brax's action_repeat steps on past the end of an episode. Leave it at 1, "
+                f"and use make_vec(..., action_repeat={wrapper.action_repeat})."
+            )
+    if wrappers:
+        return min(wrapper.episode_length for wrapper in wrappers), 1
+    # Playground leaves these two to its trainer, which counts the length in the suite's steps.
+    config = getattr(chain[-1], "_config", None)
+    repeat = whole_number("The config's action_repeat", getattr(config, "action_repeat", 1))
+    length = getattr(config, "episode_length", None)
+    return None if length is None else -(-length // repeat), repeat
 
 
 def _is_one_of(layer: object, names: tuple[str, ...]) -> bool:
@@ -83,6 +95,7 @@ def _is_one_of(layer: object, names: tuple[str, ...]) -> bool:
 class _Source:
     chain: list[Any]
     model_name: str | None
+    action_repeat: int
 
     def with_model(self, model: object) -> Any:
         """A copy of the env that simulates `model`."""
@@ -116,14 +129,30 @@ class BraxEnv(Env[Any]):
         return state, TimeStep(state.obs, info=_info(state))
 
     def step(self, state: Any, action: Float[Array, " actions"]) -> tuple[Any, TimeStep]:
-        # These envs write into the dicts of the state that they are given, so give them copies.
-        state = fresh_containers(state)
-        state = self.source.with_model(self.params).step(state, action)
+        env, repeat = self.source.with_model(self.params), self.source.action_repeat
+
+        def step(state: Any) -> Any:
+            # These envs write into the dicts of the state that they are given, so give them copies.
+            return env.step(fresh_containers(state), action)
+
+        state = step(state) if repeat == 1 else _repeated(step, state, repeat)
         # Not "time_out", which InvertedPendulum sets when it falls, as a hint to Brax's PPO.
         timed_out = jnp.asarray(state.info.get("truncation", False), bool)
         done = jnp.asarray(state.done, bool)
         flags = done & ~timed_out, done & timed_out
         return state, TimeStep(state.obs, state.reward, *flags, _info(state))
+
+
+def _repeated(step: Callable[[Any], Any], state: Any, times: int) -> Any:
+    """The state after that many steps, or at an ending before, with the sum of their rewards."""
+
+    def once_more(_: object, state: Any) -> Any:
+        after = step(state)
+        after = after.replace(reward=state.reward + after.reward)
+        return where(state.done != 0, state, after)
+
+    start = state.replace(reward=jnp.zeros_like(state.reward), done=jnp.zeros_like(state.done))
+    return jax.lax.fori_loop(0, times, once_more, start)
 
 
 def _unbounded(obs: Any) -> spaces.Space[Any]:

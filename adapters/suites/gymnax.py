@@ -17,7 +17,7 @@ from jaxenvs.core.errors import UsageError
 from jaxenvs.core.keys import as_key
 from jaxenvs.core.timestep import TimeStep
 
-from .support import NEVER, box, limited
+from .support import NEVER, box, limited, owners, package_of, warn_unused
 
 _LIMIT_NAMES = ("max_steps_in_episode", "max_timesteps")  # gymnax's, and Craftax's.
 
@@ -38,6 +38,7 @@ def from_gymnax(env: Any, params: Any = None) -> Env[Any]:
             else "Call from_gymnax(*gymnax.make(id))."
         )
         raise UsageError(f"from_gymnax takes a bare env, not a {type(env).__name__}. {remedy}")
+    _check_overrides(type(env))
     params = env.default_params if params is None else params
     with jax.ensure_compile_time_eval():
         defaults = env.default_params
@@ -48,6 +49,14 @@ def from_gymnax(env: Any, params: Any = None) -> Env[Any]:
     limit = None if limit is None or trees.is_traced(limit) else int(min(limit, NEVER))
     source = _Source(env, _concrete(params, defaults), limit_name, limit)
     return limited(GymnaxEnv(params, source), limit)
+
+
+def _check_overrides(kind: type) -> None:
+    """Only `reset_env` and `step_env` are called, so a subclass's `reset` or `step` is lost."""
+    for method in ("reset", "step"):
+        found = owners(kind, method)
+        if len(found) > 1 and package_of(found[0]) != package_of(found[-1]):
+            warn_unused(kind, method, f"Override {method}_env instead.")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

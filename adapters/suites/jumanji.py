@@ -17,7 +17,7 @@ from jaxenvs.core.timestep import TimeStep
 from jaxenvs.core.trees import fresh_containers
 from jaxenvs.numerics.threefry import is_key
 
-from .support import NEVER, box, is_instance, layers, limited, relink
+from .support import NEVER, box, is_instance, layers, limited, relink, without_wrappers
 
 # What these do, a batch does.
 _BYPASSED = ("AutoResetWrapper", "VmapAutoResetWrapper", "VmapWrapper")
@@ -36,9 +36,7 @@ def from_jumanji(env: Any) -> Env[Any]:
         raise UsageError(
             f"from_jumanji takes an env, not a {type(env).__name__}. Use jumanji.make(id)."
         )
-    chain = [
-        layer for layer in layers(env, "_env") if not is_instance(layer, "jumanji", *_BYPASSED)
-    ]
+    chain = without_wrappers(layers(env, "_env"), ["jumanji"], *_BYPASSED)
     env, limit = relink(chain, "_env"), vars(chain[-1]).get("time_limit")
     reward = jax.eval_shape(lambda: env.reset(jax.random.key(0))[1].reward)
     if reward.shape != ():

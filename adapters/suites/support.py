@@ -1,7 +1,8 @@
 """What the adapters of other JAX suites share."""
 
 import copy
-from collections.abc import Callable, Iterable
+import warnings
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy.typing as npt
 from gymnasium.spaces import Box
 
 from jaxenvs.core.env import Env
-from jaxenvs.core.errors import whole_number
+from jaxenvs.core.errors import EnvWarning, whole_number
 from jaxenvs.core.time_limit import TimeLimit
 
 NEVER = 2**31 - 1  # A time limit that no episode reaches.
@@ -48,6 +49,47 @@ def layers(env: object, link: str) -> list[Any]:
     return found
 
 
+def without_wrappers(chain: list[Any], packages: Collection[str], *names: str) -> list[Any]:
+    """The layers that stay when a suite's wrappers of these names are taken off."""
+    kept = []
+    for layer in chain:
+        kind = type(layer)
+        if any(is_instance(layer, package, *names) for package in packages):
+            for method in ("reset", "step"):
+                if package_of(owners(kind, method)[0]) not in packages:
+                    warn_unused(kind, method, "Move what it adds into a wrapper of its own.")
+            continue
+        if layer is not chain[-1] and "autoreset" in kind.__name__.lower():
+            warnings.warn(
+                f"{kind.__name__} is kept. If it resets the env inside its step, each episode's "
+                "last observation is lost. A batch resets envs itself, so leave it out.",
+                EnvWarning,
+                stacklevel=3,
+            )
+        kept.append(layer)
+    return kept
+
+
+def warn_unused(kind: type, method: str, remedy: str) -> None:
+    """Say that a user's method is one that the adapter goes round."""
+    warnings.warn(
+        f"{kind.__name__}.{method} is never called, since a batch does the job of the method "
+        f"that it overrides. {remedy}",
+        EnvWarning,
+        stacklevel=4,
+    )
+
+
+def owners(kind: type, method: str) -> list[type]:
+    """The classes that define a method of `kind`, from the one that is called to the most basic."""
+    return [base for base in kind.__mro__ if method in vars(base)]
+
+
+def package_of(kind: type) -> str:
+    """The top-level package that defines a class."""
+    return kind.__module__.partition(".")[0]
+
+
 def relink(chain: list[Any], link: str, edit: Callable[[Any], None] | None = None) -> Any:
     """Shallow copies of these layers, joined up, with `edit` applied to the innermost."""
     env = copy.copy(chain[-1])
@@ -62,6 +104,5 @@ def relink(chain: list[Any], link: str, edit: Callable[[Any], None] | None = Non
 def is_instance(value: object, package: str, *names: str) -> bool:
     """Whether `value` is of one of a package's classes, without importing the package."""
     return any(
-        kind.__name__ in names and kind.__module__.partition(".")[0] == package
-        for kind in type(value).__mro__
+        kind.__name__ in names and package_of(kind) == package for kind in type(value).__mro__
     )

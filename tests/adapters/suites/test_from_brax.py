@@ -122,6 +122,63 @@ def test_a_playground_episode_equals_the_original():
     assert jaxenvs.rekey(state, KEY).inner.info["rng"] != state.inner.info["rng"]
 
 
+def test_playgrounds_action_repeat_is_that_of_its_trainer():
+    from brax.envs.wrappers.training import EpisodeWrapper
+
+    original = load(action_repeat=3, episode_length=7)
+    env = from_brax(original)
+    assert env.max_episode_steps == 3
+    trainer = EpisodeWrapper(original, 7, 3)
+    state, theirs = jax.jit(env.reset)(KEY)[0], jax.jit(trainer.reset)(KEY)
+    step, their_step = jax.jit(env.step), jax.jit(trainer.step)
+    for force in (1.0, -0.5, 0.2):
+        action = jnp.full(1, force)
+        (state, ts), theirs = step(state, action), their_step(theirs, action)
+        np.testing.assert_allclose(ts.obs, theirs.obs, atol=1e-4)
+        assert float(ts.reward) == pytest.approx(float(theirs.reward), abs=1e-4)
+        assert (ts.terminated, ts.truncated) == (False, bool(theirs.done))
+    assert ts.truncated
+    assert from_brax(EpisodeWrapper(original, 7, 1)).max_episode_steps == 7
+
+
+def test_a_repeated_action_stops_at_an_ending():
+    from mujoco_playground import wrapper
+
+    class EndsAtFour(wrapper.Wrapper):
+        def step(self, state, action):
+            time = state.data.time + 1
+            data, done = state.data.replace(time=time), jnp.float32(time == 4)
+            return state.replace(data=data, reward=time, done=done)
+
+    traj = push(jaxenvs.make_vec(from_brax(EndsAtFour(load(action_repeat=3))), 2), 4)
+    assert traj.reward[:, 0].tolist() == [1 + 2 + 3, 4] * 2
+    assert traj.terminated[:, 0].tolist() == [False, True] * 2
+
+
+def test_the_shortest_of_two_limits_counts():
+    from brax.envs.wrappers.training import EpisodeWrapper
+
+    assert from_brax(EpisodeWrapper(create(episode_length=3), 9, 1)).max_episode_steps == 3
+
+
+def test_a_users_autoreset_and_a_lost_override_are_warned_of():
+    from brax.envs import Wrapper
+    from brax.envs.wrappers.training import EpisodeWrapper
+
+    class FreshAutoReset(Wrapper):
+        pass
+
+    class Shaped(EpisodeWrapper):
+        def step(self, state, action):
+            return super().step(state, action).replace(reward=jnp.float32(7))
+
+    bare = create().unwrapped
+    with pytest.warns(jaxenvs.EnvWarning, match="FreshAutoReset is kept"):
+        from_brax(FreshAutoReset(bare))
+    with pytest.warns(jaxenvs.EnvWarning, match=r"Shaped\.step is never called"):
+        from_brax(Shaped(bare, 5, 1))
+
+
 def test_a_playground_batch_resets_to_fresh_starts():
     traj = push(jaxenvs.make_vec(from_brax(load(episode_length=2)), 2), 4)
     assert traj.truncated[:, 0].tolist() == [False, True] * 2

@@ -61,6 +61,37 @@ def test_the_whole_catalogue_makes_a_batch():
             assert envs.has_time_limit
 
 
+@pytest.mark.slow
+def test_the_whole_catalogue_steps_and_ends_as_the_original():
+    import gymnax
+
+    for name in [name for name in gymnax.registered_envs if "MNIST" not in name]:
+        original, params = make(name, max_steps_in_episode=6)
+        env = from_gymnax(original, params)
+        (state, ts), (obs, theirs) = jax.jit(env.reset)(KEY), original.reset(KEY, params)
+        step, their_step = jax.jit(env.step), jax.jit(original.step_env)
+        space = env.action_space
+        space.seed(0)
+        while not ts.done:
+            assert_close(ts.obs, obs)
+            action, key = space.sample(), jax.random.split(state.inner.key)[1]
+            obs, theirs, reward, terminated, _ = their_step(key, theirs, action, params)
+            state, ts = step(state, action)
+            assert_close((ts.obs, ts.reward), (obs, reward))
+            flags = terminated, original.is_truncated(theirs, params)
+            assert (ts.terminated, ts.truncated) == flags, name
+
+
+def test_an_override_of_step_is_warned_of():
+    class Doubled(type(make("CartPole-v1")[0])):
+        def step(self, key, state, action, params=None):
+            obs, state, reward, *rest = super().step(key, state, action, params)
+            return obs, state, 2 * reward, *rest
+
+    with pytest.warns(jaxenvs.EnvWarning, match=r"Doubled\.step is never called.*step_env"):
+        from_gymnax(Doubled())
+
+
 def test_spaces_are_gymnasiums_and_follow_the_params():
     env = from_gymnax(*make("Pendulum-v1"))
     assert env.action_space == Box(-2, 2, (1,), np.float32)

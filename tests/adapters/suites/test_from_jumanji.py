@@ -46,6 +46,30 @@ def test_an_episode_equals_the_original(name, options, is_timeout):
     assert (ts.terminated, ts.truncated) == (not is_timeout, is_timeout)
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("Cleaner-v0", "Connector-v3", "LevelBasedForaging-v0", "MMST-v0", "PacMan-v1"),
+        *("RobotWarehouse-v0", "RubiksCube-v0", "SearchAndRescue-v0", "SlidingTilePuzzle-v0"),
+        *("Snake-v1", "Tetris-v0"),
+    ],
+)
+def test_each_time_limit_truncates_where_the_original_ends(name):
+    from jumanji.wrappers import MultiToSingleWrapper
+
+    original = MultiToSingleWrapper(make(name, time_limit=2))
+    env = from_jumanji(original)
+    state, ts = jax.jit(env.reset)(KEY)
+    their_state, step, their_step = state.inner, jax.jit(env.step), jax.jit(original.step)
+    for is_last in (False, True):
+        action = original.action_spec.generate_value()
+        if name in ("Cleaner-v0", "Snake-v1"):  # An illegal move would end them.
+            action = first_legal(KEY, ts)
+        (state, ts), (their_state, theirs) = step(state, action), their_step(their_state, action)
+        assert float(ts.reward) == pytest.approx(float(theirs.reward))
+        assert (ts.terminated, ts.truncated, theirs.last()) == (False, is_last, is_last)
+
+
 def test_the_limit_can_be_raised_and_the_autoreset_is_bypassed():
     from jumanji.wrappers import VmapAutoResetWrapper
 
