@@ -27,7 +27,9 @@ def split(space: Any, path: tuple[str, ...] = ()) -> Split:
     odd = {where: what for part in parts.values() for where, what in part.odd.items()}
     if not odd:
         return Split(space, {})
-    kept = {key: part.arrays for key, part in parts.items() if part.arrays is not None}
+    kept: dict[Any, Any] = {
+        key: part.arrays for key, part in parts.items() if part.arrays is not None
+    }
     if not kept:
         return Split(None, odd)
     if isinstance(space, spaces.Dict):

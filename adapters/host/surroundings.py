@@ -42,14 +42,16 @@ def relay_warnings(send: Callable[[Relayed], bool]) -> None:
     """Offer this process's warnings to `send`, so that the parent's filters judge them."""
     show = warnings.showwarning
 
-    def relay(message: Any, category: Any, filename: str, lineno: int, *rest: Any) -> None:
+    def relay(
+        message: Any, category: Any, filename: str, lineno: int, file: Any = None, line: Any = None
+    ) -> None:
         classes = tuple((base.__module__, base.__name__) for base in category.__mro__)
         files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
         # The parent has mostly made the same imports, and has had their warnings.
-        is_import = any(file.startswith("<frozen importlib") for file in files)
+        is_import = any(one.startswith("<frozen importlib") for one in files)
         is_sent = not is_import and send((str(message), classes, filename, lineno))
         if not is_sent and not issubclass(category, DeprecationWarning):
-            show(message, category, filename, lineno, *rest)
+            show(message, category, filename, lineno, file, line)
 
     warnings.filterwarnings("default", category=DeprecationWarning)
     warnings.showwarning = relay
