@@ -154,9 +154,11 @@ class CallbackBackend(Backend):
 
     def close(self) -> None:
         # On the way out of an error or a Ctrl-C, nobody wants to wait for a long run's results.
-        if self._finalizer.alive and sys.exception() is None:
-            _finish_dispatched_calls()
-        self._finalizer()
+        try:
+            if self._finalizer.alive and sys.exception() is None:
+                _finish_dispatched_calls()
+        finally:
+            self._finalizer()
 
 
 def _finish_dispatched_calls() -> None:

@@ -11,11 +11,12 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.custom_batching import custom_vmap
 from jax.experimental import io_callback
 
 from jaxenvs.core.errors import UsageError
 
+from .host_call import host_call
+from .interrupts import listener, raise_after_callback
 from .thread_states import keep_thread_state
 
 # `fn(inputs, outputs)` reads one list of vectors and fills the other. It must not use JAX.
@@ -23,10 +24,6 @@ HostFunction = Callable[[list[np.ndarray], list[np.ndarray]], None]
 
 # Reading an `io_callback` argument of over 100 kB waits for XLA's thread pool, and can deadlock.
 _PIECE_BYTES = 2**16
-_UNDER_VMAP = (
-    "A host batch cannot run under an outer jax.vmap: its envs have one live state, which cannot "
-    "be copied. Make one batch with more envs, or a batch for each run, or use a native env."
-)
 
 
 class Bridge:
@@ -57,7 +54,6 @@ class Bridge:
         def portable(*inputs: jax.Array) -> list[jax.Array]:
             return _call_portably(fn, inputs, like)
 
-        @custom_vmap
         def call(*inputs: jax.Array) -> list[jax.Array]:
             if self._forced == "portable" or _find_buffer_callback() is None:
                 return portable(*inputs)
@@ -67,11 +63,8 @@ class Bridge:
                 raise UsageError("JAXENVS_CALLBACK is 'fast', which needs the CPU. Unset it.")
             return jax.lax.platform_dependent(*inputs, cpu=fast, default=portable)
 
-        @call.def_vmap
-        def refuse(*_: Any) -> Any:
-            raise UsageError(_UNDER_VMAP)
-
-        return call(*map(jax.lax.stop_gradient, inputs))
+        listener.renew()
+        return host_call(call, *inputs)
 
 
 def _find_buffer_callback() -> Any:
@@ -82,10 +75,19 @@ def _find_buffer_callback() -> Any:
     return buffer_callback
 
 
+def _run(fn: HostFunction, inputs: list[np.ndarray], outputs: list[np.ndarray]) -> None:
+    try:
+        keep_thread_state()
+        listener.enter_callback()
+        fn(inputs, outputs)
+    except (KeyboardInterrupt, SystemExit) as error:  # Perhaps from the user's own signal handler.
+        raise_after_callback(error)
+        raise
+
+
 def _call_in_place(fn: HostFunction, inputs: Sequence[jax.Array], like: Any) -> list[jax.Array]:
     def callback(_: Any, outputs: Any, *inputs: Any) -> None:
-        keep_thread_state()
-        fn(list(map(np.asarray, inputs)), list(map(np.asarray, outputs)))
+        _run(fn, list(map(np.asarray, inputs)), list(map(np.asarray, outputs)))
 
     return _find_buffer_callback()(callback, list(like), has_side_effect=True)(*inputs)
 
@@ -96,9 +98,8 @@ def _call_portably(fn: HostFunction, inputs: Sequence[jax.Array], like: Any) -> 
         return [vector[start : start + size] for start in range(0, len(vector), size)]
 
     def callback(*inputs: list[jax.Array]) -> list[np.ndarray]:
-        keep_thread_state()
         outputs = [np.empty(one.shape, one.dtype) for one in like]
-        fn([np.concatenate([np.asarray(piece) for piece in pieces]) for pieces in inputs], outputs)
+        _run(fn, [np.concatenate(list(map(np.asarray, pieces))) for pieces in inputs], outputs)
         return outputs
 
     return io_callback(callback, list(like), *map(cut, inputs))

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 # A worker must be given about this much of each batch step, to repay the messages that it costs.
@@ -10,13 +10,44 @@ _SECONDS_FOR_A_WORKER = 0.0005
 
 
 def usable_cores() -> int:
-    """The cores that this process may use, with a container's quota taken into account."""
+    """The cores that this process may use: those it may run on, within a container's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min([cores or 1, *filter(None, map(_quota, _cgroups()))])
+
+
+def _cgroups() -> Iterator[Path]:
+    """The folders of this process's cgroups and their ancestors, any of which may set a quota."""
+    groups = {}
+    for line in _read(Path("/proc/self/cgroup")).splitlines():
+        _, controllers, group = line.split(":", 2)
+        groups |= dict.fromkeys(controllers.split(","), Path(group))  # Version 2 names none.
+    mounts = [("/", "/sys/fs/cgroup", ""), ("/", "/sys/fs/cgroup/cpu", "cpu")]
+    for line in _read(Path("/proc/self/mountinfo")).splitlines():
+        fields = line.split(" ")
+        if fields[-3] == "cgroup2" or (fields[-3] == "cgroup" and "cpu" in fields[-1].split(",")):
+            mounts.append((fields[3], fields[4], "cpu" if fields[-3] == "cgroup" else ""))
+    for root, mount, controller in mounts:
+        group = groups.get(controller, Path(root))
+        inner = group.relative_to(root) if group.is_relative_to(root) else Path()
+        yield from (Path(mount, part) for part in (inner, *inner.parents))
+
+
+def _quota(cgroup: Path) -> int | None:
+    """The whole cores that a cgroup of version 2 or 1 allows, or None if it sets no limit."""
+    words = _read(cgroup / "cpu.max").split()
+    words = words or [_read(cgroup / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
     try:
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-    except (OSError, ValueError):  # No file, or "max".
-        return cores or 1
-    return min(cores or 1, math.ceil(quota / period))
+        quota, period = map(int, words)
+    except ValueError:  # No file, or "max".
+        return None
+    return math.ceil(quota / period) if quota > 0 and period > 0 else None
+
+
+def _read(file: Path) -> str:
+    try:
+        return file.read_text(errors="replace")
+    except OSError:
+        return ""
 
 
 def cores_for(workers: int) -> Sequence[int | None]:

@@ -11,7 +11,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,12 +20,14 @@ from jaxenvs.core.errors import UsageError
 
 from . import worker
 from .channel import Channel
+from .interrupts import listener
 from .shared_buffers import SharedBuffers
 from .stepping import IDLE, Event, Stepper
 
 _BUILD_SECONDS = 120  # The least that `timeout` allows for starting Python and building one env.
 _CLOSE_SECONDS = 5
-_CHECK_SECONDS = 0.25
+_CHECK_SECONDS = 0.1
+_FLIGHT_SECONDS = 2  # What `revive` allows a call in flight.
 _CLOSED = "The batch was closed during this call. Make a new one with make_vec."
 
 
@@ -130,7 +132,7 @@ class WorkerRunner(Runner):
     def _start(self) -> None:
         self._progress: list[int] | np.ndarray = [IDLE]
         self._hung_up_at: float | None = None
-        self._was_killed = False
+        self._was_killed = self._has_hung = False
         ours, theirs = socket.socketpair()
         with theirs:
             self._channel = Channel(ours)
@@ -149,17 +151,22 @@ class WorkerRunner(Runner):
         self._send(self._setup)
 
     def _send(self, message: bytes) -> None:
+        if self._hung_up_at is not None:
+            return
         try:
-            self._channel.send_bytes(message)
-        except OSError:
-            pass  # `collect` reports a dead worker.
+            self._channel.post(message)
+            if self._channel.outbox:
+                self._wait_until(lambda: not self._channel.outbox, self._limit())
+        except (EOFError, OSError):
+            pass  # `collect` reports a lost worker.
         except BaseException:  # Ctrl-C may have cut the message short.
             self.hang_up()
             raise
 
     def post(self, method: str, *arguments: Any) -> None:
+        message = pickle.dumps((method, arguments))
         super().post(method, *arguments)
-        self._send(pickle.dumps((method, arguments)))
+        self._send(message)
 
     def attach(self, buffers: SharedBuffers, slot: int, own_limit: int | None) -> None:
         self._progress = buffers.progress[slot : slot + 1]
@@ -172,39 +179,61 @@ class WorkerRunner(Runner):
         self._send(message.getvalue())
 
     def collect(self) -> tuple[Any, list[Event]]:
+        inbox = self._channel.inbox
         try:
-            self._wait()
-            reply = pickle.loads(self._channel.recv_bytes())
+            self._wait_until(inbox.__len__, self._limit())
+            reply = pickle.loads(inbox.popleft())
+            self.pending.popleft()
         except (EOFError, OSError):
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(2)  # Its socket closes just before it has an exit code.
-            self._kill()
-            raise self._lost(f"died with {_describe_exit(self._process.returncode)}") from None
+            raise self._lost(self._bury()) from None
         except BaseException:  # After Ctrl-C, this reply would be taken for the next call's.
+            inbox.clear()
             self.hang_up()
             raise
-        self.pending.popleft()
         return reply
 
-    def _wait(self) -> None:
-        """Wait for a reply. The timeout starts again with each call of an env."""
-        if self._hung_up_at is not None:
-            raise EOFError
-        method, arguments = self.pending[0]
-        limit = self._timeout
-        if limit is not None and method not in ("step", "reset", "probe"):
-            envs = len(arguments[0]) if method == "build" else 1
-            limit = max(limit, _BUILD_SECONDS) * max(envs, 1)
+    def _limit(self) -> float | None:
+        """The seconds that the worker may spend on one env, in the call that it is running."""
+        if self._timeout is None:
+            return None
+        running = min(len(self._channel.inbox), len(self.pending) - 1)
+        method, arguments = self.pending[running] if self.pending else ("start", ())
+        if method in ("step", "reset", "probe"):
+            return self._timeout
+        envs = len(arguments[0]) if method == "build" else 1
+        return max(self._timeout, _BUILD_SECONDS) * max(envs, 1)
+
+    def _wait_until(self, is_done: Callable[[], object], limit: float | None) -> None:
+        """The one wait for a worker. `limit` starts again with each sign of life.
+
+        Raises:
+            EOFError: the worker is dead, was hung up on, or went past the limit and was killed.
+        """
         marker, since = self._progress[0], time.monotonic()
-        while not self._channel.is_ready(min(_CHECK_SECONDS, limit or _CHECK_SECONDS)):
+        while not is_done():
+            if self._hung_up_at is not None:
+                raise EOFError
+            if self._channel.exchange(min(_CHECK_SECONDS, limit or _CHECK_SECONDS)):
+                since = time.monotonic()
+                continue
+            listener.check()
             # The socket stays open if the env forked, so ask the process too.
-            if self._process.poll() is not None and not self._channel.is_ready(0):
+            if self._process.poll() is not None and not self._channel.exchange(0):
                 raise EOFError
             if self._progress[0] != marker:
                 marker, since = self._progress[0], time.monotonic()
             elif limit is not None and time.monotonic() - since >= limit:
+                self._has_hung = True
                 self._kill()
-                raise self._lost(f"hung past timeout={self._timeout:g} seconds and was killed")
+
+    def _bury(self) -> str:
+        """End a worker that is lost, and say how it went."""
+        if self._has_hung and self._timeout is not None:
+            return f"hung past timeout={self._timeout:g} seconds and was killed"
+        self._wait_for_exit(2)  # Its socket closes just before it has an exit code.
+        self._kill()
+        code = self._process.returncode or 0
+        return f"died with exit code {code}" + (f" ({signal.strsignal(-code)})" if code < 0 else "")
 
     def _lost(self, what: str) -> Exception:
         if self._is_stopped:
@@ -217,11 +246,20 @@ class WorkerRunner(Runner):
         if self._is_stopped:
             raise UsageError(_CLOSED)
         # A short wait for calls in flight is cheaper than a new worker. It may be hung, though.
-        with contextlib.suppress(WorkerLostError):
-            while self.pending and self._hung_up_at is None and self._channel.is_ready(2):
-                self.collect()
-        if self.pending or self._hung_up_at is not None or self._process.poll() is not None:
+        inbox = self._channel.inbox
+        try:
+            self._wait_until(lambda: len(inbox) >= len(self.pending), _FLIGHT_SECONDS)
+            inbox.clear()
+            self.pending.clear()
+        except (EOFError, OSError):
+            self.hang_up()
+        except BaseException:
+            self.hang_up()
+            raise
+        if self._hung_up_at is not None or self._process.poll() is not None:
             self._end()
+            if self._is_stopped:  # By another thread, meanwhile.
+                raise UsageError(_CLOSED)
             self.pending.clear()
             self._start()
 
@@ -241,8 +279,7 @@ class WorkerRunner(Runner):
         assert self._hung_up_at is not None
         deadline = self._hung_up_at + (1 if self.pending else _CLOSE_SECONDS)
         try:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(max(0, deadline - time.monotonic()))
+            self._wait_for_exit(max(0, deadline - time.monotonic()))
         finally:
             self._kill()
 
@@ -253,7 +290,11 @@ class WorkerRunner(Runner):
             # Even after a crash, since what its envs started may live on.
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.wait()
+            self._wait_for_exit(_CLOSE_SECONDS)  # A process that is stuck in a driver cannot die.
+
+    def _wait_for_exit(self, seconds: float) -> None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(seconds)
 
 
 def stop_all(runners: Sequence[Runner]) -> None:
@@ -262,7 +303,3 @@ def stop_all(runners: Sequence[Runner]) -> None:
         for runner in runners:
             stack.callback(runner.stop)
             runner.hang_up()
-
-
-def _describe_exit(code: int) -> str:
-    return f"exit code {code}" + (f" ({signal.strsignal(-code)})" if code < 0 else "")

@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
@@ -12,6 +12,7 @@ from jaxenvs.core.attributes import Access
 from jaxenvs.core.errors import UsageError
 
 from .bridge import HostFunction
+from .interrupts import listener
 from .packing import Packing
 from .protocol import HostEnvs
 
@@ -21,15 +22,19 @@ STAMP = jax.ShapeDtypeStruct((2,), np.uint32)
 _STALE = (
     "This state is stale: {name} runs on the host and has one live state, the one that its latest "
     "call returned. Pass that one, or call reset. A host state cannot be stepped twice or given "
-    "to another batch, and reset, evaluate and take end it; to resume a run, use load_state_dict. "
-    "Within one jitted function XLA may run a reset before steps that it does not depend on: move "
-    "it to another call, or use reset_where."
+    "to another batch, and reset, evaluate, take and Ctrl-C end it; to resume a run, use "
+    "load_state_dict. Under jit, a reset or an evaluate waits for the states that its own function "
+    "has seen: pass the state into and out of any inner jit, scan or cond that uses the batch."
 )
 _FAILED = "This state is stale: an earlier call of {name} failed. Call reset to start again."
 _CLOSED = "This batch of {name} is closed. Make a new one with make_vec."
 _TAKEN = (
     "This batch of {name} gave its envs away in take, so it and its states are stale. "
     "Use the batch and the state that take returned."
+)
+_NO_COPY = (
+    "A batch of {name} cannot be pickled or copied: its envs live on the host, outside any state. "
+    "Keep envs.spec, and build a new batch with jaxenvs.make_vec(spec)."
 )
 _MOST_RUNS = 16  # Whose states can still be saved.
 
@@ -53,6 +58,10 @@ class Session:
         self._has_failed = False
         self._ended: str | None = None
         self._lock = threading.RLock()
+        listener.open(self)
+
+    def __reduce__(self) -> NoReturn:
+        raise UsageError(_NO_COPY.format(name=self._name))
 
     def reset(self, inputs: Arrays, outputs: Arrays) -> None:
         with self._lock:
@@ -64,6 +73,7 @@ class Session:
     ) -> None:
         """Run one of the next four, if the stamp is live and the word after it names no culprit."""
         with self._lock:
+            listener.check()
             *stamp, culprit = inputs[0].tolist()
             self._check_live(stamp)
             if culprit:
@@ -136,6 +146,7 @@ class Session:
         finally:
             if is_locked:
                 self._lock.release()
+            listener.close(self)
 
     def _begin(self, words: np.ndarray) -> np.ndarray:
         """Open a new run, which ends every earlier state: its seeds `[N, 2]`."""

@@ -44,7 +44,7 @@ class _Unpickler(pickle.Unpickler):
         return np.ndarray(shape, dtype, _Unpickler.memory, offset)
 
 
-def _load(message: bytes) -> Any:
+def _load(message: bytes | bytearray) -> Any:
     return _Unpickler(io.BytesIO(message)).load()
 
 
@@ -82,24 +82,24 @@ def _serve() -> None:
     os.set_inheritable(_Unpickler.descriptor, False)
     package = sys.modules[_PACKAGE] = types.ModuleType(_PACKAGE)
     package.__path__ = [os.path.dirname(os.path.dirname(os.path.abspath(__file__)))]
-    channel = importlib.import_module(f"{_PACKAGE}.host.channel").Channel(
-        socket.socket(fileno=connection)
-    )
-    setup = pickle.loads(channel.recv_bytes())
+    end = socket.socket(fileno=connection)
+    channel = importlib.import_module(f"{_PACKAGE}.host.channel").Channel(end)
+    setup = pickle.loads(channel.receive())
     sys.path[:] = setup["path"]
     sys.meta_path.append(_ParentsModules(setup["modules"]))
     import cloudpickle
 
     _Unpickler.light_modules = setup["light_modules"]
     stepper = _load(setup["make_stepper"])(_load)
-    receive = channel.receive_eagerly if setup["spins"] else channel.recv_bytes
+    receive = channel.receive_eagerly if setup["spins"] else channel.receive
     try:
         while True:
             method, arguments = _load(receive())
             dump = cloudpickle.dumps if method == "build" else pickle.dumps  # For custom spaces.
-            channel.send_bytes(dump(stepper.call(method, arguments)))
+            channel.send(dump(stepper.call(method, arguments)))
     finally:
         stepper.close()
+        end.close()
 
 
 if __name__ == "__main__":

@@ -45,6 +45,12 @@ def spied(make):
         yield envs, built
 
 
+@jax.jit
+def slowly(actions):
+    work = jax.lax.fori_loop(0, 30, lambda _, x: jnp.tanh(x @ x), jnp.ones((200, 200)))
+    return actions + (work[0, 0] > 2).astype(actions.dtype)
+
+
 def counts(built):
     jax.effects_barrier()
     return [env.n for env in built]
@@ -115,12 +121,6 @@ def test_the_state_can_be_donated(spied):
 
 def test_an_exception_behind_a_pending_input_poisons_nothing(spied):
     envs, _ = spied
-
-    @jax.jit
-    def slowly(actions):
-        work = jax.lax.fori_loop(0, 30, lambda _, x: jnp.tanh(x @ x), jnp.ones((200, 200)))
-        return actions + (work[0, 0] > 2).astype(actions.dtype)
-
     step = jax.jit(envs.step)
     step(envs.reset(KEY())[0], slowly(FINE))
     state, _ = envs.reset(KEY())
@@ -129,6 +129,14 @@ def test_an_exception_behind_a_pending_input_poisons_nothing(spied):
     with pytest.raises(CallbackError, match=r"earlier call of Fragile failed. Call reset"):
         jax.block_until_ready(step(state, FINE))
     assert step(envs.reset(KEY())[0], FINE)[1].obs.tolist() == [1, 1, 1]
+
+
+def test_a_reset_waits_for_a_step_that_was_dispatched_before_it(spied):
+    envs, built = spied
+    state, _ = envs.reset(KEY())
+    _, ts = jax.jit(envs.step)(state, slowly(FINE))
+    envs.reset(KEY())
+    assert (ts.obs.tolist(), counts(built)) == ([1, 1, 1], [0, 0, 0])
 
 
 def test_steps_in_flight_block_other_calls_and_survive_the_refusal(spied):

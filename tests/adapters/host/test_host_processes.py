@@ -1,5 +1,6 @@
 """Whole programs: scripts and notebooks that start workers, and how they end."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -122,3 +123,26 @@ def test_no_worker_outlives_a_parent_that_is_killed_or_interrupted(launch, endin
     psutil.wait_procs([psutil.Process(pid) for pid in workers if not is_gone(pid)], timeout=5)
     assert process.returncode != 0
     assert list(map(is_gone, workers)) == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("kind", "workers", "is_whole"),
+    [
+        ("fast", 1, True),
+        ("portable", 0, False),
+        pytest.param("fast", 0, False, marks=pytest.mark.slow),
+        pytest.param("portable", 1, True, marks=pytest.mark.slow),
+    ],
+)
+def test_ctrl_c_stops_a_compiled_call_and_nothing_else(kind, workers, is_whole):
+    program = Path(__file__).with_name("ctrl_c_program.py")
+    command = [sys.executable, program, str(workers), *["and the rest"] * is_whole]
+    variables = os.environ | {"JAXENVS_CALLBACK": kind}
+    done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=PATIENCE)
+    scenes = ["light", "heavy", "waiting", "reading", "elsewhere", "new cell"]
+    scenes += ["hung", "rollout"] * workers
+    expected = [f"{scene}: KeyboardInterrupt: then: 1.0" for scene in scenes]
+    if is_whole:
+        expected += ["idle: (1.0, 500.0): then: 1.0", "own handler: (9.0, ['own']): then: 1.0"]
+        expected += ["asyncio: True", "afterwards: True: -1", "closing: KeyboardInterrupt"]
+    assert done.stdout.splitlines() == [*expected, "children: 0"], done.stderr
