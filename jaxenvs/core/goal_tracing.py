@@ -16,7 +16,9 @@ def step_returns(env: Env, field: str) -> bool:
 
     False means only that the trace does not show it.
     """
-    function, calls, verdicts = getattr(env, f"compute_{field}"), [], []
+    function = getattr(env, f"compute_{field}")
+    calls: list[tuple[Any, Any]] = []
+    verdicts: list[bool] = []
 
     def watch(*args: Any, **keywords: Any) -> Any:
         calls.append((function(*args, **keywords), hoist(lambda: function(*args, **keywords))))
