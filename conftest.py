@@ -12,7 +12,7 @@ ROOT = Path(__file__).parent
 # contract or the numbers are under test.
 OPTIMIZED = (
     "jaxenvs/",
-    "tests/contract/",
+    "tests/contract/test_contract.py",
     "tests/core/",
     "tests/envs/",
     "tests/her/",

@@ -105,6 +105,8 @@ def _conform(
         value = conform.checked(
             value, jax.ShapeDtypeStruct(lead + leaf.shape, dtype), path, remedy=remedy
         )
+        if dtype == np.float64 and value.dtype == np.float32:
+            return spaces.to_own_dtype(leaf, value)
         with np.errstate(over="ignore"):
             return value.astype(dtype, copy=False)
 

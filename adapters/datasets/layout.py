@@ -27,7 +27,7 @@ METADATA_KEY = "jaxenvs"
 SPILLED = ":spilled"  # Host info values that fitted no column, as text; "" where there are none.
 TASK = ":task"  # In a mixed batch, the position of the episode's entry.
 OBS_MASK = ":obs_mask"  # Followed by the path of the observation's leaf.
-_SHAPE = ":shape"
+SHAPE = ":shape"
 
 Columns = dict[str, np.ndarray]
 
@@ -46,7 +46,7 @@ def to_columns(info: Info, prefix: str = "") -> Columns:
     """The columns of an `Info` of NumPy arrays. Strings are arrays of objects."""
     columns: Columns = {}
     for key, column in columns_of(info).items():
-        name = _escape(key)
+        name = escape(key)
         columns[f"{prefix}_{name}"] = np.asarray(info.mask[key])
         name = prefix + name
         if isinstance(column, Info):
@@ -57,11 +57,12 @@ def to_columns(info: Info, prefix: str = "") -> Columns:
             values, shapes = _numbers(column, info.shape)
             columns[name] = values
             if shapes is not None:
-                columns[name + _SHAPE] = shapes
+                columns[name + SHAPE] = shapes
     return columns
 
 
-def _escape(key: str) -> str:
+def escape(key: str) -> str:
+    """The name of a key's column."""
     special = r"[%/:\x00\ud800-\udfff]|^[_.]"
     return re.sub(special, lambda match: _percent(match[0]), key) or "%"
 
@@ -100,21 +101,29 @@ def _numbers(column: Any, lead: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray
     return values, shapes
 
 
-def read_columns(episode: "EpisodeData") -> Columns:
-    """The columns of an episode, alike from either format, whoever wrote it."""
+def read_columns(episode: "EpisodeData", left_out: set[str] | None = None) -> Columns:
+    """The columns of an episode, alike from either format, whoever wrote it.
+
+    The names of infos that describe the whole episode, not its steps, are added to `left_out`.
+    """
     rows = len(episode.rewards) + 1
     columns = dict(_flatten(episode.infos or {}, ""))
     for name, column in list(columns.items()):
         if column.shape[:1] not in ((rows,), (rows - 1,)):
-            del columns[name]  # It describes the whole episode, not its steps.
+            del columns[name]
+            if left_out is not None:
+                left_out.add(name)
         elif len(column) < rows:  # Some collectors store no info for the reset.
-            blank = np.full((1, *column.shape[1:]), "" if column.dtype == object else 0)
-            columns[name] = np.concatenate([blank.astype(column.dtype), column])
-            columns.setdefault(_mask_name(name), np.arange(rows) > 0)
+            blank = np.zeros((1, *column.shape[1:]), column.dtype)
+            if column.dtype == object:
+                blank[...] = ""
+            columns[name] = np.concatenate([blank, column])
+            columns.setdefault(mask_name(name), np.arange(rows) > 0)
     return columns
 
 
-def _mask_name(name: str) -> str:
+def mask_name(name: str) -> str:
+    """The name of a column's mask."""
     parent, slash, last = name.rpartition("/")
     return f"{parent}{slash}_{last}"
 
@@ -122,22 +131,36 @@ def _mask_name(name: str) -> str:
 def _flatten(infos: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, np.ndarray]]:
     for name, column in infos.items():
         if not isinstance(column, Mapping):
-            column = np.asarray(column)
-            if column.size and isinstance(column.flat[0], Mapping):  # Arrow's nested dicts.
-                column = {key: [row[key] for row in column] for key in column.flat[0]}
+            column = _to_array(column)
+            if column.ndim == 1 and column.size and all(isinstance(r, Mapping) for r in column):
+                column = {key: [row[key] for row in column] for key in column[0]}  # As in Arrow.
         if isinstance(column, Mapping):
             yield from _flatten(column, f"{prefix}{name}/")
         elif column.dtype.kind in "OSU":
-            texts = [
-                item.decode() if isinstance(item, bytes) else str(item) for item in column.flat
-            ]
+            texts = [_to_text(item) for item in column.flat]
             yield prefix + name, np.array(texts, object).reshape(column.shape)
         else:
             yield prefix + name, column
 
 
-def from_columns(columns: Columns, rows: int) -> Info:
-    """The `Info` that these columns hold. A column with no mask is present in every row."""
+def _to_array(column: Any) -> np.ndarray:
+    try:
+        return np.asarray(column)
+    except ValueError:  # Its rows differ in shape.
+        return np.fromiter(column, object)
+
+
+def _to_text(item: object) -> str:
+    if isinstance(item, bytes):
+        return item.decode(errors="backslashreplace")
+    return str(item.tolist() if isinstance(item, np.ndarray) else item)
+
+
+def from_columns(columns: Columns, rows: int, *, coded: bool = True) -> Info:
+    """The `Info` that these columns hold. A column with no mask is present in every row.
+
+    Unless `coded`, strings stay objects: JAX cannot hold them, but there may be any number.
+    """
     own: Columns = {}
     nested: dict[str, Columns] = {}
     for name, column in columns.items():
@@ -153,17 +176,15 @@ def from_columns(columns: Columns, rows: int) -> Info:
         return name.startswith("_") and own[name].dtype == bool and own[name].ndim == 1
 
     masks = {name[1:]: own.pop(name) for name in list(own) if is_mask(name)}
-    shapes = {
-        name: own.pop(name + _SHAPE) for name in masks if name in own and name + _SHAPE in own
-    }
+    shapes = {name: own.pop(name + SHAPE) for name in masks if name in own and name + SHAPE in own}
     values: dict[str, Any] = {}
     mask = {}
     for name in {**own, **nested, **masks}:
         key = _unescape(name) if name in masks else name
         mask[key] = masks.get(name, np.ones(rows, bool))
         if name not in own:
-            values[key] = from_columns(nested.get(name, {}), rows)
-        elif own[name].dtype == object:
+            values[key] = from_columns(nested.get(name, {}), rows, coded=coded)
+        elif coded and own[name].dtype == object:
             values[key] = Text(np.vectorize(strings.encode, otypes=[np.int32])(own[name]))
         else:
             values[key] = Ragged(own[name], shapes[name]) if name in shapes else own[name]

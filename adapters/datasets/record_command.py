@@ -12,7 +12,8 @@ from jaxenvs.loops.rollout import rollout
 from jaxenvs.registry import backends
 from jaxenvs.registry.make_vec import make_vec
 
-from .writer import MinariWriter, check_destination
+from .folders import check_destination
+from .writer import MinariWriter
 
 _CHUNK_BYTES = 2**24
 _CHUNK_STEPS = 512  # Over all envs: the bar moves, and Ctrl-C is seen, about this often.

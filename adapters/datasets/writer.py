@@ -1,6 +1,5 @@
 """`MinariWriter`: record any batch as a Minari dataset."""
 
-import time
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
@@ -17,25 +16,13 @@ from jaxenvs.core.faults import name_envs
 from jaxenvs.core.timestep import Transition
 from jaxenvs.core.vec_env import VecEnv
 
-from . import chunks, layout, recovery
+from . import chunks, folders, layout, recovery
+from .arrow_files import ARROW_MAX_STEPS
 from .episodes import Episode, Joiner
 from .layout import METADATA_KEY, SPILLED, Columns
+from .locks import uninterrupted
 from .spills import spilled_columns
-from .store import (
-    ARROW_MAX_STEPS,
-    Contents,
-    Store,
-    check_format,
-    check_round_trip,
-    create,
-    find,
-    import_minari,
-    is_dataset,
-    is_in_use,
-    uninterrupted,
-)
-
-_SECONDS_FOR_A_READER = 30
+from .store import Contents, Store, check_format, check_round_trip
 
 
 class MinariWriter:
@@ -43,12 +30,14 @@ class MinariWriter:
 
     An episode is written as soon as it ends, and `close` writes the open ones, marked as
     truncated. Use it as a context manager, and that happens on an exception or Ctrl-C too.
+    What is written survives a kill or a full disk, and Minari still opens the dataset.
 
     Args:
         dataset_id: such as "cartpole/random-v0". Minari decides where it lies.
         envs: the batch that the transitions come from, with its wrappers.
         data_format: "hdf5" or "arrow". By default "hdf5", or that of the dataset appended to.
-        overwrite: replace a dataset that has this id.
+        overwrite: replace a dataset that has this id, once there is an episode to write, or on
+            `close`.
         append: add to a dataset that has this id, or create it if there is none.
         algorithm_name: what made the actions. Like those below, it is metadata for a new dataset.
         author: one name, or several.
@@ -82,8 +71,8 @@ class MinariWriter:
                 f"MinariWriter takes a dataset id and then a batch from make_vec, not {envs!r}."
             )
         self.dataset_id = dataset_id
-        self.path: Path = find(dataset_id)
-        exists = check_destination(dataset_id, overwrite=overwrite, append=append)
+        self.path: Path = folders.find(dataset_id)
+        exists = folders.check_destination(dataset_id, overwrite=overwrite, append=append)
         metadata = _minari_metadata(
             {"algorithm_name": algorithm_name, "code_permalink": code_permalink}
             | {"description": description},
@@ -91,20 +80,30 @@ class MinariWriter:
         )
         self._envs, self._contents = envs, _contents(envs, metadata)
         if exists and append:
-            self._store = Store(self.path)
-            _check_appendable(self._store, self._contents, data_format)
-            self._check_batch(self._store.data_format)
+            self._store = Store.open(self.path)
+            try:
+                _check_appendable(self._store, self._contents, data_format)
+                self._check_batch(self._store.data_format)
+            except BaseException:
+                self._store.close()
+                raise
         else:
             data_format = "hdf5" if data_format is None else data_format
             self._check_batch(data_format)
-            create(dataset_id, self._contents, data_format)
-            self._store = Store(self.path)
+            with uninterrupted():
+                if exists and (link := folders.link_at(self.path)):
+                    link.unlink()
+                folders.make_namespaces(dataset_id)
+                self._store = Store.create(self.path, dataset_id, self._contents, data_format)
+            if self._store.is_replacing and not overwrite:
+                self._store.close(replace=False)
+                raise UsageError(f"Another writer has just made {dataset_id}. Choose another id.")
         # A learning normaliser may show the same observation differently from call to call.
         self._joiner = Joiner(envs.action_repeat, compare_obs=not envs.is_learning)
         self._has_started = np.zeros(envs.num_envs, bool)  # An episode, in the recording.
         self._schema: dict[str, str] | None = None
         self._unwritten: list[Episode] = []
-        self._closed = self._was_in_use = False
+        self._closed = False
 
     @property
     def total_episodes(self) -> int:
@@ -126,6 +125,8 @@ class MinariWriter:
 
         Raises:
             UsageError: if the chunk cannot be stored as it is. Nothing of it is then taken.
+            OSError: if the disk fails. The chunk is taken, and its episodes wait in memory for
+                the next `add` or `close`.
         """
         if self._closed:
             raise UsageError("This writer is closed. Open another, with append=True.")
@@ -163,23 +164,14 @@ class MinariWriter:
 
     def close(self) -> None:
         """Write the open episodes and finish. Calling it again does nothing."""
-        if not self._closed:
-            with uninterrupted():
-                self.end_episodes()
-                deadline = time.monotonic() + _SECONDS_FOR_A_READER
-                while self._unwritten and time.monotonic() < deadline:
-                    time.sleep(0.1)
-                    self._write([])
-                if self._unwritten:
-                    raise UsageError(self._in_use("End it, and call writer.close() again."))
-                self._store.close()
-                self._closed = True
+        self._close(replace=True)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.close()
+        # A run that fails before its first step has nothing to put in an older dataset's place.
+        self._close(replace=not any(exception))
 
     def __del__(self) -> None:
         if not getattr(self, "_closed", True) and (self._unwritten or self._joiner.has_open):
@@ -190,29 +182,29 @@ class MinariWriter:
         totals = f"{self.total_episodes} episodes, {self.total_steps} steps"
         return f"MinariWriter({self.dataset_id!r}, {totals})"
 
+    def _close(self, *, replace: bool) -> None:
+        if not self._closed:
+            with uninterrupted():
+                self.end_episodes()
+                self._store.close(replace=replace)
+                self._closed = True
+
     def _write(self, episodes: list[Episode]) -> None:
         if self._store.data_format == "hdf5":  # There, episodes may differ in their columns.
             for episode in episodes:
                 if SPILLED in episode.infos and not any(episode.infos[SPILLED]):
                     del episode.infos[SPILLED]
-        # If the disk fails, these wait for the next call.
         self._unwritten += episodes
         try:
             self._store.write(self._unwritten)
         except OSError as error:
-            if not is_in_use(error):
-                raise
-            if not self._was_in_use:
-                self._was_in_use = True
-                warnings.warn(self._in_use("They wait in memory."), EnvWarning, stacklevel=3)
-        else:
-            self._unwritten = []
-
-    def _in_use(self, outcome: str) -> str:
-        return (
-            f"{len(self._unwritten)} episodes cannot be written while a reader has "
-            f"{self.dataset_id} open, such as an unfinished iteration over it. {outcome}"
-        )
+            error.add_note(
+                f"{self.dataset_id} keeps the {self.total_episodes} episodes written so far, and "
+                f"{len(self._unwritten)} more wait in memory. Make room on the disk, and go on "
+                "with the next chunk or call writer.close() again."
+            )
+            raise
+        self._unwritten = []
 
     def _check_batch(self, data_format: str) -> None:
         check_format(data_format)
@@ -253,22 +245,6 @@ class MinariWriter:
         obs, action = ones(contents.observation_space, 2), ones(contents.action_space, 1)
         episode = Episode(obs, action, np.ones(1, np.float32), flag, flag, infos)
         check_round_trip(episode, contents, data_format, what)
-
-
-def check_destination(dataset_id: str, *, overwrite: bool, append: bool) -> bool:
-    """Whether the dataset exists. Raises `UsageError` if it may not be written."""
-    path = find(dataset_id)
-    if overwrite and append:
-        raise UsageError("Choose one of overwrite and append, not both.")
-    exists = is_dataset(path)
-    if exists and not (overwrite or append):
-        raise UsageError(
-            f"The dataset {dataset_id} already exists, in {path}. Choose another id, or ask to "
-            "append to it or to overwrite it (append=True, overwrite=True)."
-        )
-    if not exists and path.exists() and (path.is_file() or any(path.iterdir())):
-        raise UsageError(f"{path} exists and is not a dataset. Choose another id.")
-    return exists
 
 
 def _minari_metadata(texts: dict[str, Any], lists: dict[str, Any]) -> dict[str, Any]:
@@ -318,11 +294,12 @@ def _check_appendable(store: Store, contents: Contents, data_format: str | None)
         raise refuse("jaxenvs did not write it, so its infos are laid out differently")
     if data_format not in (None, store.data_format):
         raise refuse(f"its data_format is {store.data_format!r}, not {data_format!r}")
-    serial = import_minari("serialization")
+    serial = folders.import_minari("serialization")
     for name in ("observation_space", "action_space"):
         space = getattr(contents, name)
-        if serial.deserialize_space(serial.serialize_space(space)) != store.metadata[name]:
-            raise refuse(f"its {name} is {store.metadata[name]}, and this batch's is {space}")
+        stored = serial.deserialize_space(store.metadata[name])
+        if serial.deserialize_space(serial.serialize_space(space)) != stored:
+            raise refuse(f"its {name} is {stored}, and this batch's is {space}")
     old, new = (m[METADATA_KEY]["task_names"] for m in (store.metadata, contents.metadata))
     if old != new and max(len(old), len(new)) > 1:
         raise refuse(f"its tasks are {old}, and this batch's are {new}")

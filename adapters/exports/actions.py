@@ -46,7 +46,7 @@ def stacked(space: Space[Any], actions: Any, count: int) -> PyTree[np.ndarray]:
     """
     if not isinstance(space, Dict | Tuple) or isinstance(actions, Mapping):
         return actions
-    length = len(actions) if np.iterable(actions) else None
+    length = len(list(actions)) if np.iterable(actions) else None
     if isinstance(space, Tuple) and count != length == len(space):
         return actions
     if length != count:

@@ -54,7 +54,7 @@ def without_autoreset(envs: VecEnv) -> VecEnv:
         return envs
     if guards.is_patched(envs) or not rows_on(envs, "gymnasium").any():
         return envs
-    return Batch(**_arguments(envs) | {"autoreset": False})
+    return functools.partial(Batch, **_arguments(envs))(autoreset=False)
 
 
 def with_autoreset(state: PyTree) -> PyTree:

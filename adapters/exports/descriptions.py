@@ -55,8 +55,8 @@ def metadata(envs: VecEnv, row: int, render_mode: str | None) -> dict[str, Any]:
         modes = list(found.get("render_modes", ()))
         if render_mode is not None and render_mode not in modes:
             modes.append(render_mode)
-        fps = {"render_fps": _FPS} if render_mode == "rgb_array" else {}
-        return fps | found | {"render_modes": modes}
+        default = {"render_fps": _FPS} if render_mode == "rgb_array" else {}
+        return default | found | {"render_modes": modes}
     kind = peek(envs, row, "__class__")
     can_draw = getattr(kind, "render", None) is not Env.render
     stock = (_stock_spec(kind, name) for name in BUILTIN)

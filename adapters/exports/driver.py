@@ -60,6 +60,7 @@ class Driver:
         self.mode, self.action_space = mode, envs.single_action_space
         self._is_stand_in = self.envs is not envs
         self._is_on_host = batches.inside(envs) is not None and not envs.capabilities.can_snapshot
+        self._is_gymnasium = batches.rows_on(envs, "gymnasium")
         self._state: PyTree = None
         self._shown: PyTree = None  # The caller's latest observations.
         self._ended = np.zeros(envs.num_envs, bool)  # The caller saw an ending, and no start since.
@@ -169,7 +170,10 @@ class Driver:
 
         def convert(_: str, leaf: Space[Any], value: np.ndarray) -> Any:
             array = spaces.to_own_dtype(leaf, value if index is None else value[index])
-            return array[()] if isinstance(leaf, Discrete) else array
+            if index is None or not isinstance(leaf, Discrete):
+                return array
+            # Gymnasium's own envs give Python ints.
+            return int(array) if self._is_gymnasium[index] else array[()]
 
         return spaces.map_space(convert, self.envs.single_observation_space, obs)
 

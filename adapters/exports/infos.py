@@ -109,7 +109,7 @@ def _gathered(values: list[Any]) -> tuple[Any, np.ndarray]:
     present = np.array([value is not _ABSENT for value in values])
     given = [value for value in values if value is not _ABSENT]
     if all(isinstance(value, dict) for value in given):
-        dicts = [{} if value is _ABSENT else value for value in values]
+        dicts: list[Any] = [{} if value is _ABSENT else value for value in values]
         nested: dict[str, Any] = {}
         for key in dict.fromkeys(key for one in given for key in one):
             add(nested, key, *_gathered([one.get(key, _ABSENT) for one in dicts]))

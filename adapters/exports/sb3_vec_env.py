@@ -121,8 +121,8 @@ class SB3VecEnv(VecEnv):
     def _rows(self, indices: VecEnvIndices) -> list[int]:
         """Python's indices, so a negative one counts from the end."""
         rows = range(self.num_envs)
-        chosen = rows if indices is None else indices if np.iterable(indices) else [indices]
-        return [rows[index] for index in chosen]  # type: ignore[union-attr, index]
+        chosen: Any = rows if indices is None else indices if np.iterable(indices) else [indices]
+        return [rows[index] for index in chosen]
 
     def _observations(self, obs: PyTree[np.ndarray]) -> VecEnvObs:
         own = self._driver.observations(obs)

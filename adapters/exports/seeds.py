@@ -137,7 +137,8 @@ def _rewound(
     words: UInt32[Array, "#envs 2"],
     ids: UInt32[Array, " envs"],
 ) -> PyTree:
-    seeds = threefry.fold_in(*jnp.broadcast_to(words, (len(ids), 2)).T, ids)
+    left, right = jnp.broadcast_to(words, (len(ids), 2)).T
+    seeds = threefry.fold_in(left, right, ids)
     tasks = (task for task, backend in enumerate(envs.spec.backends) if backend == "jax")
 
     def rewind(node: Any) -> Any:

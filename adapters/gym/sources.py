@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
+from gymnasium.wrappers import TimeLimit
 
 from ..host.stepping import RefusalError
 from . import crafter_env, diagnosis, odd_parts, side_effects
@@ -30,7 +31,7 @@ class Traits(NamedTuple):
 def announce_limit(env: object) -> None:
     """Say that the next step is the last that the batch allows."""
     for layer in _layers(env):
-        if isinstance(layer, gymnasium.wrappers.TimeLimit):  # Wrappers round it see the ending.
+        if isinstance(layer, TimeLimit):  # Wrappers round it see the ending.
             vars(layer)["_elapsed_steps"] = layer._max_episode_steps
 
 
@@ -39,7 +40,11 @@ def make_from_spec(spec: EnvSpec, module: str, kwargs: dict[str, Any]) -> gymnas
     if module:
         importlib.import_module(module)
     unchecked = dataclasses.replace(spec, order_enforce=False, disable_env_checker=True)
-    return gymnasium.make(unchecked, **kwargs)
+    env = gymnasium.make(unchecked, **kwargs)
+    if spec.max_episode_steps and not spec.additional_wrappers and isinstance(env, TimeLimit):
+        # Speed trick: the batch counts the same steps, so they skip an outermost `TimeLimit`.
+        vars(env)["step"] = env.env.step
+    return env
 
 
 def build(factory: Callable[[], Any]) -> Any:
@@ -60,9 +65,9 @@ def traits_of(env: Any) -> Traits:
     """Read an env."""
     limit, shows = None, True
     for layer in _layers(env):
-        if isinstance(layer, gymnasium.wrappers.TimeLimit):
+        if isinstance(layer, TimeLimit):
             limit = int(layer._max_episode_steps)  # It has no public name.
-            shows &= type(layer) is gymnasium.wrappers.TimeLimit  # A subclass may move its limit.
+            shows &= type(layer) is TimeLimit  # A subclass may move its limit.
             break
         shows &= type(layer).__module__.startswith("gymnasium.")
     core = core_of(env)

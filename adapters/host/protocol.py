@@ -14,11 +14,13 @@ from jaxenvs.core import attributes, spaces
 from jaxenvs.core.attributes import Access
 from jaxenvs.core.backend import Spill
 from jaxenvs.core.errors import UsageError, check_choice
-from jaxenvs.core.info import Info
+from jaxenvs.core.info import Info, bundles
 from jaxenvs.core.trees import with_axes
 
 from . import schema
 from .packing import Packing
+
+_INFOS = ("info", "reset_info")
 
 
 class HostResults:
@@ -81,7 +83,7 @@ class HostResults:
             check_choice("An optional column", name, extras)
         self._row = {"obs": obs, "final_obs": obs, "reward": number}
         self._row |= {"terminated": flag, "truncated": flag}
-        self._row |= {"info": info_template, "reset_info": info_template}
+        self._row |= dict.fromkeys(_INFOS, bundles.template(info_template))
         self._row |= {name: extras[name] for name in optional}
         self._lay_out(num_envs)
 
@@ -89,7 +91,7 @@ class HostResults:
         self.num_envs = num_envs
         self.packing = Packing(with_axes(self._row, num_envs))
         self.blocks, self._columns = self.packing.views()
-        vars(self).update(self._columns)
+        self._expose()
 
     def _move_to(self, memory: np.ndarray) -> None:
         """Keep the values in this buffer, of at least `packing.nbytes`, from now on."""
@@ -97,7 +99,21 @@ class HostResults:
         for new, old in zip(blocks, self.blocks, strict=True):
             new[:] = old
         self.blocks = blocks
-        vars(self).update(self._columns)
+        self._expose()
+
+    def _expose(self) -> None:
+        vars(self).update(self._columns, **{x: bundles.views(self._columns[x]) for x in _INFOS})
+
+    def __setattr__(self, name: str, value: object) -> None:
+        # `results.reward += 1` sets the same array again.
+        is_column = name in HostResults.__annotations__
+        if is_column and value is not getattr(self, name, None):
+            raise UsageError(
+                f"JAX reads the arrays that HostResults made, so a new results.{name} would be "
+                f"ignored. Write into it: results.{name}[...] = values. For an optional one, name "
+                "it in optional=."
+            )
+        super().__setattr__(name, value)
 
     def take(self, indices: np.ndarray) -> Self:
         """New results with copies of some rows.

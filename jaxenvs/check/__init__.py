@@ -10,6 +10,7 @@ from jaxenvs.check.contract import contract_problems
 from jaxenvs.check.episodes import episode_problems, play
 from jaxenvs.check.goals import goal_problems
 from jaxenvs.check.host import host_problems
+from jaxenvs.core import trees
 from jaxenvs.core.env import Env
 from jaxenvs.core.errors import EnvError, UsageError
 from jaxenvs.core.goal import GoalEnv
@@ -35,6 +36,8 @@ def check_env(env: Env[Any] | str | EnvSpec | Callable[..., object]) -> None:
     Raises:
         EnvError: listing every problem found, each with its remedy.
     """
+    if trees.is_tracing():
+        raise UsageError("check_env plays episodes and reads their values. Call it outside jit.")
     if inspect.isclass(env) and names.is_native(env):
         raise UsageError(
             f"check_env takes an instance of a native env, not the class {env.__name__}. "

@@ -16,11 +16,14 @@ from flax import struct
 from gymnasium import Space
 from jaxtyping import PyTree
 
-from jaxenvs.core import attributes
+from jaxenvs.core import attributes, memory
 from jaxenvs.core.attributes import Access
 from jaxenvs.core.capabilities import Capabilities
 from jaxenvs.core.goal import Goals
 from jaxenvs.core.info import Info
+
+_LEAST_ROW_BYTES = 24  # Of a batch's own tables.
+FEWER = "Make fewer envs."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +62,7 @@ class View(struct.PyTreeNode):
     reset_info: Info  # Of the env's latest reset. It is read only until the env next steps.
     obs_mask: PyTree = None
     restarted: jax.Array | None = None  # The env failed, and its replacement has just started.
+    overflowed: jax.Array | None = None  # In this call, an observation did not fit its dtype.
 
 
 class Outcome(struct.PyTreeNode):
@@ -115,9 +119,11 @@ class Backend(abc.ABC):
     info_template: Info  # The structure of every `info` and `reset_info`; see `info.padding`.
     capabilities: Capabilities  # The batch adds what its own options decide.
     constants: PyTree = None  # Values for each env that `reset` needs; a mesh shards them.
+    row_bytes = 0  # Of one env's state on the device.
     goals: Goals | None = None  # A goal env's `compute_reward` and `compute_terminated`.
 
     def __init__(self, num_envs: int) -> None:
+        memory.check_fits(f"num_envs={num_envs:_}", num_envs * _LEAST_ROW_BYTES, FEWER, host=True)
         self.num_envs = num_envs
         self.task_ids = np.zeros(num_envs, np.int32)
         # Each env's index in the whole batch, for messages. A mixed batch sets its parts' rows.
@@ -171,6 +177,10 @@ class Backend(abc.ABC):
     def access(self, accesses: Mapping[int, Access]) -> dict[int, Any]:
         """Not traced: the result for each of one or more envs, by index."""
         raise attributes.refusal(self.tasks[0].name, next(iter(accesses.values())))
+
+    def fields(self) -> Mapping[str, PyTree]:
+        """The values of the native envs' fields, by name. They may be traced."""
+        return {}
 
     def settings(self) -> dict[str, str]:
         """What a checkpoint's envs must have in common with these, beyond their spaces."""

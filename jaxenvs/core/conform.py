@@ -1,5 +1,7 @@
 """The one check that a value has the shape, and the kind of dtype, that its place needs."""
 
+import functools
+import operator
 from typing import Any
 
 import jax
@@ -14,11 +16,14 @@ from jaxenvs.core.trees import describe, is_traced
 
 
 def as_array(value: object) -> Any:
-    """`value` as a JAX or NumPy array. What is no array, such as a dict, has the dtype object."""
+    """`value` as a JAX array, or as a NumPy copy, which its caller cannot edit during the call.
+
+    What is no array, such as a dict, has the dtype object.
+    """
     if isinstance(value, jax.Array):
         return value
     try:
-        return jnp.asarray(value) if is_traced(value) else np.asarray(value)
+        return jnp.asarray(value) if is_traced(value) else np.array(value)
     except (TypeError, ValueError):
         return np.empty((), object)
 
@@ -71,13 +76,41 @@ def to_layout(tree: PyTree, like: PyTree, path: str, **wording: str) -> PyTree:
 def to_space(
     tree: PyTree, space: Space[Any], path: str, axes: tuple[int, ...] = (), remedy: str = ""
 ) -> PyTree:
-    """Values of `space` with these leading axes, as JAX arrays in its dtypes."""
+    """Values of `space` with these leading axes, as JAX arrays in its dtypes.
+
+    Integers that their dtype might not hold are left as they are, for `narrow_to_space`.
+    """
 
     def cast(path: str, leaf: Any, value: object) -> jax.Array:
-        wanted = jax.ShapeDtypeStruct(axes + leaf.shape, spaces.dtype_of(leaf))
-        return to_layout(value, wanted, path, remedy=remedy)
+        dtype = spaces.dtype_of(leaf)
+        array = checked(value, jax.ShapeDtypeStruct(axes + leaf.shape, dtype), path, remedy=remedy)
+        if not _may_wrap(array.dtype, dtype):
+            return jnp.asarray(array).astype(dtype)
+        if isinstance(array, jax.Array):
+            return array
+        return jnp.asarray(narrowed(array, dtype, path, "Give the space a wider dtype."))
 
     return spaces.map_space(cast, space, tree, path=path)
+
+
+def narrow_to_space(tree: PyTree, space: Space[Any], axes: int = 0) -> tuple[PyTree, Any]:
+    """Finish `to_space`. Also gives a bool for each row whose value changed; None if none can."""
+    verdicts = []
+
+    def cast(_: str, leaf: Any, value: jax.Array) -> jax.Array:
+        dtype = spaces.dtype_of(leaf)
+        if _may_wrap(value.dtype, dtype):
+            limits = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+            fits = spaces.within(value, *map(np.asarray, limits))
+            verdicts.append(~fits.all(axis=range(axes, value.ndim)))
+        return value.astype(dtype)
+
+    tree = spaces.map_space(cast, space, tree)
+    return tree, functools.reduce(operator.or_, verdicts) if verdicts else None
+
+
+def _may_wrap(source: np.dtype[Any], target: np.dtype[Any]) -> bool:
+    return _kind(source) in "iu" and _kind(target) in "biu" and not np.can_cast(source, target)
 
 
 def narrowed(

@@ -18,12 +18,16 @@ class Fault(enum.IntFlag):
         NONFINITE_OBS: 2. An observation holds a NaN or an infinity.
         NONFINITE_REWARD: 4. The reward is a NaN or an infinity.
         RESTARTED: 8. A host env failed, and `on_error="restart"` replaced it.
+        OBS_OVERFLOW: 16. An observation did not fit its space's dtype, as 300 does not fit uint8.
+        IGNORED_ENDING: 32. A wrapper set `terminated` or `truncated` where no reset could follow.
     """
 
     INVALID_ACTION = 1
     NONFINITE_OBS = 2
     NONFINITE_REWARD = 4
     RESTARTED = 8
+    OBS_OVERFLOW = 16
+    IGNORED_ENDING = 32  # A state has room for flags up to 128.
 
 
 _EXPLANATIONS = {
@@ -34,6 +38,14 @@ _EXPLANATIONS = {
     Fault.NONFINITE_OBS: "gave a non-finite observation. Run jaxenvs.check_env on the env",
     Fault.NONFINITE_REWARD: "gave a non-finite reward. Run jaxenvs.check_env on the env",
     Fault.RESTARTED: "failed and had to be restarted. The warning at that time gives the cause",
+    Fault.OBS_OVERFLOW: (
+        "gave an observation that its space's dtype cannot hold, so it was changed. "
+        "Clip the observation, or give the space a wider dtype"
+    ),
+    Fault.IGNORED_ENDING: (
+        "went on after a wrapper set terminated or truncated. Set them in step and not in recv, "
+        "and if the wrapper overrides reset, override reset_where too"
+    ),
 }
 
 

@@ -4,6 +4,7 @@ Beside the arrays, named by their paths, lie `format_version` and `settings`: JS
 what they belong to. Format 1 was the raw pytree of a state.
 """
 
+import enum
 import json
 import re
 import zlib
@@ -15,9 +16,10 @@ import numpy as np
 from flax import traverse_util
 from jaxtyping import PyTree
 
+from jaxenvs.core import trees
 from jaxenvs.core.conform import as_array
 from jaxenvs.core.errors import UsageError
-from jaxenvs.core.trees import describe, is_traced, with_axes
+from jaxenvs.core.trees import describe, with_axes
 from jaxenvs.numerics.threefry import is_key
 
 StateDict: TypeAlias = dict[str, Any]
@@ -31,13 +33,21 @@ _MOST_DIFFERENCES = 4
 def in_words(tree: PyTree) -> str:
     """A tree's numbers and strings as a setting: a few as they are, and many by a checksum."""
     words: list[str] = []
-    for leaf in jax.tree.leaves(tree):
-        array = as_array(jax.random.key_data(leaf) if is_key(leaf) else leaf)
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        words += [f"{key.key}:" for key in path[-1:] if isinstance(key, jax.tree_util.DictKey)]
+        leaf = leaf.name if isinstance(leaf, enum.Enum) else leaf
+        array = np.asarray(as_array(jax.random.key_data(leaf) if is_key(leaf) else leaf))
         if array.dtype.kind in "SU":
             words += map(str, array.flat)
+        elif array.dtype.kind in "iu" and np.abs(array.astype(float)).max(initial=0) >= 1e7:
+            words += (
+                map(str, array.flat)
+                if array.size <= 8
+                else [_checksum(array.astype("<i8").tobytes())]
+            )
         elif array.dtype != object:
             with np.errstate(over="ignore"):  # As float32, so that 1, 1.0 and x64's 1.0 are equal.
-                numbers = np.asarray(array).real.astype("<f4").ravel() + np.float32(0)
+                numbers = array.real.astype("<f4").ravel() + np.float32(0)
             words += (
                 map("{:.7g}".format, numbers) if numbers.size <= 8 else [_checksum(numbers.data)]
             )
@@ -51,11 +61,8 @@ def _checksum(data: bytes | memoryview) -> str:
 
 def check_concrete(tree: PyTree, method: str) -> None:
     """Refuse a call under a transformation."""
-    if is_traced(tree):
-        raise UsageError(
-            f"{method} needs concrete arrays. Call it outside jit and vmap: it takes the stacked "
-            "states of vmapped runs as they are."
-        )
+    advice = " and vmap: it takes the stacked states of vmapped runs as they are"
+    trees.check_concrete(tree, method, advice)
 
 
 def write(kind: str, settings: Settings, tree: Mapping[str, PyTree]) -> StateDict:

@@ -11,9 +11,11 @@ from jaxtyping import Array, ArrayLike, Int32, PRNGKeyArray, PyTree
 
 from jaxenvs.core.env import Env, check_fields, static
 from jaxenvs.core.goal import GoalEnv
+from jaxenvs.core.keys import serializing_keys
 from jaxenvs.core.timestep import TimeStep
 
 
+@serializing_keys
 class LimitedState(struct.PyTreeNode):
     """An env's own state, and the steps taken in this episode."""
 

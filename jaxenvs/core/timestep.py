@@ -2,15 +2,16 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jaxtyping import Array, ArrayLike, Bool, Float32, Int32, PyTree, Real, Shaped
 
+from jaxenvs.core.indexing import index_leading
 from jaxenvs.core.info import Info
-from jaxenvs.core.trees import summarize
+from jaxenvs.core.trees import detached, summarize
 
 
 class _Step(struct.PyTreeNode):
@@ -26,6 +27,16 @@ class _Step(struct.PyTreeNode):
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         lines = [f"  {name}={summarize(v)},\n" for name, v in values.items() if v is not None]
         return f"{type(self).__name__}(\n{''.join(lines)})"
+
+
+class _Rows(_Step):
+    __iter__ = None  # Python would otherwise unpack one by indexing it.
+
+    def __getitem__(self, index: Any) -> Self:
+        """Some rows of every field, as in `traj[0]`, `traj[:, 3]` or `traj[traj.done]`."""
+        if isinstance(index, str):
+            raise TypeError(f"A {type(self).__name__}'s fields are attributes: write .{index}.")
+        return index_leading(self, index, self.valid.shape)  # type: ignore[attr-defined]
 
 
 class TimeStep(_Step):
@@ -46,7 +57,7 @@ class TimeStep(_Step):
     info: Mapping[str, Any] = struct.field(default_factory=dict)
 
 
-class VecTimeStep(_Step):
+class VecTimeStep(_Rows):
     """What a batch's `reset`, `step` or `reset_where` gives. Every leaf has one row for each env.
 
     Attributes:
@@ -82,7 +93,7 @@ class VecTimeStep(_Step):
     obs_mask: PyTree[Bool[Array, "envs ..."]] | None = None
 
 
-class Transition(_Step):
+class Transition(_Rows):
     """An observation, the action taken on it, and what followed.
 
     `obs`, `obs_mask`, `first` and `reset_info` describe the moment before `action`. The other
@@ -90,7 +101,7 @@ class Transition(_Step):
     `reset_where` or a restart ends one without `done`.
 
     Every leaf starts with the axes `*batch`: `[steps, envs]` from `rollout`, `[envs]` from
-    `between`, and `[batch_size]` from a buffer.
+    `between`, and `[batch_size]` from a buffer. Indexing, as in `traj[0]`, applies to those axes.
 
     Attributes:
         action: what was done on `obs`.
@@ -130,4 +141,4 @@ class Transition(_Step):
         before = ("obs", "obs_mask", "first", "reset_info")
         names = (field.name for field in dataclasses.fields(VecTimeStep))
         values = {name: getattr(ts if name in before else next_ts, name) for name in names}
-        return cls(action=action, **values)
+        return cls(action=detached(action), **values)

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike, Bool, PyTree
 
+from jaxenvs.core.errors import UsageError
+
 Tree = TypeVar("Tree")  # A pytree that comes back with the same structure.
 
 
@@ -99,6 +101,12 @@ def is_traced(tree: object) -> bool:
 def is_tracing() -> bool:
     """Whether a `jit`, a `scan` or the like is tracing the caller, whatever its arguments are."""
     return is_traced(jnp.zeros(()) + 0)
+
+
+def check_concrete(tree: object, method: str, advice: str = "") -> None:
+    """Refuse a call under a transformation."""
+    if is_traced(tree):
+        raise UsageError(f"{method} needs concrete arrays. Call it outside jit{advice}.")
 
 
 def describe(leaf: object) -> str:

@@ -25,6 +25,7 @@ from jaxenvs.core import attributes
 from jaxenvs.core.attributes import Access
 from jaxenvs.core.backend import SpilledInfo
 from jaxenvs.core.capabilities import Capabilities
+from jaxenvs.core.compiles import Compiles
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.goal import Goals, InfoLike, compute_field
 from jaxenvs.core.spec import Spec
@@ -45,7 +46,11 @@ class Forwarded:
         return self if instance is None else getattr(getattr(instance, self._source), self._name)
 
 
-class VecEnv(abc.ABC):
+def _is_set(instance: object, name: str) -> bool:
+    return name in vars(instance) or not isinstance(getattr(type(instance), name), Forwarded)
+
+
+class VecEnv(Compiles, abc.ABC):
     """A batch of envs: a plain object that jitted code closes over. Make one with `make_vec`.
 
     `reset`, `step` and `reset_where` return the same tree, shapes and dtypes, so any of them can
@@ -102,15 +107,21 @@ class VecEnv(abc.ABC):
     relabel_obstacle: str | None
     copies_goal: bool
 
-    _capabilities = Capabilities()
-    _takes_screened = False  # Whether `step` and `send` accept a `guards.Screened` for actions.
+    _edits = 0  # How often an attribute that compiled code may have read has been set.
+
+    @property
+    def _takes_screened(self) -> bool:
+        """Whether `step` and `send` accept a `guards.Screened` for actions."""
+        return False
 
     @property
     def capabilities(self) -> Capabilities:
         """What this batch can do."""
-        own = self._capabilities
-        given = {name: getattr(self, name) for name in SHORTHANDS}
-        if (clause := given["relabel_obstacle"]) != own.relabel_obstacle:
+        own = getattr(self, "_capabilities", None)
+        names = [name for name in SHORTHANDS if own is None or _is_set(self, name)]
+        own = own or Capabilities()  # A user's own batch has only the attributes.
+        given = {name: getattr(self, name, getattr(own, name)) for name in names}
+        if (clause := given.get("relabel_obstacle", own.relabel_obstacle)) != own.relabel_obstacle:
             # A subclass set it, and says by its words whether the goals change too.
             inner = next((envs.capabilities for envs in layers(self)[1:]), Capabilities())
             is_about_goals = clause != inner.relabel_obstacle and "goal" in (clause or "")
@@ -345,6 +356,10 @@ class VecEnv(abc.ABC):
         pairs = achieved_goal, desired_goal, info
         return compute_field(self.goals, repr(self), "terminated", *pairs)
 
+    def _settings(self) -> dict[str, str]:
+        """What a checkpoint's batch must have in common with this layer, in words."""
+        return {}
+
     def __enter__(self) -> Self:
         return self
 
@@ -371,13 +386,14 @@ def layers(envs: VecEnv) -> list[VecEnv]:
     return [envs, *(layers(inner) if isinstance(inner, VecEnv) else ())]
 
 
-def jit_for(envs: VecEnv, fn: Callable[..., Any], *static: str) -> Callable[..., Any]:
+def jit_for(envs: VecEnv, fn: Callable[..., Any], *static: str) -> Any:
     """`fn(envs, ...)`, jitted once for this batch.
 
     The cache lives on the batch. As a static argument of a global `jit`, the batch and its
     workers would be kept alive for good.
     """
-    cache = vars(envs).setdefault("_jitted", {})
-    if cache.get(fn, (None,))[0] is not envs:  # A shallow copy of a batch shares the dict.
-        cache[fn] = envs, jax.jit(functools.partial(fn, envs), static_argnames=static)
+    cache = vars(envs).setdefault("_jit_cache", {})
+    edits = [one._edits for one in layers(envs)]
+    if cache.get(fn, (None,))[0] != edits:
+        cache[fn] = edits, jax.jit(functools.partial(fn, envs), static_argnames=static)
     return cache[fn][1]

@@ -7,6 +7,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Int32, PRNGKeyArray
 
 from jaxenvs.core import memory, trees
+from jaxenvs.core.compiles import Compiles
 from jaxenvs.core.errors import UsageError, check_choice, whole_number
 from jaxenvs.core.goal import PairFunction
 from jaxenvs.core.info import Info
@@ -25,7 +26,7 @@ from jaxenvs.replay.ring import BufferState, Ring, choose_rows
 _COIN_SIDES = 2**24
 
 
-class Buffer:
+class Buffer(Compiles):
     """Hindsight replay for a batch. Like the batch, it is an object that jitted code closes over.
 
     Args:
@@ -73,8 +74,11 @@ class Buffer:
         self._ring = Ring(envs, capacity)
         self.capacity, self.nbytes = self._ring.capacity, self._ring.nbytes
         self.strategy, self.relabel_ratio = strategy, float(relabel_ratio)
+        self._check_functions(self._ring.like.info)
+        self._make_jits()
+
+    def _make_jits(self) -> None:
         like = self._ring.like
-        self._check_functions(like.info)
         self._jit_add = jax.jit(self._add)
         self._jit_steps = jax.jit(lambda traj: steps_of(transitions.fitted(traj, like)))
         self._jit_sample = jax.jit(self._sample, static_argnums=2)
@@ -200,16 +204,18 @@ class Buffer:
         """
         return self._ring.state_dict(stored)
 
-    def load_state_dict(self, saved: StateDict) -> BufferState:
+    def load_state_dict(self, saved: StateDict, *, strict: bool = True) -> BufferState:
         """The stored transitions of a checkpoint, sharded as the batch is. Not under `jit`.
 
         Args:
             saved: what `state_dict` gave. The strategy and the ratio may have been others.
+            strict: with False, only the rows must fit: the batch's wrappers, its envs' fields and
+                its other settings may differ.
 
         Raises:
-            UsageError: if its capacity, its envs or its rows differ from this buffer's.
+            UsageError: if its capacity, its batch or its rows differ from this buffer's.
         """
-        return self._ring.load_state_dict(saved)
+        return self._ring.load_state_dict(saved, strict=strict)
 
     def _check_functions(self, info: Info) -> None:
         """Trace the goal functions, so that they fail here and not at the first sample."""

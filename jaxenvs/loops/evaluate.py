@@ -11,18 +11,20 @@ from flax import struct
 from jaxtyping import Array, ArrayLike, Int32, PRNGKeyArray, PyTree, Shaped
 from tqdm import tqdm
 
-from jaxenvs.core import faults, trees
+from jaxenvs.core import faults, memory, trees
 from jaxenvs.core.errors import UsageError, whole_number
+from jaxenvs.core.info import bundles
 from jaxenvs.core.keys import as_key
 from jaxenvs.core.timestep import VecTimeStep
 from jaxenvs.core.vec_env import VecEnv, jit_for
 from jaxenvs.loops import policies
 from jaxenvs.loops.evaluation import Evaluation, quotas
 from jaxenvs.loops.video_recorder import VideoRecorder
-from jaxenvs.numerics import placement
+from jaxenvs.numerics import placement, varying
 from jaxenvs.render.video import check_fps, check_video_path, save_video
 
 _SECONDS_BETWEEN_UPDATES = 0.2
+_EPISODE_BYTES = 64  # Its results, and the tables that put them in order.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,6 +94,7 @@ def evaluate(
         check_fps(fps, video)
     run = jit_for(envs, _start, "plan")(as_key(key), () if carry is None else (carry,), plan=plan)
     policy = policies.as_pytree(policy, run.key, run.ts, *run.carry)
+    run = bundles.closed(run)
     compiled = jit_for(envs, _advance, "plan")
     finish = jit_for(envs, _finish, "plan")
 
@@ -104,7 +107,7 @@ def evaluate(
 
     recorder = VideoRecorder(envs, quotas(envs.task_ids, plan.episodes), enabled=video is not None)
     if recorder.is_recording:
-        recorder.capture(run.state, run.finished, run.ts.first)
+        recorder.capture(bundles.opened(run.state), run.finished, run.ts.first)
     with tqdm(total=plan.episodes, unit="episode", desc="evaluate", disable=not progress) as bar:
         done, steps = 0, 1
         while done < plan.episodes:
@@ -115,7 +118,7 @@ def evaluate(
             bar.update(int(total) - done)
             done = int(total)
             if recorder.is_recording:
-                recorder.capture(run.state, run.finished, run.ts.first)
+                recorder.capture(bundles.opened(run.state), run.finished, run.ts.first)
             # Processes that share a mesh must agree on the steps, so they cannot go by the clock.
             elif envs.mesh is not None or time.perf_counter() - started < _SECONDS_BETWEEN_UPDATES:
                 steps = min(2 * steps, 2**12)
@@ -129,6 +132,8 @@ def evaluate(
 def _check_batch(envs: VecEnv, plan: _Plan) -> None:
     if not envs.num_envs:
         raise UsageError("evaluate needs at least one env, and this batch has none left.")
+    what, nbytes = f"A record of {plan.episodes:,} episodes", plan.episodes * _EPISODE_BYTES
+    memory.check_fits(what, nbytes, "Ask for fewer in each call.", mesh=envs.mesh)
     if envs.capabilities.is_learning:
         raise UsageError(
             "This batch has a normaliser that is still learning, so evaluating would change what "
@@ -163,7 +168,7 @@ def _advance(
     quota = quotas(envs.task_ids, plan.episodes)
 
     def step(loop: tuple[jax.Array, _Run]) -> tuple[jax.Array, _Run]:
-        count, run = loop
+        count, run = bundles.opened(loop)
         key, policy_key = jax.random.split(run.key)
         actions, carry, _ = policies.act(envs, policy, policy_key, run.ts, run.carry, plan.has_aux)
         state, ts = envs.step(run.state, actions, active=run.finished < quota)
@@ -180,12 +185,16 @@ def _advance(
         finished, flags = run.finished + ended.astype(jnp.int32), run.faults | ts.fault
         if plan.max_steps is not None or not envs.autoreset:
             stuck = (cut if envs.autoreset else ended) & (finished < quota)
+            ts = bundles.closed(ts)
             state, restarted = jax.lax.cond(
-                stuck.any(), lambda: envs.reset_where(state, stuck), lambda: (state, ts)
+                stuck.any(),
+                lambda: bundles.closed(envs.reset_where(state, stuck)),
+                lambda: (bundles.closed(state), ts),
             )
             # The envs that go on keep their step's reward and info.
             ts = trees.where(stuck | (restarted.first & ~ts.first), restarted, ts)
-        return count + 1, _Run(state, ts, carry, key, finished, records, flags | ts.fault)
+        run = bundles.closed(_Run(state, ts, carry, key, finished, records, flags | ts.fault))
+        return varying.alike((count + 1, run), loop)
 
     def goes_on(loop: tuple[jax.Array, _Run]) -> jax.Array:
         count, run = loop
@@ -195,7 +204,7 @@ def _advance(
         # Unlike `scan`, `while_loop` does not let the first carry take on the policy's sharding.
         like = jax.eval_shape(step, (jnp.int32(0), run))[1].carry
         run = run.replace(carry=jax.tree.map(placement.shard_like, run.carry, like))
-    _, run = jax.lax.while_loop(goes_on, step, (jnp.int32(0), run))
+    _, run = jax.lax.while_loop(goes_on, step, varying.for_loop((jnp.int32(0), run), step))
     return run, run.finished.sum()
 
 

@@ -5,7 +5,7 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float32, Int, Int32
 
-from jaxenvs.core.trees import describe, is_traced
+from jaxenvs.core.trees import check_concrete, describe, is_traced
 from jaxenvs.render.video import Video
 
 
@@ -32,6 +32,7 @@ class Evaluation(struct.PyTreeNode):
 
     def by_task(self) -> dict[str, Float32[np.ndarray, "*runs _episodes"]]:
         """Each task's returns, by name. Entries that share a name get their position: "Name#1"."""
+        check_concrete(self, "by_task")
         task_ids = np.asarray(self.task_ids).reshape(-1, self.task_ids.shape[-1])[0]
         groups = {}
         for task in np.unique(task_ids):
@@ -43,11 +44,21 @@ class Evaluation(struct.PyTreeNode):
     def __repr__(self) -> str:
         if not isinstance(self.returns, jax.Array | np.ndarray) or is_traced(self):
             return f"Evaluation(returns={describe(self.returns)})"
-        scores = ", ".join(
-            f"{name}: {returns.mean():.4g} ± {returns.std():.2g} over {returns.size} episodes"
-            for name, returns in self.by_task().items()
-        )
-        return f"Evaluation({scores})"
+        scores = (f"{name}: {_score(returns)}" for name, returns in self.by_task().items())
+        return f"Evaluation({', '.join(scores)})"
+
+
+def _score(returns: np.ndarray) -> str:
+    """Under `vmap` each run has its own mean. Pooled, they would hide how much the runs differ."""
+    means, episodes = returns.mean(-1, dtype=np.float64), returns.shape[-1]
+    if returns.ndim == 1:
+        return f"{means:.4g} ± {returns.std(dtype=np.float64):.2g} over {episodes} episodes"
+    listing = np.array2string(
+        means, separator=", ", threshold=16, formatter={"all": "{:.4g}".format}
+    )
+    return (
+        f"the means {' '.join(listing.split())} of {means.size} runs, over {episodes} episodes each"
+    )
 
 
 def quotas(task_ids: Int[np.ndarray, " envs"], episodes: int) -> Int32[np.ndarray, " envs"]:

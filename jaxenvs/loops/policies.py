@@ -27,14 +27,17 @@ class _Sampler:
     identity: int  # A space has no hash.
     space: Space[Any] = dataclasses.field(compare=False)
 
-    def __call__(self, key: PRNGKeyArray, ts: VecTimeStep) -> PyTree[Array]:
-        return spaces.sample(self.space, key)
+    def __call__(self, key: PRNGKeyArray, ts: VecTimeStep, *carry: PyTree) -> PyTree[Array]:
+        actions = spaces.sample(self.space, key)
+        return (actions, *carry) if carry else actions
 
 
 def random_policy(
     envs: VecEnv,
 ) -> Callable[[PRNGKeyArray, VecTimeStep], PyTree[Shaped[Array, "envs ..."]]]:
     """The policy `(key, ts) -> actions` that samples each env's own action space.
+
+    Given a carry, it returns that unchanged beside the actions.
 
     Args:
         envs: the batch to act in.

@@ -6,12 +6,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray, PyTree
 
-from jaxenvs.core import faults, trees
+from jaxenvs.core import faults, memory, trees
 from jaxenvs.core.errors import UsageError, whole_number
+from jaxenvs.core.info import bundles
 from jaxenvs.core.keys import as_key
 from jaxenvs.core.timestep import Transition, VecTimeStep
 from jaxenvs.core.vec_env import VecEnv, jit_for
 from jaxenvs.loops import policies
+from jaxenvs.numerics import varying
 
 Start = TypeVar("Start", bound=tuple[PyTree, ...])  # `(state, ts)` or `(state, ts, carry)`.
 
@@ -42,6 +44,7 @@ def rollout(
         The next `start`, and a `Transition` with leading axes `[steps, num_envs]`.
 
     Raises:
+        UsageError: if the trajectory would not fit in memory.
         FaultError: when called directly, if this run had faults other than restarts. What it
             would have returned is in `error.result`.
 
@@ -61,8 +64,13 @@ def rollout(
         )
     key, steps = as_key(key), whole_number("steps", steps, minimum=0)
     policy = policies.as_pytree(policy, key, *start[1:])
-    run = jit_for(envs, _rollout, "steps", "has_aux")
-    result, flags = run(policy, start, key, steps=steps, has_aux=has_aux)
+    run, start = jit_for(envs, _rollout, "steps", "has_aux"), bundles.closed(start)
+    shapes = run.eval_shape(policy, start, key, steps=steps, has_aux=has_aux)
+    # Inside a caller's jit, XLA stores only the fields that are used. The keys always are.
+    stored = 8 * steps + (0 if trees.is_tracing() else memory.size_of(shapes))
+    remedy = "Take fewer steps in each call, and pass on the start that it returns."
+    memory.check_fits(f"A rollout of {steps:,} steps", stored, remedy, mesh=envs.mesh)
+    result, flags = bundles.opened(run(policy, start, key, steps=steps, has_aux=has_aux))
     if not trees.is_traced(flags):
         faults.raise_any(flags, repr(envs), ignore=faults.Fault.RESTARTED, result=result)
     return result
@@ -72,14 +80,18 @@ def _rollout(
     envs: VecEnv, policy: policies.Policy, start: Start, key: jax.Array, steps: int, has_aux: bool
 ) -> tuple[tuple[Start, Transition], jax.Array]:
     def advance(loop: Any, key: jax.Array) -> tuple[Any, Transition]:
-        (state, ts, *carry), flags = loop
+        (state, ts, *carry), flags = bundles.opened(loop)
         actions, carry, aux = policies.act(envs, policy, key, ts, tuple(carry), has_aux)
         state, next_ts = envs.step(state, actions)
         transition = Transition.between(ts, actions, next_ts).replace(aux=aux)
-        return ((state, next_ts, *carry), flags | next_ts.fault), transition
+        loop, transition = bundles.closed(
+            (((state, next_ts, *carry), flags | next_ts.fault), transition)
+        )
+        return varying.alike(loop), transition
 
     # The key may also have reset the envs, whose seeds are the keys that it splits into.
     key = jax.random.fold_in(key, _POLICY_STREAM)
-    no_faults = jnp.zeros_like(start[1].fault)
-    (end, flags), traj = jax.lax.scan(advance, (start, no_faults), jax.random.split(key, steps))
+    first = start, jnp.zeros_like(start[1].fault)
+    first = varying.for_loop(first, lambda loop: advance(loop, key))
+    (end, flags), traj = jax.lax.scan(advance, first, jax.random.split(key, steps))
     return (end, traj), flags

@@ -2,6 +2,8 @@
 
 import functools
 import math
+import re
+import zlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -9,6 +11,8 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxpr_as_fun, jaxprs_in_params
 from jaxtyping import PyTree
+
+from jaxenvs.numerics.threefry import is_key
 
 _RANDOM_WORD = 100  # The cost of drawing one, in element operations.
 
@@ -61,6 +65,16 @@ def hoist(fn: Callable[..., PyTree], *args: PyTree) -> tuple[Program, list[jax.A
     """Trace `fn` afresh: the program, and the arrays that `fn` closes over."""
     traced, results = jax.make_jaxpr(lambda *args: fn(*args), return_shape=True)(*args)
     return Program(traced.jaxpr, results), traced.consts
+
+
+def checksum(traced: ClosedJaxpr, extra: PyTree) -> int:
+    """Of a function's code and concrete constants, and of `extra`. The same in every process."""
+    total = zlib.crc32(re.sub(r"0x[0-9a-f]+", "", str(traced.jaxpr)).encode())
+    for value in jax.tree.leaves((traced.consts, list(_hidden_objects(traced.jaxpr)), extra)):
+        if hasattr(value, "dtype") and getattr(value, "is_fully_addressable", True):
+            array = np.asarray(jax.random.key_data(value) if is_key(value) else value)
+            total = zlib.crc32(array.tobytes(), total)
+    return total
 
 
 def _hidden_objects(jaxpr: Jaxpr) -> Iterator[object]:

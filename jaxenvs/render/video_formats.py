@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import subprocess
 import tempfile
 from collections.abc import Callable
@@ -11,10 +12,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxenvs.core import memory
 from jaxenvs.core.errors import Error, MissingExtraError, import_extra
 from jaxenvs.render.video_frames import Frames
 
 _GIF_COLORS = 255  # One more marks the pixels that have not changed.
+_GIF_SECONDS = 655  # The longest delay, in 16 bits of hundredths.
 
 
 def _pillow() -> ModuleType:
@@ -22,16 +25,37 @@ def _pillow() -> ModuleType:
 
 
 def _encode_gif(frames: Frames, fps: float) -> bytes:
+    # Pillow adds up the delays of equal frames, so it is given no more at once than a delay holds.
+    piece = min(int(_GIF_SECONDS * fps), len(frames))
+    what = f"A GIF of {len(frames):,} frames of {frames.width} by {frames.height} pixels"
+    remedy = "Save an .mp4, or shrink the images: image[::2, ::2]."
+    memory.check_fits(what, piece * frames.width * frames.height, remedy, host=True)
     pillow = _pillow()
     # Unlike Pillow's default, this method keeps small areas of a rare colour.
     method = pillow.Quantize.MAXCOVERAGE
-    images = [pillow.fromarray(picture).quantize(_GIF_COLORS, method) for picture in frames]
+    images = (pillow.fromarray(picture).quantize(_GIF_COLORS, method) for picture in frames)
     # Delays are whole hundredths of a second. Rounding the times, not the delays, keeps the pace.
-    times = np.floor(np.arange(len(images) + 1) * 100 / fps + 0.5).astype(int)
+    times = np.floor(np.arange(len(frames) + 1) * 100 / fps + 0.5).astype(int)
     delays = (10 * np.diff(times)).tolist()
-    file = io.BytesIO()
-    images[0].save(file, "GIF", save_all=True, append_images=images[1:], duration=delays, loop=0)
-    return file.getvalue()
+    pieces = []
+    for start in range(0, len(frames), piece):
+        file = io.BytesIO()
+        next(images).save(
+            file,
+            "GIF",
+            save_all=True,
+            append_images=itertools.islice(images, piece - 1),
+            duration=delays[start : start + piece],
+            **({"include_color_table": True} if start else {"loop": 0}),
+        )
+        data = file.getvalue()
+        pieces.append(data[_gif_header_size(data) if start else 0 :].removesuffix(b";"))
+    return b"".join([*pieces, b";"])
+
+
+def _gif_header_size(data: bytes) -> int:
+    """13 bytes and a palette, whose size is in the low bits of the eleventh."""
+    return 13 + 3 * (2 << (data[10] & 7))
 
 
 def _ffmpeg() -> str:

@@ -1,15 +1,18 @@
 """Checking a video's images, and tiling each step's into one picture."""
 
 import math
+import operator
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
+from jaxenvs.core import memory, trees
 from jaxenvs.core.errors import UsageError
 
 MAX_SIDE = 8192
+MAX_FRAMES = 1_000_000
 _GAP = 6
 _BEST_ASPECT = 1.6
 
@@ -23,9 +26,7 @@ class Frames:
                 f"frames is {_describe(frames)}, but must hold an image for each step: "
                 "[envs.render(state), ...]."
             )
-        # A generator may hand over the same buffer each time.
-        copy = isinstance(frames, Iterator) or None
-        self._steps = [_images(step, f"frames[{t}]", copy) for t, step in enumerate(frames)]
+        self._steps = _collect(frames)
         if not self._steps:
             raise UsageError("frames is empty, but a video needs at least one image.")
         count = len(self._steps[0])
@@ -56,6 +57,25 @@ class Frames:
             yield picture
 
 
+def _collect(frames: Iterable[npt.ArrayLike]) -> list[list[np.ndarray]]:
+    # Whatever makes its images on demand may hand over the same buffer each time.
+    copy = None if type(frames) in (list, tuple) or hasattr(frames, "ndim") else True
+    steps, expected, held, checked = [], operator.length_hint(frames), 0, 0
+    for t, step in enumerate(frames):
+        if max(expected, t + 1) > MAX_FRAMES:
+            raise UsageError(
+                f"frames has over {MAX_FRAMES:,} steps, the limit for a video. Leave some out, "
+                "or save several videos."
+            )
+        steps.append(_images(step, f"frames[{t}]", copy))
+        held += memory.size_of(steps[-1]) if copy else 0
+        if held > checked + 2**26:  # Twice that, so as to stop while there is still room.
+            remedy = "Show fewer steps, or shrink their images: image[::2, ::2]."
+            memory.check_fits(f"A video of over {t:,} such frames", 2 * held, remedy, host=True)
+            checked = held
+    return steps
+
+
 def _images(step: Any, name: str, copy: bool | None) -> list[np.ndarray]:
     """One step's image, or its image for each env."""
     if getattr(step, "ndim", None) == 4 or isinstance(step, list | tuple):
@@ -66,6 +86,7 @@ def _images(step: Any, name: str, copy: bool | None) -> list[np.ndarray]:
 
 
 def _image(value: object, name: str, copy: bool | None) -> np.ndarray:
+    trees.check_concrete(value, "save_video")
     is_array = hasattr(value, "__array__") or hasattr(value, "__array_interface__")
     image = np.array(value, copy=copy) if is_array else np.empty(0)
     if image.ndim != 3 or image.shape[2] != 3 or not image.size or image.dtype != np.uint8:

@@ -16,6 +16,7 @@ from jax import lax
 from jaxtyping import Array, Bool, UInt32
 
 from jaxenvs.core.timestep import Transition
+from jaxenvs.numerics import varying
 from jaxenvs.numerics.columns import all_finite
 
 
@@ -81,7 +82,8 @@ class Episodes(struct.PyTreeNode):
 
         usable = usable_rows(traj)
         flags = usable, traj.valid & traj.first, traj.valid & traj.done
-        cursor, (clock, slot, episode, starts) = lax.scan(advance, self.cursor, flags)
+        cursor = varying.alike(self.cursor, flags)
+        cursor, (clock, slot, episode, starts) = lax.scan(advance, cursor, flags)
 
         # A long chunk overwrites its own start. What is left of that episode starts later.
         age = cursor.clock[None] - clock

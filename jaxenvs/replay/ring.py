@@ -7,6 +7,7 @@ from jax import lax
 from jaxtyping import PyTree
 
 from jaxenvs.core import memory, state_dicts, trees
+from jaxenvs.core.compiles import Compiles
 from jaxenvs.core.errors import UsageError, whole_number
 from jaxenvs.core.state_dicts import Settings, StateDict
 from jaxenvs.core.timestep import Transition
@@ -16,6 +17,7 @@ from jaxenvs.numerics.multiply import top_word
 from jaxenvs.replay import transitions
 from jaxenvs.replay.episodes import Episodes
 from jaxenvs.replay.rows import RowLayout, unpack
+from jaxenvs.vector import checkpoints
 
 _EPISODE = jax.ShapeDtypeStruct((), "uint32")
 _KIND = "replay buffer"
@@ -28,7 +30,7 @@ class BufferState(struct.PyTreeNode):
     episodes: Episodes
 
 
-class Ring:
+class Ring(Compiles):
     """The storage for one batch's transitions.
 
     Attributes:
@@ -43,15 +45,19 @@ class Ring:
                 f"capacity={capacity} cannot be shared by {envs.num_envs} envs. It counts the "
                 "transitions of all the envs, and each needs room for one at least."
             )
-        self.num_envs, self.mesh = envs.num_envs, envs.mesh
+        self._envs, self.num_envs, self.mesh = envs, envs.num_envs, envs.mesh
         self._slots = int(capacity) // envs.num_envs
         self.capacity = self._slots * envs.num_envs
         self.like = transitions.row_layout(envs)
         self._row = RowLayout(_stored_part(self.like, _EPISODE))
         self._layout = jax.eval_shape(lambda: self._empty(self.num_envs))
         self.nbytes = memory.size_of(self._layout)
+        self._make_jits()
+
+    def _make_jits(self) -> None:
         count = self.num_envs // (1 if self.mesh is None else self.mesh.size)
-        self._init = jax.jit(placement.on_each_device(self.mesh, lambda: self._empty(count), (), 0))
+        empty = placement.on_each_device(self.mesh, lambda: self._empty(count), (), 0)
+        self._jit_init = jax.jit(empty)
 
     def init(self) -> BufferState:
         """Allocate an empty ring, sharded as the batch is."""
@@ -60,7 +66,7 @@ class Ring:
             "the observations or infos."
         )
         memory.check_fits(f"capacity={self.capacity:_}", self.nbytes, remedy, mesh=self.mesh)
-        return self._init()
+        return self._jit_init()
 
     def _empty(self, count: int) -> BufferState:
         widths = self._row.widths
@@ -106,17 +112,24 @@ class Ring:
         runs = stored.episodes.bounds.ndim - 2 if isinstance(stored, BufferState) else 0
         self.check(trees.without_axes(stored, runs) if runs else stored)
         tree = {"stored": placement.gather(stored, self.mesh)}
-        return state_dicts.write(_KIND, self._settings(), tree)
+        return state_dicts.write(_KIND, self._source() | self._settings(), tree)
 
-    def load_state_dict(self, saved: StateDict) -> BufferState:
+    def load_state_dict(self, saved: StateDict, *, strict: bool) -> BufferState:
         """See `her.Buffer.load_state_dict`."""
         remedy = "Make the buffer with the batch and the capacity that it was saved with."
         old, new = state_dicts.read_settings(saved, _KIND), self._settings()
-        absent = dict.fromkeys(old | new, "absent")
+        absent = {name: "absent" for name in old | new if name.startswith("traj")}
         state_dicts.check_settings(absent | old, absent | new, "this buffer", remedy)
+        if strict:
+            lenient = f"{remedy} If the change is meant, pass strict=False."
+            state_dicts.check_settings(old, self._source(), "this buffer's batch", lenient)
         tree, axes = state_dicts.read(saved, {"stored": self._layout}, "this buffer", remedy)
         shard = placement.on_each_device(self.mesh, lambda stored: stored, (0,), 0)
         return jax.jit(placement.vmap_over(shard, len(axes)))(trees.detached(tree["stored"]))
+
+    def _source(self) -> Settings:
+        """What made the rows: those of another batch would bring other rewards or dynamics."""
+        return checkpoints.settings_of(self._envs) if checkpoints.can_save(self._envs) else {}
 
     def _settings(self) -> Settings:
         """The columns are named, so the matrices can be read with no other knowledge."""

@@ -12,29 +12,30 @@ from gymnasium import Space
 from gymnasium.vector.utils import batch_space
 from jaxtyping import PyTree
 
-from jaxenvs.core import attributes, faults, trees
+from jaxenvs.core import attributes, faults, memory, spaces, trees
 from jaxenvs.core.attributes import Access
-from jaxenvs.core.backend import Backend, Command, Spill, SpilledInfo
+from jaxenvs.core.backend import FEWER, Backend, Command, Spill, SpilledInfo
 from jaxenvs.core.errors import UsageError, whole_number
+from jaxenvs.core.info import bundles
 from jaxenvs.core.keys import as_key
 from jaxenvs.core.spec import Spec
 from jaxenvs.core.state_dicts import Settings, in_words
 from jaxenvs.core.timestep import VecTimeStep
+from jaxenvs.core.trees import Tree
 from jaxenvs.core.vec_env import VecEnv
-from jaxenvs.numerics import placement, threefry
-from jaxenvs.vector import checkpoints, guards, joined_spaces, overlap
+from jaxenvs.numerics import placement, threefry, varying
+from jaxenvs.vector import checkpoints, endings, guards, joined_spaces, overlap
 from jaxenvs.vector.episode_stats import EpisodeStats, merge_repeats, record_reset, record_step
 from jaxenvs.vector.native import sharding
 from jaxenvs.vector.state import BatchState, HostBatchState
 from jaxenvs.vector.take import as_indices
 
 _NO_LIMIT = np.iinfo(np.int32).max
+_FIXED = ("num_envs", "max_episode_steps", "autoreset", "action_repeat", "mesh")
 
 
 class Batch(VecEnv):
     """Checks each call's arguments, runs the backend, and keeps the episodes' statistics."""
-
-    _takes_screened = True
 
     def __init__(
         self,
@@ -50,6 +51,7 @@ class Batch(VecEnv):
         self._backend, self._max_episode_steps = backend, max_episode_steps
         self._seed_ids = seed_ids  # After `take`: each env's index in the original batch.
         self.spec, self.mesh = spec, mesh
+        self._has_wide_infos = bundles.is_wide(backend.info_template)
         self.autoreset, self.action_repeat = autoreset, action_repeat
         self.num_envs, self.backend, self.goals = backend.num_envs, backend.name, backend.goals
 
@@ -57,6 +59,11 @@ class Batch(VecEnv):
         self.task_ids, self.task_names = backend.task_ids, tuple(task.name for task in tasks)
         self.single_observation_space = backend.observation_space
         self.single_action_space = joined_spaces.shared_action_space(tasks)
+
+        # A step holds the old state and the new, and two observations.
+        obs_bytes = memory.size_of(spaces.layout(self.single_observation_space))
+        nbytes = 2 * self.num_envs * (backend.row_bytes + obs_bytes)
+        memory.check_fits(f"A batch of {self.num_envs:,} envs", nbytes, FEWER, mesh=mesh)
 
         asked = _NO_LIMIT if max_episode_steps == -1 else max_episode_steps  # As in Gymnasium.
         limits = [asked or task.max_episode_steps or _NO_LIMIT for task in tasks]
@@ -71,13 +78,28 @@ class Batch(VecEnv):
             ),
             relabel_obstacle="it repeats actions" if action_repeat > 1 else None,
         )
+        self._make_jits()
 
-        compile_over = functools.partial(sharding.compile_over, mesh, backend)
+    def _make_jits(self) -> None:
+        compile_over = functools.partial(sharding.compile_over, self.mesh, self._backend)
         self._jit_reset = compile_over(self._reset, shared_arguments=1)
         self._jit_step = compile_over(self._step)
         self._jit_reset_where = compile_over(self._reset_where)
         self._jit_send = jax.jit(self._send)
         self._jit_recv = jax.jit(self._recv, static_argnums=1)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        is_made = "_jit_recv" in vars(self)
+        if is_made and (name in _FIXED or name in self._backend.fields()):
+            raise UsageError(
+                f"{self!r} is compiled with its {name}, so setting it would change nothing. "
+                f"Make a new batch: make_vec(envs.spec, {name}=...)."
+            )
+        super().__setattr__(name, value)
+
+    @property
+    def _takes_screened(self) -> bool:
+        return not guards.is_patched(self)
 
     # These grow with the batch, and most programs never read them.
     @functools.cached_property
@@ -99,7 +121,7 @@ class Batch(VecEnv):
 
     def reset(self, key: jax.Array) -> tuple[BatchState, VecTimeStep]:
         ids = jnp.arange(self.num_envs) if self._seed_ids is None else self._seed_ids
-        return self._jit_reset(as_key(key), ids, self._backend.constants)
+        return self._opened(self._jit_reset(as_key(key), ids, self._backend.constants))
 
     def _reset(
         self, backend: Backend, key: jax.Array, seed_ids: jax.Array, constants: PyTree
@@ -110,7 +132,7 @@ class Batch(VecEnv):
         count = len(seed_ids)
         blank = EpisodeStats.blank(count, autoreset=self.autoreset, has_lives=self.has_lives)
         stats, ts = record_reset(blank, view, jnp.ones(count, bool))
-        return self._idle_state(inner, stats), ts
+        return varying.alike((self._idle_state(inner, stats), ts), backend.fields())
 
     def _idle_state(self, inner: PyTree, stats: EpisodeStats) -> BatchState:
         able = self._backend.capabilities
@@ -119,7 +141,8 @@ class Batch(VecEnv):
 
     def reset_where(self, state: BatchState, mask: object) -> tuple[BatchState, VecTimeStep]:
         self._check_state(state)
-        return self._jit_reset_where(self._bind(state), guards.as_mask("mask", mask, self.num_envs))
+        mask = guards.as_mask("mask", mask, self.num_envs)
+        return self._opened(self._jit_reset_where(self._bind(state), mask))
 
     def _reset_where(
         self, backend: Backend, state: BatchState, mask: jax.Array
@@ -128,7 +151,7 @@ class Batch(VecEnv):
             self._unless_in_flight(state, "reset_where").backend, mask
         )
         stats, ts = record_reset(state.stats, view, mask)
-        return state.advanced(inner, stats), ts
+        return varying.alike((state.advanced(inner, stats), ts))
 
     def step(
         self, state: BatchState, actions: PyTree, active: object = None
@@ -142,7 +165,9 @@ class Batch(VecEnv):
         if not trees.is_traced((state, actions, active)) and placement.is_local(to_read):
             asked = True if active is None else np.asarray(active)
             guards.refuse_invalid(self, actions, asked & ~self._stopped(state))
-        return self._jit_step(self._bind(state), guards.Screened(actions, rejected), active)
+        given = guards.Screened(actions, rejected)
+        state, ts = self._opened(self._jit_step(self._bind(state), given, active))
+        return state, endings.vouch_for(ts)
 
     def _step(
         self, backend: Backend, state: BatchState, given: guards.Screened, active: jax.Array | None
@@ -153,7 +178,7 @@ class Batch(VecEnv):
             command = self._command(state.stats, actions, active)
             inner, outcome = backend.step(state.backend, command)
             stats, ts = record_step(state.stats, outcome, command.active, bad_action)
-            return state.advanced(inner, stats), ts
+            return varying.alike((state.advanced(inner, stats), ts))
 
         def repeat(
             _: int, so_far: tuple[BatchState, VecTimeStep]
@@ -181,7 +206,7 @@ class Batch(VecEnv):
         return functools.partial(overlap.busy_message, method, names)
 
     def _command(self, stats: EpisodeStats, actions: PyTree, active: jax.Array) -> Command:
-        _, length = stats.totals_so_far()
+        *_, length = stats.totals_so_far()
         return Command(actions, stats.running(active), length + 1 >= self._limits, self.autoreset)
 
     def send(self, state: BatchState, actions: PyTree, env_ids: object) -> BatchState:
@@ -205,7 +230,9 @@ class Batch(VecEnv):
 
     def recv(self, state: BatchState, batch_size: int) -> tuple[BatchState, VecTimeStep, jax.Array]:
         self._check_overlap(state)
-        return self._jit_recv(state, whole_number("batch_size", batch_size, 1, self.num_envs))
+        size = whole_number("batch_size", batch_size, 1, self.num_envs)
+        state, ts, env_ids = self._opened(self._jit_recv(state, size))
+        return state, endings.vouch_for(ts), env_ids
 
     def _recv(self, state: BatchState, size: int) -> tuple[BatchState, VecTimeStep, jax.Array]:
         assert state.queue is not None
@@ -231,7 +258,9 @@ class Batch(VecEnv):
             action_repeat=self.action_repeat,
             seed_ids=rows if self._seed_ids is None else self._seed_ids[rows],
         )
-        return smaller, state.advanced(inner, *trees.rows((state.stats, state.queue), rows))
+        return smaller, state.advanced(
+            self._opened(inner), *trees.rows((state.stats, state.queue), rows)
+        )
 
     def render(self, state: BatchState, index: int = 0) -> np.ndarray:
         self._check_concrete(state, "render")
@@ -241,9 +270,8 @@ class Batch(VecEnv):
     def raise_faults(self, state: BatchState, *, ignore: int = 0) -> None:
         if not isinstance(state, BatchState):
             self._check_state(state)
-        if trees.is_traced(state):
-            raise UsageError("raise_faults needs a concrete state. Call it outside jit.")
-        flags = placement.gather(state.stats.faults, self.mesh)
+        trees.check_concrete(state, "raise_faults")
+        flags = placement.gather(state.stats.raised(), self.mesh)
         faults.raise_any(flags, repr(self), ignore=ignore)
 
     def _access(self, accesses: Mapping[int, Access]) -> dict[int, Any]:
@@ -259,7 +287,8 @@ class Batch(VecEnv):
     state_dict, load_state_dict = checkpoints.state_dict, checkpoints.load_state_dict
 
     def _save(self, state: BatchState) -> dict[str, PyTree]:
-        return {"envs": self._backend.save(self._bind(state).backend), "episodes": state.stats}
+        envs = self._opened(self._backend.save(self._bind(state).backend))
+        return {"envs": envs, "episodes": state.stats}
 
     def _load(self, saved: dict[str, PyTree]) -> BatchState:
         return self._idle_state(self._backend.load(saved["envs"]), saved["episodes"])
@@ -288,7 +317,10 @@ class Batch(VecEnv):
             self.goals.close()
 
     def _bind(self, state: BatchState) -> BatchState:
-        return state.advanced(self._backend.bind(state.backend))
+        return trees.detached(state.advanced(self._backend.bind(state.backend)))
+
+    def _opened(self, tree: Tree) -> Tree:
+        return bundles.opened(tree) if self._has_wide_infos else tree
 
     def _stopped(self, state: BatchState) -> np.ndarray:
         return np.zeros(self.num_envs, bool) if self.autoreset else np.asarray(state.stats.stopped)
@@ -309,8 +341,7 @@ class Batch(VecEnv):
     def _check_concrete(self, state: BatchState, method: str) -> None:
         """For the methods that use the envs outside compiled code."""
         self._check_state(state)
-        if trees.is_traced(state):
-            raise UsageError(f"{method} needs a concrete state. Call it outside jit.")
+        trees.check_concrete(state, method)
         if state.queue is not None and state.queue.in_flight.any():
             raise UsageError(self._busy_message(method)(int(state.queue.in_flight.argmax())))
 

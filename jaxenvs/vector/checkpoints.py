@@ -14,7 +14,7 @@ from gymnasium import Space
 from jaxtyping import PyTree
 
 from jaxenvs.core import spaces, state_dicts, trees
-from jaxenvs.core.errors import UsageError
+from jaxenvs.core.errors import UsageError, explaining
 from jaxenvs.core.state_dicts import Settings, StateDict
 from jaxenvs.core.timestep import VecTimeStep
 from jaxenvs.core.vec_env import VecEnv, jit_for, layers
@@ -29,10 +29,12 @@ _REMEDY = "Make the batch, and its wrappers, as they were when it was saved."
 
 @functools.wraps(VecEnv.state_dict, assigned=["__doc__"], updated=[])
 def state_dict(envs: VecEnv, state: PyTree, ts: VecTimeStep) -> StateDict:
-    settings = _settings(envs)
+    settings = settings_of(envs)
     state_dicts.check_concrete((state, ts), "state_dict")
     axes = ts.first.shape[:-1] if isinstance(ts, VecTimeStep) else ()
-    like = trees.with_axes(jax.eval_shape(envs.reset, _ANY_KEY), *axes)
+    like = trees.with_axes(_shapes_of_reset(envs), *axes)
+    if not envs.capabilities.can_snapshot and isinstance(ts, VecTimeStep):
+        ts = like[1]  # It is not saved, so the part that `recv` gives will do.
     if not trees.same_shapes((state, ts), like):
         raise UsageError(
             f"state_dict takes a state of {envs!r} and the whole time step that came with it: "
@@ -49,7 +51,7 @@ def state_dict(envs: VecEnv, state: PyTree, ts: VecTimeStep) -> StateDict:
 def load_state_dict(
     envs: VecEnv, saved: StateDict, *, restart_episodes: bool = False, strict: bool = True
 ) -> tuple[PyTree, VecTimeStep]:
-    settings, own = state_dicts.read_settings(saved, _KIND), _settings(envs)
+    settings, own = state_dicts.read_settings(saved, _KIND), settings_of(envs)
     if strict:
         remedy = f"{_REMEDY} If the change is meant, pass strict=False."
         state_dicts.check_settings(settings, own, repr(envs), remedy)
@@ -58,7 +60,7 @@ def load_state_dict(
             f"The running episodes of {envs!r} live on the host, and are not in the checkpoint. "
             "Pass restart_episodes=True to start new ones, on new seeds, and keep the statistics."
         )
-    state, ts = jax.eval_shape(envs.reset, _ANY_KEY)
+    state, ts = _shapes_of_reset(envs)
     like = {"state": jax.eval_shape(lambda state: _save(envs, state, 0), state)}
     like |= {} if restart_episodes else {"time_step": ts}
     tree, axes = state_dicts.read(saved, like, repr(envs), _REMEDY)
@@ -76,9 +78,19 @@ def load_state_dict(
     return jax.jit(placement.vmap_over(load, len(axes)), out_shardings=shardings)(tree)
 
 
+def _shapes_of_reset(envs: VecEnv) -> tuple[PyTree, VecTimeStep]:
+    with explaining(f"A checkpoint traces reset, and that of {envs!r}", UsageError):
+        return jax.eval_shape(envs.reset, _ANY_KEY)
+
+
+def can_save(envs: VecEnv) -> bool:
+    """Whether the batch under the wrappers is one of `make_vec`'s."""
+    return hasattr(layers(envs)[-1], "_save")
+
+
 def _batch_of(envs: VecEnv) -> Any:
     batch = layers(envs)[-1]
-    if not hasattr(batch, "_save"):
+    if not can_save(envs):
         raise UsageError(f"{batch!r} was not made by make_vec, so {envs!r} cannot be saved.")
     return batch
 
@@ -98,11 +110,12 @@ def _map_batch_states(fn: Callable[[PyTree], PyTree], like: PyTree, tree: PyTree
     )
 
 
-def _settings(envs: VecEnv) -> Settings:
-    *wrappers, batch = layers(envs)
+def settings_of(envs: VecEnv) -> Settings:
+    """All that a checkpoint compares: the wrappers, the options, the envs' fields and spaces."""
+    wrappers, batch = layers(envs)[:-1], _batch_of(envs)
     return {
         "the stack of wrappers": ", ".join(type(one).__name__ for one in wrappers) or "none",
-        **_batch_of(envs)._settings(),
+        **{name: value for one in (*wrappers, batch) for name, value in one._settings().items()},
         "the observation space": _space_in_words(batch.single_observation_space),
         "the action space": _space_in_words(guards.space_of(batch)),
     }

@@ -10,6 +10,7 @@ from jaxenvs.core import trees
 from jaxenvs.core.backend import Outcome, View
 from jaxenvs.core.faults import Fault, flag, has
 from jaxenvs.core.timestep import VecTimeStep
+from jaxenvs.numerics import residues
 from jaxenvs.numerics.columns import all_finite
 
 
@@ -19,7 +20,7 @@ class EpisodeStats(struct.PyTreeNode):
     first: jax.Array
     episode_return: jax.Array  # As last reported: final totals stay until the env next steps.
     episode_length: jax.Array
-    faults: jax.Array  # Every flag since `reset`.
+    faults: jax.Array  # Every flag since `reset`, and the return's residue: see `residues`.
     stopped: jax.Array | None  # Without autoreset: ended, and waiting for `reset_where`.
     mid_game: jax.Array | None  # With lives: `first` marks a new life, and the totals go on.
 
@@ -36,14 +37,27 @@ class EpisodeStats(struct.PyTreeNode):
             mid_game=no if has_lives else None,
         )
 
+    @property
+    def tracks_stops(self) -> bool:
+        """Whether it has `stopped`."""
+        return self.stopped is not None
+
+    def raised(self) -> jax.Array:
+        """The `Fault` flags since `reset`."""
+        return self.faults & residues.FLAG_BITS
+
+    def with_faults(self, flags: jax.Array) -> "EpisodeStats":
+        """These statistics with more flags raised."""
+        return self.replace(faults=self.faults | flags)
+
     def running(self, active: jax.Array) -> jax.Array:
         """The envs among `active` that can step."""
         return active if self.stopped is None else active & ~self.stopped
 
-    def totals_so_far(self) -> tuple[jax.Array, jax.Array]:
-        """The return and the length that the next step adds to."""
+    def totals_so_far(self) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The return, the word with its residue, and the length that the next step adds to."""
         is_new = self.first if self.mid_game is None else self.first & ~self.mid_game
-        return trees.zero_unless(~is_new, (self.episode_return, self.episode_length))
+        return trees.zero_unless(~is_new, (self.episode_return, self.faults, self.episode_length))
 
     def restart(self, mask: jax.Array) -> "EpisodeStats":
         """Open a new episode for the envs in `mask`."""
@@ -58,9 +72,11 @@ def record_reset(
     """Account for a reset of the envs in `mask`."""
     mask = mask if view.restarted is None else mask | view.restarted
     fault = flag(Fault.NONFINITE_OBS, mask & ~all_finite(view.obs))
+    if view.overflowed is not None:
+        fault |= flag(Fault.OBS_OVERFLOW, view.overflowed)
     if view.restarted is not None:
         fault |= flag(Fault.RESTARTED, view.restarted)
-    stats = stats.restart(mask).replace(faults=stats.faults | fault)
+    stats = stats.restart(mask).with_faults(fault)
     no = jnp.zeros_like(mask)
     return stats, VecTimeStep(
         **_standing(stats, view),
@@ -94,13 +110,18 @@ def record_step(
         | flag(Fault.NONFINITE_REWARD, ~jnp.isfinite(reward))
     )
 
-    episode_return, episode_length = stats.totals_so_far()
+    if outcome.view.overflowed is not None:
+        fault |= flag(Fault.OBS_OVERFLOW, outcome.view.overflowed)
+
+    episode_return, residue, episode_length = stats.totals_so_far()
+    score = reward if outcome.score is None else outcome.score
+    episode_return, residue = residues.add(episode_return, residue, score)
     autoreset = stats.stopped is None
     stepped = EpisodeStats(
         first=done if autoreset else jnp.zeros_like(done),
-        episode_return=episode_return + (reward if outcome.score is None else outcome.score),
+        episode_return=episode_return,
         episode_length=episode_length + 1,
-        faults=stats.faults,
+        faults=stats.raised() | residue,
         stopped=None if autoreset else done,
         mid_game=None if stats.mid_game is None else done & ~episode_done,
     )
@@ -108,7 +129,7 @@ def record_step(
     if restarted is not None:
         stats = stats.restart(restarted)
         fault |= flag(Fault.RESTARTED, restarted)
-    stats = stats.replace(faults=stats.faults | fault)
+    stats = stats.with_faults(fault)
 
     return stats, VecTimeStep(
         **_standing(stats, outcome.view),

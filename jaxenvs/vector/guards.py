@@ -31,6 +31,11 @@ def unpack(actions: PyTree | Screened) -> Screened:
     return actions if isinstance(actions, Screened) else Screened(actions, None)
 
 
+def is_patched(envs: VecEnv) -> bool:
+    """Whether a user has set their own `step` or `send` on this object."""
+    return "step" in vars(envs) or "send" in vars(envs)
+
+
 def space_of(envs: VecEnv) -> Space[Any]:
     """One env's action space, or the whole batch's where the tasks differ."""
     return envs.action_space if envs.single_action_space is None else envs.single_action_space

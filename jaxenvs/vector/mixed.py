@@ -15,9 +15,11 @@ from jaxenvs.core.attributes import Access
 from jaxenvs.core.backend import Backend, Command, Outcome, Spill, View
 from jaxenvs.core.capabilities import Capabilities
 from jaxenvs.core.errors import UsageError
-from jaxenvs.core.info import Info, padding
+from jaxenvs.core.info import Info, bundles, padding
 from jaxenvs.numerics import fusion
 from jaxenvs.vector import joined_spaces
+
+_MANY = 5
 
 
 def mix(parts: Sequence[Backend]) -> Backend:
@@ -37,6 +39,7 @@ class MixedBackend(Backend):
         self.name = "+".join(dict.fromkeys(part.name for part in parts))
         self.tasks = tuple(part.tasks[0] for part in parts)
         self.constants = tuple(part.constants for part in parts)
+        self.row_bytes = sum(one.row_bytes * one.num_envs for one in parts) // max(self.num_envs, 1)
         able = [part.capabilities for part in parts]
         self.capabilities = Capabilities(
             can_overlap=all(one.can_overlap for one in able),
@@ -70,11 +73,19 @@ class MixedBackend(Backend):
     def observation_space(self) -> Space[Any]:
         return self._observation_space
 
-    def _split(self, tree: PyTree) -> Iterator[PyTree]:
+    def _split(self, tree: PyTree) -> list[PyTree]:
         """Each part's rows of `tree`. A slice is far cheaper than a gather."""
+        tree, pieces = self._apart(tree), []
         for rows in (part.rows for part in self.parts):
             is_run = len(rows) > 0 and rows[-1] - rows[0] + 1 == len(rows)
-            yield trees.rows(tree, slice(int(rows[0]), int(rows[-1]) + 1) if is_run else rows)
+            pieces.append(
+                trees.rows(tree, slice(int(rows[0]), int(rows[-1]) + 1) if is_run else rows)
+            )
+        return self._apart(pieces)
+
+    def _apart(self, tree: PyTree) -> PyTree:
+        """Fused with its own slice, each of many parts would compile kernels of its own."""
+        return fusion.once(tree) if len(self.parts) >= _MANY else tree
 
     def _commands(self, command: Command) -> Iterator[Command]:
         for task, own in zip(self.tasks, self._split(command), strict=True):
@@ -97,28 +108,21 @@ class MixedBackend(Backend):
             mask = view.obs_mask
             if mask is None:
                 mask = jax.tree.map(lambda leaf: jnp.ones(leaf.shape, bool), view.obs)
-            info = padding.pad(view.reset_info, self.info_template)
-            restarted = view.restarted
-            if restarted is None and any(other.restarted is not None for other in views):
-                restarted = jnp.zeros(info.shape, bool)
-            mask = self._pad_obs(mask) if needs_mask else None
-            return View(self._pad_obs(view.obs), info, mask, restarted)
+            no = jnp.zeros(len(jax.tree.leaves(view.reset_info)[0]), bool)
+            return _filled(view, views, restarted=no, overflowed=no).replace(
+                obs=self._pad_obs(view.obs),
+                reset_info=bundles.pad(view.reset_info, self.info_template),
+                obs_mask=self._pad_obs(mask) if needs_mask else None,
+            )
 
         return self._join([pad(view) for view in views])
 
     def _join_outcomes(self, outcomes: Sequence[Outcome]) -> Outcome:
         def pad(outcome: Outcome) -> Outcome:
             no = jnp.zeros_like(outcome.terminated)
-            defaults = {"score": outcome.reward, "life_lost": no}
-            filled = {
-                name: default
-                for name, default in defaults.items()
-                if getattr(outcome, name) is None
-                and any(getattr(other, name) is not None for other in outcomes)
-            }
-            info = padding.pad(outcome.info, self.info_template)
-            return outcome.replace(
-                view=None, next_obs=self._pad_obs(outcome.next_obs), info=info, **filled
+            info = bundles.pad(outcome.info, self.info_template)
+            return _filled(outcome, outcomes, score=outcome.reward, life_lost=no).replace(
+                view=None, next_obs=self._pad_obs(outcome.next_obs), info=info
             )
 
         view = self._join_views([outcome.view for outcome in outcomes])
@@ -161,6 +165,10 @@ class MixedBackend(Backend):
     def load(self, saved: PyTree) -> PyTree:
         return self._each("load", saved)
 
+    def fields(self) -> Mapping[str, PyTree]:
+        each = self._each("fields")
+        return {name: [other.get(name) for other in each] for own in each for name in own}
+
     def settings(self) -> dict[str, str]:
         tasks = enumerate(self._each("settings"))
         return {f"{name} of task {i}": value for i, own in tasks for name, value in own.items()}
@@ -197,3 +205,11 @@ class MixedBackend(Backend):
         with contextlib.ExitStack() as stack:  # Closes them all, even if one raises.
             for part in self.parts:
                 stack.callback(part.close)
+
+
+def _filled(result: Any, of_all_parts: Sequence[Any], **defaults: jax.Array) -> Any:
+    """One part's result, with a default for each optional field that only other parts give."""
+    given = {name for name in defaults for one in of_all_parts if getattr(one, name) is not None}
+    return result.replace(
+        **{name: defaults[name] for name in given if getattr(result, name) is None}
+    )

@@ -3,12 +3,14 @@
 import dataclasses
 import traceback
 import warnings
+from typing import NoReturn
 
 import jax
 from flax import serialization, struct
 from jaxtyping import PyTree
 
-from jaxenvs.core.errors import EnvWarning
+from jaxenvs.core.errors import EnvWarning, UsageError
+from jaxenvs.core.keys import Seeded
 from jaxenvs.vector.episode_stats import EpisodeStats
 from jaxenvs.vector.overlap import Queue
 
@@ -33,8 +35,14 @@ class BatchState:
         return type(self)(backend, stats or self.stats, queue or self.queue)
 
 
-class HostBatchState(BatchState):
+class HostBatchState(BatchState, Seeded):
     """The state of a batch with host envs, which warns when it is saved as a raw tree."""
+
+    def reseeded(self, draw_like: object) -> NoReturn:
+        raise UsageError(
+            "A host batch's envs keep their own generators, which rekey cannot reach. "
+            "Call envs.reset with the new key."
+        )
 
 
 _FIELDS = [field.name for field in dataclasses.fields(BatchState)]

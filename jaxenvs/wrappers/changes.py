@@ -27,7 +27,8 @@ def between(old: VecTimeStep, new: object, space: Space[Any], where: str) -> dic
     if others := sorted(changes.keys() - _CHANGEABLE):
         raise UsageError(
             f"{where} changes {others}, but may change only {list(_CHANGEABLE)}. Endings, "
-            "totals and infos come from the env: change them there."
+            "totals and infos come from the env: change them there. To end episodes from a "
+            "wrapper, override step."
         )
     if ("obs" in changes) != ("next_obs" in changes):
         raise UsageError(f"{where} changes one of obs and next_obs. Change both alike.")
@@ -45,7 +46,7 @@ def between(old: VecTimeStep, new: object, space: Space[Any], where: str) -> dic
 
 
 def as_obs(obs: PyTree, space: Space[Any], path: str, axes: tuple[int, ...] = ()) -> PyTree:
-    """`obs` in the dtypes of the wrapper's space."""
+    """`obs` in the dtypes of the wrapper's space, but for casts that the runner must check."""
     return conform.to_space(obs, space, path, axes, "Give the wrapper a space that fits.")
 
 

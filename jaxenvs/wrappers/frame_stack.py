@@ -4,9 +4,10 @@ import jax
 import jax.numpy as jnp
 from gymnasium.vector.utils import batch_space
 
-from jaxenvs.core import trees
+from jaxenvs.core import spaces, trees
 from jaxenvs.core.capabilities import Capabilities
 from jaxenvs.core.errors import whole_number
+from jaxenvs.core.memory import check_fits, size_of
 from jaxenvs.core.spaces import map_leaves
 from jaxenvs.core.timestep import VecTimeStep
 from jaxenvs.core.vec_env import VecEnv
@@ -32,6 +33,9 @@ class FrameStack(Wrapper):
     def __init__(self, envs: VecEnv, n: int) -> None:
         super().__init__(envs)
         self._n = whole_number("n", n)
+        frames = size_of(spaces.layout(envs.single_observation_space)) * envs.num_envs
+        # The stack that is kept, `obs` and `next_obs`.
+        check_fits(f"FrameStack with n={n:_}", 3 * n * frames, "Lower n.", mesh=envs.mesh)
         self.single_observation_space = map_leaves(
             lambda leaf: batch_space(leaf, self._n), envs.single_observation_space
         )

@@ -13,19 +13,27 @@ from jaxenvs.core.timestep import VecTimeStep
 from jaxenvs.core.vec_env import VecEnv
 from jaxenvs.numerics.threefry import is_key
 from jaxenvs.wrappers import changes
-from jaxenvs.wrappers.protocol import Memory
+from jaxenvs.wrappers.protocol import Init, Memory
 
 Hook = Callable[[PyTree, Any], Any]
 
 
-def init_memory(wrapper: VecEnv, hook: Hook, keys: jax.Array, ts: VecTimeStep) -> Memory:
-    """Every env's first memory, as arrays with no weak types."""
+def init_memory(
+    wrapper: VecEnv, hook: Hook, base: Init | None, keys: jax.Array, ts: VecTimeStep
+) -> Memory:
+    """Every env's first memory, as arrays with no weak types, beside that of a built-in base."""
+    memory = base(keys, ts) if base else Memory()
+    if memory.per_env is not None:
+        raise UsageError(
+            f"{type(wrapper).__name__} defines init_memory, but its base class has a memory for "
+            "each env already. Subclass Wrapper itself, and stack the two."
+        )
 
     def start(key: jax.Array, ts: VecTimeStep) -> PyTree:
         memory = jax.tree.map(jnp.asarray, hook(key, ts))
         return _as_memory(memory, memory, "")
 
-    return Memory(jax.vmap(start)(keys, ts))
+    return memory._replace(per_env=jax.vmap(start)(keys, ts))
 
 
 def on_action(

@@ -12,6 +12,7 @@ from jaxtyping import PyTree
 from jaxenvs.core import spaces, trees
 from jaxenvs.core.capabilities import Capabilities
 from jaxenvs.core.errors import UsageError
+from jaxenvs.core.state_dicts import in_words
 from jaxenvs.core.vec_env import VecEnv
 from jaxenvs.wrappers.arguments import real_number
 from jaxenvs.wrappers.moments import Moments, Running, Statistics, Tally
@@ -50,6 +51,9 @@ class Normalizer(Wrapper):
 
     def derive_capabilities(self, inner: Capabilities) -> Capabilities:
         return inner.replace(is_learning=inner.is_learning or self._learns)
+
+    def _settings(self) -> dict[str, str]:
+        return {} if self._learns else {f"the frozen {self._kind} stats": in_words(self._given)}
 
     def _first_tally(self, counts_elements: bool = False) -> Tally:
         def start(_: str, leaf: Space[Any], given: Any) -> Running | None:

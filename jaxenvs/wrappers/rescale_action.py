@@ -33,7 +33,7 @@ class RescaleAction(BoxAction):
         self, envs: VecEnv, min_action: npt.ArrayLike = -1.0, max_action: npt.ArrayLike = 1.0
     ) -> None:
         try:
-            low, high = np.asarray(min_action, float), np.asarray(max_action, float)
+            low, high = np.array(min_action, float), np.array(max_action, float)
             if not (np.isfinite(low) & np.isfinite(high) & (low < high)).all():
                 raise ValueError("each minimum must be finite and below its maximum")
             super().__init__(envs, low, high)

@@ -14,11 +14,12 @@ import numpy as np
 from flax import struct
 from jaxtyping import PyTree
 
-from jaxenvs.core import faults, trees
+from jaxenvs.core import conform, faults, trees
 from jaxenvs.core.faults import Fault
+from jaxenvs.core.keys import serializing_keys
 from jaxenvs.core.timestep import VecTimeStep
 from jaxenvs.core.vec_env import VecEnv
-from jaxenvs.numerics import placement, threefry
+from jaxenvs.numerics import placement, threefry, varying
 from jaxenvs.numerics.columns import all_finite
 from jaxenvs.vector import guards
 from jaxenvs.wrappers import changes
@@ -35,11 +36,17 @@ class Rows(struct.PyTreeNode):
     stopped: jax.Array | None  # Without autoreset: ended, so that an action for it is ignored.
     shown: tuple[PyTree, PyTree] | None = None
 
+    @property
+    def tracks_stops(self) -> bool:
+        """Whether it has `stopped`."""
+        return self.stopped is not None
+
     def raised(self) -> jax.Array:
         """The `Fault` flags."""
         return self.faults & ~_UNREPORTED
 
 
+@serializing_keys
 class WrapperState(struct.PyTreeNode):
     """A wrapped batch's state. Treat it as opaque."""
 
@@ -93,12 +100,12 @@ class Runner:
         """The shared memory, and the rows, the actions to pass on and which were rejected."""
 
         def act(shared: PyTree, rows: Rows, given: guards.Screened, active: Any) -> Any:
-            assert self.transformation.on_actions is not None
             actions, is_bad = guards.sanitize(self.wrapper, *given, env_ids)
             running = jnp.ones_like(is_bad) if active is None else active
             running = running if rows.stopped is None else running & ~rows.stopped
             memory = Memory(rows.memory, shared, rows.shown)
-            memory, actions = self.transformation.on_actions(memory, actions, env_ids)
+            if self.transformation.on_actions is not None:
+                memory, actions = self.transformation.on_actions(memory, actions, env_ids)
             flags = rows.faults
             if self.inner._takes_screened:
                 actions = guards.Screened(actions, is_bad)
@@ -130,7 +137,7 @@ class Runner:
 
     def _observe(self, shared: PyTree, rows: Rows, ts: VecTimeStep, moved: jax.Array) -> Any:
         rules, memory = self.transformation, Memory(rows.memory, shared, rows.shown)
-        if rules.on_actions and not self.inner._takes_screened:
+        if not self.inner._takes_screened:
             fault = faults.flag(
                 Fault.INVALID_ACTION, ts.valid & faults.has(rows.faults, _UNREPORTED)
             )
@@ -142,6 +149,8 @@ class Runner:
         memory, new = rules.on_timesteps(memory, ts, moved) if rules.on_timesteps else (memory, ts)
         changed = changes.between(ts, new, self.wrapper.single_observation_space, self._name)
         ts, fault, shown = ts.replace(**changed), jnp.zeros_like(ts.fault), None
+        if "obs" in changed:
+            ts, rows = self._narrow(ts, rows, moved)
         if changed.keys() & {"obs", "obs_mask"}:
             if rules.keeps_shown or jax.tree.leaves(memory.per_env):
                 shown = ts.obs, ts.obs_mask
@@ -160,13 +169,24 @@ class Runner:
         per_env = trees.where(moved, memory.per_env, rows.memory)
         return memory.shared, (rows.replace(memory=per_env, shown=shown), ts)
 
+    def _narrow(self, ts: VecTimeStep, rows: Rows, moved: jax.Array) -> tuple[VecTimeStep, Rows]:
+        """Cast the observations to their space's dtypes. One that does not fit is a fault."""
+        space = self.wrapper.single_observation_space
+        for name, counts in (("obs", moved), ("next_obs", ts.valid)):
+            obs, overflowed = conform.narrow_to_space(getattr(ts, name), space, axes=1)
+            ts = ts.replace(**{name: obs})
+            if overflowed is not None:
+                fault = faults.flag(Fault.OBS_OVERFLOW, counts & overflowed)
+                ts = ts.replace(fault=ts.fault | fault)
+                rows = rows.replace(faults=rows.faults | fault)
+        return ts, rows
+
     def _run(self, fn: Callable[..., Any], shared: PyTree, *by_env: PyTree) -> Any:
         """Call `fn`, which gives a shared part and a part with rows, on each device's rows."""
         in_axes = (None, *[0] * len(by_env))
         with jax.named_scope(self._name):
-            return placement.on_each_device(self.wrapper.mesh, fn, in_axes, (None, 0))(
-                shared, *by_env
-            )
+            on_device = placement.on_each_device(self.wrapper.mesh, fn, in_axes, (None, 0))
+            return varying.alike(on_device(shared, *by_env), shared, by_env)
 
 
 def _pick(tree: PyTree, env_ids: jax.Array | None) -> PyTree:

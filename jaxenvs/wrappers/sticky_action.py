@@ -1,5 +1,8 @@
 """`StickyAction`: chance in what an env does (Machado et al. 2018)."""
 
+from collections.abc import Callable
+from typing import Self
+
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -7,6 +10,7 @@ from jaxtyping import PyTree
 
 from jaxenvs.core import faults, spaces, trees
 from jaxenvs.core.faults import Fault
+from jaxenvs.core.keys import Seeded
 from jaxenvs.core.timestep import VecTimeStep
 from jaxenvs.core.vec_env import VecEnv
 from jaxenvs.numerics import threefry
@@ -16,11 +20,14 @@ from jaxenvs.wrappers.protocol import Memory, Transformation
 from jaxenvs.wrappers.wrapper import Wrapper
 
 
-class _Stickiness(struct.PyTreeNode):
+class _Stickiness(struct.PyTreeNode, Seeded):
     seed: tuple[jax.Array, jax.Array]
     steps: jax.Array
     action: PyTree  # The last one that the env took.
     can_repeat: jax.Array
+
+    def reseeded(self, draw_like: Callable[[jax.Array], jax.Array]) -> Self:
+        return self.replace(seed=jax.tree.map(draw_like, self.seed))
 
 
 class StickyAction(Wrapper):

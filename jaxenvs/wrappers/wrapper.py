@@ -20,9 +20,9 @@ from jaxenvs.core.keys import as_key
 from jaxenvs.core.timestep import VecTimeStep
 from jaxenvs.core.vec_env import SHORTHANDS, Forwarded, VecEnv, check_batch, layers
 from jaxenvs.numerics import placement
-from jaxenvs.vector import checkpoints, guards
+from jaxenvs.vector import checkpoints, endings, guards
 from jaxenvs.vector.take import as_indices
-from jaxenvs.wrappers import hooks
+from jaxenvs.wrappers import hooks, overrides
 from jaxenvs.wrappers.protocol import Transformation
 from jaxenvs.wrappers.runner import Runner, WrapperState
 
@@ -38,7 +38,8 @@ class Wrapper(VecEnv):
     `single_observation_space` or `single_action_space` in `__init__`.
 
     It can override `step` and the other methods instead. A method that would then skip the
-    override is refused: `send` and `recv` for `step`, and `reset_where` for `reset`.
+    override is refused: `send` and `recv` for `step`, and `reset_where` for `reset`. If its
+    `step` sets `terminated` or `truncated`, the episode ends as it would by itself.
 
     Args:
         envs: the batch to wrap.
@@ -66,12 +67,24 @@ class Wrapper(VecEnv):
         check_batch(envs, f"{type(self).__name__} wraps")
         own = self._transformation()
         for hook, function in _HOOKS.items():
-            if self._overrides(hook) and getattr(own, function):
+            if hook != "init_memory" and self._overrides(hook) and getattr(own, function):
                 raise UsageError(
                     f"{type(self).__name__} defines {hook}, which its base class never calls. "
                     "Subclass Wrapper itself, and stack the two."
                 )
         self.envs = envs
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        overrides.guard(cls)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        """Hooks are traced with the attributes that they read, so a new value traces them again."""
+        is_edit = "envs" in vars(self) and not name.startswith("_")
+        if is_edit and not endings.is_watching() and not trees.is_tracing():
+            vars(self).pop("_jit_runner", None)
+            self._edits += 1
+        super().__setattr__(name, value)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.envs!r})"
@@ -126,21 +139,23 @@ class Wrapper(VecEnv):
 
     @property
     def _runner(self) -> Runner:
-        runner = vars(self).get("_cached_runner")
-        if runner is None or runner.wrapper is not self:  # A shallow copy shares the cache.
+        runner = vars(self).get("_jit_runner")
+        if runner is None:
             own = self._transformation()
             for hook in filter(self._overrides, _HOOKS):
                 lifted = functools.partial(getattr(hooks, hook), self, getattr(self, hook))
+                if hook == "init_memory":
+                    lifted = functools.partial(lifted, own.init)
                 own = own._replace(**{_HOOKS[hook]: lifted})  # type: ignore[arg-type]
             stream = self.key_stream if self._overrides("init_memory") else None
             inside = [one._runner for one in layers(self.envs) if isinstance(one, Wrapper)]
             depth = sum(one.transformation.key_stream == stream for one in inside)
             runner = Runner(self, self.envs, own._replace(key_stream=stream), depth)
-            self._cached_runner = runner
+            self._jit_runner = runner
         return runner
 
-    @functools.cached_property
-    def _capabilities(self) -> Capabilities:  # type: ignore[override]
+    @property
+    def _capabilities(self) -> Capabilities:
         inner = self.envs.capabilities
         own = self.derive_capabilities(inner)
         is_undeclared = self._skipping(["on_timestep", "step", "recv"], ["derive_capabilities"])
@@ -154,10 +169,10 @@ class Wrapper(VecEnv):
             own = own.replace(can_overlap=False)
         return own
 
-    @functools.cached_property
-    def _takes_screened(self) -> bool:  # type: ignore[override]
-        passes_them_on = self._runner.transformation.on_actions or self.envs._takes_screened
-        return bool(passes_them_on) and not self._overrides("step", "send")
+    @property
+    def _takes_screened(self) -> bool:
+        is_users = self._overrides("step", "send") or guards.is_patched(self)
+        return not is_users and (self._has_state or self.envs._takes_screened)
 
     @functools.cached_property
     def observation_space(self) -> Space[Any]:  # type: ignore[override]
@@ -215,13 +230,7 @@ class Wrapper(VecEnv):
         envs, inner = self.envs.take(self._inner(state), indices)
         kept = as_indices(indices, self.num_envs)
         smaller = copy.copy(self)
-        for sized in (
-            "_jitted",
-            "_cached_runner",
-            "observation_space",
-            "action_space",
-            "action_mask",
-        ):
+        for sized in ("observation_space", "action_space", "action_mask"):
             vars(smaller).pop(sized, None)
         smaller.envs = envs
         smaller._seed_ids = kept if self._seed_ids is None else self._seed_ids[kept]
@@ -257,14 +266,15 @@ class Wrapper(VecEnv):
     def _before(
         self, state: WrapperState, given: PyTree, active: Any = None, env_ids: Any = None
     ) -> tuple[WrapperState, PyTree]:
-        if self._runner.transformation.on_actions is None:
+        must_unpack = isinstance(given, guards.Screened) and not self.envs._takes_screened
+        if self._runner.transformation.on_actions is None and not must_unpack:
             return state, given
         count = self.num_envs if env_ids is None else len(env_ids)
         actions, rejected = guards.unpack(given)
         given = guards.Screened(guards.conform(self, actions, count), rejected)
         active = None if active is None else guards.as_mask("active", active, count)
         shared, ((memory, flags), passed_on, is_bad) = self._runner.before(
-            state.shared, state.rows, given, active, env_ids
+            *trees.detached((state.shared, state.rows)), given, active, env_ids
         )
         if not trees.is_traced(is_bad) and placement.is_local(is_bad):
             guards.refuse_invalid(self, given.actions, is_bad, env_ids)
@@ -276,8 +286,10 @@ class Wrapper(VecEnv):
     ) -> tuple[PyTree, VecTimeStep]:
         if not self._has_state:
             return inner, ts
-        shared, (rows, ts) = self._runner.after(state.shared, state.rows, ts, mask, env_ids)
-        return state.replace(inner=inner, rows=rows, shared=shared), ts
+        shared, (rows, ts) = self._runner.after(
+            *trees.detached((state.shared, state.rows)), ts, mask, env_ids
+        )
+        return state.replace(inner=inner, rows=rows, shared=shared), endings.vouch_for(ts)
 
     def _inner(self, state: PyTree) -> PyTree:
         if not self._has_state:
@@ -301,9 +313,10 @@ class Wrapper(VecEnv):
     def _skipping(self, methods: list[str], twins: list[str]) -> type | None:
         """The class that overrides one of `methods`, unless it or a subclass has one of `twins`."""
         for cls in type(self).__mro__:
-            if not vars(cls).keys().isdisjoint(twins):
+            defined = overrides.defined_by(cls)
+            if not defined.isdisjoint(twins):
                 return None
-            if not vars(cls).keys().isdisjoint(methods):
+            if not defined.isdisjoint(methods):
                 return cls
         return None
 

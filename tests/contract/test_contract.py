@@ -51,7 +51,7 @@ def test_there_are_no_filler_steps(envs):
     ts = scan(envs, 12)
     assert ts.valid.all()
     assert (np.flatnonzero(ts.done[:, 0]) + 1).tolist() == [3, 6, 9, 12]
-    assert (ts.episode_length[ts.episode_done] == 3).all()
+    assert ts.episode_length[ts.episode_done].tolist() == [3] * 16
     np.testing.assert_array_equal(ts.first, ts.done)
 
 

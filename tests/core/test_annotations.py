@@ -16,7 +16,16 @@ from jaxtyping import jaxtyped
 import jaxenvs
 from jaxenvs.core.time_limit import split_limit
 
-MODULES = ["", ".wrappers", ".her", ".adapters", ".envs.classic", ".envs.goal", ".envs.toy_text"]
+MODULES = [
+    "",
+    ".wrappers",
+    ".her",
+    ".numerics",
+    ".adapters",
+    ".envs.classic",
+    ".envs.goal",
+    ".envs.toy_text",
+]
 
 
 class Count(typing.NamedTuple):
@@ -128,11 +137,11 @@ def public_functions():
                     yield member
 
 
-def test_every_public_docstring_mentions_each_parameter():
+def test_every_public_docstring_describes_each_parameter():
     unmentioned = {
         f"{function.__qualname__}({name})"
         for function in public_functions()
         for name in inspect.signature(function).parameters
-        if name != "self" and not re.search(rf"\b{name}\b", inspect.getdoc(function) or "")
+        if name != "self" and not re.search(rf"\n +\**{name}: ", inspect.getdoc(function) or "")
     }
     assert not unmentioned, ", ".join(sorted(unmentioned))

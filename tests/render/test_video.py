@@ -1,5 +1,6 @@
 import base64
 import io
+import itertools
 import re
 import subprocess
 import sys
@@ -74,6 +75,34 @@ def test_still_frames_keep_their_time(shades):
     assert sum(delays) == 200 * len(shades)
 
 
+@pytest.mark.parametrize(("fps", "count"), [(1, 700), (0.1, 131), (0.13, 200)])
+def test_a_still_may_outlast_the_longest_delay_of_a_gif(fps, count):
+    picture = np.random.default_rng(0).integers(0, 256, (4, 5, 3), np.uint8)
+    frames = [flat(7, 4, 5)] + [picture] * (count - 2) + [flat(9, 4, 5)]
+    data = save_video(frames, fps=fps).data
+    images, delays = read_gif(data)
+    assert sum(delays) == round(count * 100 / fps) * 10
+    np.testing.assert_array_equal(images, [frames[0], *[picture] * (len(images) - 2), frames[-1]])
+    assert data.count(b"NETSCAPE") == data.count(b"GIF89a") == 1
+
+
+def test_an_mp4_keeps_every_frame_at_the_lowest_rate(tmp_path):
+    video = save_video([flat(0), flat(0), flat(255)], tmp_path / "slow.mp4", fps=0.1)
+    images, log = read_mp4(video.path, 8, 8)
+    assert len(images) == 3
+    assert "Duration: 00:00:30" in log
+
+
+def test_a_video_that_cannot_fit_is_refused(monkeypatch):
+    with pytest.raises(jaxenvs.UsageError, match="over 1,000,000 steps"):
+        save_video(np.broadcast_to(flat(0), (10**9, 8, 8, 3)))
+    monkeypatch.setattr("jaxenvs.core.memory.host_bytes", lambda: 10**8)
+    with pytest.raises(jaxenvs.UsageError, match=r"1,000 frames .* needs 1\.0 GB"):
+        save_video([flat(0, 1000, 1000)] * 1000)
+    with pytest.raises(jaxenvs.UsageError, match="such frames needs"):
+        save_video(itertools.repeat(flat(0, 1000, 1000)))
+
+
 def test_an_mp4_keeps_every_frame_of_an_odd_size(tmp_path):
     frames = np.stack(moving_discs(12, width=121))
     assert frames.shape[1:3] == (60, 121)
@@ -102,14 +131,16 @@ def test_a_grid_of_equal_images_is_compact(count, rows, columns):
     assert (images.shape[1] // 40, images.shape[2] // 40) == (rows, columns)
 
 
-def test_a_generator_may_reuse_its_buffer():
-    def frames():
-        image = flat(0)
-        for shade in range(3):
-            image[:] = shade
-            yield image
+@pytest.mark.parametrize("wrap", [iter, lambda frames: frames])
+def test_a_generator_or_any_iterable_may_reuse_its_buffer(wrap):
+    class Camera:
+        def __iter__(self):
+            image = flat(0)
+            for shade in range(3):
+                image[:] = shade
+                yield image
 
-    assert read_gif(save_video(frames()).data)[0][:, 0, 0, 0].tolist() == [0, 1, 2]
+    assert read_gif(save_video(wrap(Camera())).data)[0][:, 0, 0, 0].tolist() == [0, 1, 2]
 
 
 @pytest.mark.parametrize(("name", "tag"), [(None, "<img"), ("out.mp4", "<video")])

@@ -1,5 +1,6 @@
 """`state_dict` and `load_state_dict`: a checkpoint holds meaning, and nothing else."""
 
+import enum
 import pickle
 
 import chex
@@ -213,8 +214,9 @@ def test_a_wrapper_with_a_state_of_its_own_making_is_saved():
             return (state, {"calls": jnp.int32(7)}), ts
 
     envs = Counting(make(Counter()))
-    (inner, own), _ = envs.load_state_dict(envs.state_dict(*envs.reset(KEY)))
-    assert own == {"calls": 7}
+    (inner, _), ts = envs.reset(KEY)
+    (inner, own), _ = envs.load_state_dict(envs.state_dict((inner, {"calls": jnp.int32(8)}), ts))
+    assert own == {"calls": 8}
     assert envs.envs.step(inner, ZEROS)[1].obs.tolist() == [1] * 4
 
 
@@ -314,3 +316,32 @@ def test_a_buffer_moves_to_a_mesh_and_refuses_other_rows(tmp_path):
     ]:
         with pytest.raises(jaxenvs.UsageError, match=message):
             other.load_state_dict(saved)
+
+
+def test_fields_and_frozen_statistics_are_compared_exactly():
+    Mode = enum.Enum("Mode", "EASY HARD")
+
+    class Level(Counter):
+        mode: Mode = jaxenvs.static(Mode.EASY)
+        seed: int = 123_456_789
+
+    def frozen(mean=0.0, **fields):
+        stats = wrappers.Moments(np.float32(mean), np.float32(1), np.float32(1))
+        return wrappers.NormalizeObservation(make(Level(**fields)), stats=stats)
+
+    envs = frozen()
+    saved = envs.state_dict(*envs.reset(KEY))
+    for other, message in [
+        (frozen(mode=Mode.HARD), "mode was EASY, and is now HARD"),
+        (frozen(seed=123_456_790), "seed was 123456789, and is now 123456790"),
+        (frozen(mean=5.0), "frozen observation stats was 0, 1, 1, and is now 5, 1, 1"),
+    ]:
+        with pytest.raises(jaxenvs.UsageError, match=message):
+            other.load_state_dict(saved)
+
+
+def test_a_host_batch_is_saved_with_the_time_step_of_a_recv():
+    with jaxenvs.make_vec(GymCounter, 4, workers=0) as envs:
+        state, ts, _ = envs.recv(envs.send(envs.reset(KEY)[0], ZEROS, np.arange(4)), 2)
+        state, ts = envs.load_state_dict(envs.state_dict(state, ts), restart_episodes=True)
+        assert envs.step(state, ZEROS)[1].obs.tolist() == [1] * 4

@@ -124,6 +124,7 @@ def needs(envs):
             her.Buffer(envs, 8, **given)
         except jaxenvs.UsageError as error:
             given |= {f"{field}_fn": lambda a, d, info: 0} if f"{field}_fn" in str(error) else {}
+    her.Buffer(envs, 8, **given)  # Nothing else stands in the way.
     return [name.removesuffix("_fn") for name in given]
 
 
@@ -184,3 +185,43 @@ def test_a_profile_names_each_part_of_a_step():
     text = lowered.as_text(debug_info=True)
     scopes = "CartPole.step", "CartPole.reset", "resets", "guards", "episode_stats", "FrameStack"
     assert [name for name in scopes if f"{name}/" not in text and f"{name})/" not in text] == []
+
+
+def test_a_normaliser_outside_an_overridden_step_skips_a_rejected_row():
+    envs = wrappers.ClipAction(wrappers.NormalizeReward(Spy(jaxenvs.make_vec(Mirror(), 2))))
+    state, ts = jax.jit(envs.step)(envs.reset(KEY)[0], BAD)
+    assert ts.fault.tolist() == [0, Fault.INVALID_ACTION]
+    assert wrappers.statistics(state).reward.count == 1
+
+
+def test_a_step_that_is_set_on_the_batch_gets_plain_actions():
+    raw, seen = jaxenvs.make_vec(Counter(), 2), []
+    step = raw.step
+    raw.step = lambda state, actions, active: (seen.append(actions), step(state, actions))[1]
+    envs = wrappers.StickyAction(raw)
+    envs.step(envs.reset(KEY)[0], np.int32([1, 0]))
+    assert seen[0].tolist() == [1, 0]
+
+
+def test_capabilities_show_through_a_proxy_and_follow_a_change(bits):
+    methods = dict.fromkeys(jaxenvs.VecEnv.__abstractmethods__)
+    inner = wrappers.NormalizeReward(bits)
+    forward = {"__getattr__": lambda self, name: getattr(inner, name)}
+    proxy, outer = type("Proxy", (jaxenvs.VecEnv,), methods | forward)(), wrappers.Wrapper(inner)
+    assert proxy.capabilities == outer.capabilities == inner.capabilities
+    assert (proxy.is_learning, outer.is_learning) == (True, True)
+    inner.is_learning = False
+    assert not outer.is_learning
+
+
+def test_a_normalisers_subclass_can_keep_a_memory_of_its_own():
+    class Alternating(wrappers.NormalizeObservation):
+        def init_memory(self, key, ts):
+            return jnp.int32(1)
+
+        def on_action(self, last, action):
+            return 1 - last, last
+
+    envs = Alternating(jaxenvs.make_vec(Counter(), 1))
+    _, traj = jaxenvs.rollout(envs, jaxenvs.random_policy(envs), envs.reset(KEY), KEY, 3)
+    assert traj.info["action"].ravel().tolist() == [1, 0, 1]

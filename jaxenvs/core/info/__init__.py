@@ -6,12 +6,13 @@ from typing import Any
 
 import jax
 import numpy as np
-from flax import struct
+from flax import serialization, struct
 from jaxtyping import Array, ArrayLike, Bool
 
 from jaxenvs.core.errors import suggest
+from jaxenvs.core.indexing import index_leading
 from jaxenvs.core.info import strings
-from jaxenvs.core.trees import describe
+from jaxenvs.core.trees import check_concrete, describe
 
 
 class When(struct.PyTreeNode):
@@ -55,8 +56,8 @@ class Info(Mapping[str, Any]):
     """The infos of many steps or envs: a pytree, and a mapping over the union of their keys.
 
     `info["k"]` is zero where the key was absent, and `info.mask["k"]` is true where it was
-    present. A column is an array `[*batch, ...]`, or an `Info` for a nested dict. Make one with
-    `stack_infos`.
+    present. A column is an array `[*batch, ...]`, or an `Info` for a nested dict. Any index but a
+    string picks rows, as in `info[done]`. Make one with `stack_infos`.
     """
 
     def __init__(
@@ -82,11 +83,22 @@ class Info(Mapping[str, Any]):
         """The leading axes that all columns share, such as `(T, N)`."""
         return tuple(next(iter(self._mask.values()), self._blank).shape)
 
-    def __getitem__(self, key: str) -> Any:
+    def __getitem__(self, key: Any) -> Any:
+        if not isinstance(key, str):
+            return index_leading(self, key, self.shape)
         if key not in self._columns:
             raise KeyError(f"No info has {key!r}.{suggest(str(key), self)} Keys: {list(self)}")
         column = self._columns[key]
         return column.values if isinstance(column, Text | Ragged) else column
+
+    def get(self, key: str, default: Any = None) -> Any:
+        """The column `key`, or `default` if no info has it.
+
+        Args:
+            key: the column's name.
+            default: what to give in its place.
+        """
+        return self[key] if key in self else default  # noqa: SIM401
 
     def __contains__(self, key: object) -> bool:
         return key in self._columns
@@ -105,6 +117,7 @@ class Info(Mapping[str, Any]):
 
         Scalars come back as Python numbers or strings, and arrays as NumPy arrays.
         """
+        check_concrete(self, "to_list")
         dicts = _to_dicts(jax.tree.map(np.asarray, self))
         table = np.empty(len(dicts), object)
         table[:] = dicts
@@ -112,8 +125,7 @@ class Info(Mapping[str, Any]):
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], None]:
         """The pytree protocol."""
-        parts = {"columns": self._columns, "mask": self._mask, "blank": self._blank}
-        return [(jax.tree_util.GetAttrKey(name), part) for name, part in parts.items()], None
+        return [(jax.tree_util.GetAttrKey(name), part) for name, part in _parts(self).items()], None
 
     @classmethod
     def tree_unflatten(cls, _: None, children: Iterable[Any]) -> "Info":
@@ -121,6 +133,21 @@ class Info(Mapping[str, Any]):
         info = object.__new__(cls)  # A library may put anything in place of a child.
         info._columns, info._mask, info._blank = children
         return info
+
+
+def _parts(info: Info) -> dict[str, Any]:
+    return {"columns": info._columns, "mask": info._mask, "blank": info._blank}
+
+
+def _from_flax(like: Info, saved: Any) -> Info:
+    if isinstance(saved, Info):  # Release 0.1 left it as it was, in a dict that pickle could hold.
+        return saved
+    return Info.tree_unflatten(None, serialization.from_state_dict(_parts(like), saved).values())
+
+
+serialization.register_serialization_state(
+    Info, lambda info: serialization.to_state_dict(_parts(info)), _from_flax
+)
 
 
 def columns_of(info: Info) -> Mapping[str, Any]:

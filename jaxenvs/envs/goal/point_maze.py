@@ -13,6 +13,7 @@ from jaxenvs.core.env import static
 from jaxenvs.core.errors import whole_number
 from jaxenvs.core.timestep import TimeStep
 from jaxenvs.envs.goal.point import Point, PointEnv
+from jaxenvs.numerics import varying
 from jaxenvs.numerics.threefry import uniform
 from jaxenvs.render.canvas import INK, Canvas
 
@@ -123,7 +124,8 @@ def _dig(key: jax.Array, size: int) -> jax.Array:
     path = jnp.broadcast_to(start, (size**2 + 1, 2))
     # The walk passes each of the `size**2 - 1` doors once in each direction.
     preferences = uniform(turns_key, (2 * (size**2 - 1), len(_DIRECTIONS)))
-    return jax.lax.scan(walk, (walls, path, jnp.int32(0)), preferences)[0][0]
+    first = varying.alike((walls, path, jnp.int32(0)), preferences)
+    return jax.lax.scan(walk, first, preferences)[0][0]
 
 
 def _observe(state: PointMazeState) -> dict[str, jax.Array]:

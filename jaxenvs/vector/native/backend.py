@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import jax
@@ -11,16 +11,17 @@ import numpy as np
 from flax import struct
 from jaxtyping import PyTree
 
-from jaxenvs.core import spaces, trees
+from jaxenvs.core import memory, spaces, trees
 from jaxenvs.core.attributes import Access
 from jaxenvs.core.backend import Backend, Command, Outcome, Task, View
 from jaxenvs.core.capabilities import Capabilities
 from jaxenvs.core.env import Env
 from jaxenvs.core.errors import UsageError, check_choice
 from jaxenvs.core.goal import GoalEnv, NativeGoals, has_goals
-from jaxenvs.core.info import Info, padding
+from jaxenvs.core.info import Info, bundles, padding
+from jaxenvs.core.keys import Seeded, serializing_keys
 from jaxenvs.core.time_limit import split_limit
-from jaxenvs.numerics import columns, jaxprs, threefry
+from jaxenvs.numerics import columns, fusion, jaxprs, threefry, varying
 from jaxenvs.vector.native import paused_gradients, resets, shared_obs, signature, variation
 
 
@@ -39,14 +40,26 @@ class Slot(struct.PyTreeNode):
     reset_info: Info | None  # None if a reset has no info.
     fields: dict[str, PyTree]  # This episode's draws of `randomize`.
 
+    def bundled(self) -> Self:
+        """As compiled code holds it."""
+        return self.replace(reset_info=bundles.close(self.reset_info))
 
-class NativeState(struct.PyTreeNode):
+
+Start = tuple[Slot, jax.Array | None]  # And whether its observation overflowed, if it can.
+
+
+@serializing_keys
+class NativeState(struct.PyTreeNode, Seeded):
     """The native backend's part of a batch's state."""
 
     origin: Origin
     slots: Slot
     next_episode: jax.Array
     spare: resets.Prefetched | None
+
+    def reseeded(self, draw_like: Callable[[jax.Array], jax.Array]) -> Self:
+        origin = self.origin.replace(seed=jax.tree.map(draw_like, self.origin.seed))
+        return self.replace(origin=origin, spare=self.spare and self.spare.spent(self.next_episode))
 
 
 class NativeBackend(Backend):
@@ -65,7 +78,7 @@ class NativeBackend(Backend):
         reset_strategy: str = "auto",
     ) -> None:
         super().__init__(num_envs)
-        self.env, limit = split_limit(env)
+        self.env, limit = split_limit(trees.detached(env))
         self._class_name = type(self.env).__name__
         self.tasks = (
             Task(
@@ -90,7 +103,8 @@ class NativeBackend(Backend):
         fixed = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), self.constants)
         variation.check_spaces_are_fixed(self.env, fixed, "per_env")
         key = jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32"))
-        traced, first = jax.make_jaxpr(self._reset_one, return_shape=True)(key, fixed)
+        traced, (first, overflow) = jax.make_jaxpr(self._reset_one, return_shape=True)(key, fixed)
+        self._start_can_overflow, self.row_bytes = overflow is not None, memory.size_of(first)
         variation.check_spaces_are_fixed(self.env, first.fields, "randomize")
         if both := sorted(fixed.keys() & first.fields.keys()):
             raise UsageError(f"{both} are set by both per_env and randomize. Keep one of the two.")
@@ -108,6 +122,7 @@ class NativeBackend(Backend):
         )
         _, (_, ts) = trace_step(*jax.tree.leaves(self._state_layout))
         self.info_template = padding.unite([first.reset_info or ts.info, ts.info])
+        self._has_wide_starts = bundles.is_wide(first.reset_info)
         size = sum(leaf.size for leaf in jax.tree.leaves(first))
         copies = self._find_copies(key, fixed) if size <= resets.LARGE_STATE else set()
         self._shared_obs = shared_obs.SharedObs(first.obs, self._state_layout, copies)
@@ -120,7 +135,12 @@ class NativeBackend(Backend):
         if reset_strategy == "prefetch" and trees.is_traced((traced.consts, self.constants)):
             # A start kept from an earlier call could be out of date, and cut off from gradients.
             reset_strategy = "select"
+        elif reset_strategy == "prefetch" and self._start_can_overflow:
+            reset_strategy = "gather"  # A kept start has no place for its fault.
         self.reset_strategy = reset_strategy
+        self._resets = resets.STRATEGIES[reset_strategy]()
+        if reset_strategy == "prefetch":
+            self._resets = resets.Prefetch(jaxprs.checksum(traced, self.constants))
 
     def _find_copies(self, key: Any, fixed: PyTree) -> set[tuple[int, int]]:
         """Traced with abstract fields, so that a state's tree is the same whichever are traced."""
@@ -133,7 +153,7 @@ class NativeBackend(Backend):
         action = spaces.layout(self.tasks[0].action_space)
         try:
             env = jax.tree.map(signature.as_strong_shape, self.env)
-            reset, first = trace(NativeBackend._reset_one, key, fixed)
+            reset, (first, _) = trace(NativeBackend._reset_one, key, fixed)
             step, (state, ts) = trace(
                 NativeBackend._step_one, self._state_layout, action, self.varied_fields
             )
@@ -166,12 +186,15 @@ class NativeBackend(Backend):
                 f"than {self._class_name}. Restore it into that env's batch, and move it here with "
                 "state_dict and load_state_dict."
             )
+        if self._has_wide_starts:
+            spare = state.spare and state.spare.replace(slots=state.spare.slots.bundled())
+            state = state.replace(slots=state.slots.bundled(), spare=spare)
         return state.replace(origin=state.origin.replace(fields=self.constants))
 
     def _with(self, fields: dict[str, PyTree]) -> Env:
         return self.env.replace(**fields) if fields else self.env
 
-    def _reset_one(self, key: jax.Array, fixed: dict[str, PyTree]) -> Slot:
+    def _reset_one(self, key: jax.Array, fixed: dict[str, PyTree]) -> Start:
         drawn = {}
         if self._randomize is not None:
             key, fields_key = jax.random.split(key)
@@ -181,7 +204,7 @@ class NativeBackend(Backend):
         with signature.explaining(where), jax.named_scope(where):
             state, raw = signature.unpack(self._with(fixed | drawn).reset(key), where)
         ts = signature.conform_time_step(raw, self.observation_space, where)
-        return Slot(state, columns.split(ts.obs), ts.info or None, drawn)
+        return Slot(state, columns.split(ts.obs), ts.info or None, drawn), ts.overflowed
 
     def _step_one(
         self, state: PyTree, action: PyTree, fields: dict[str, PyTree]
@@ -196,18 +219,19 @@ class NativeBackend(Backend):
         backend = self.with_env(paused_gradients.gate_small(active, self.env))
         return backend._step_one(*paused_gradients.gate(active, inputs))
 
-    def _start(self, origin: Origin, episode: jax.Array) -> Slot:
+    def _start(self, origin: Origin, episode: jax.Array) -> Start:
         """The start of one env's given episode. It depends on nothing else."""
         key = threefry.wrap(*threefry.fold_in(*origin.seed, episode))
-        slot = self._reset_one(key, origin.fields)
+        slot, overflowed = self._reset_one(key, origin.fields)
         state = signature.cast_like(slot.state, self._state_layout)
-        return slot.replace(state=state, obs=self._shared_obs.strip(slot.obs))
+        return slot.bundled().replace(state=state, obs=self._shared_obs.strip(slot.obs)), overflowed
 
-    def _view(self, state: NativeState) -> View:
-        info = state.slots.reset_info
-        if info is None:
-            info = padding.absent(self.info_template, state.next_episode.shape)
-        return View(self._obs(state.slots), padding.pad(info, self.info_template))
+    def _view(self, state: NativeState, overflowed: jax.Array | None = None) -> View:
+        if state.slots.reset_info is None:
+            info = padding.absent(bundles.template(self.info_template), state.next_episode.shape)
+        else:
+            info = bundles.pad(state.slots.reset_info, self.info_template)
+        return View(self._obs(state.slots), info, overflowed=overflowed)
 
     def _obs(self, slots: Slot) -> PyTree:
         return columns.join(self._shared_obs.restore(slots.obs, slots.state))
@@ -215,8 +239,9 @@ class NativeBackend(Backend):
     def reset(self, seeds: jax.Array, constants: PyTree) -> tuple[NativeState, View]:
         origin = Origin((seeds[:, 0], seeds[:, 1]), constants)
         episode = jnp.zeros(len(seeds), jnp.uint32)
-        state = self._in_episode(origin, jax.vmap(self._start)(origin, episode), episode)
-        return state, self._view(state)
+        slots, overflowed = jax.vmap(self._start)(origin, episode)
+        state = self._in_episode(origin, slots, episode)
+        return state, self._view(state, overflowed)
 
     def _in_episode(self, origin: Origin, slots: Slot, episode: jax.Array) -> NativeState:
         # No later reset asks for this episode's start, so any values can stand in for it.
@@ -224,14 +249,20 @@ class NativeBackend(Backend):
         return NativeState(origin, slots, episode + 1, spare)
 
     def reset_where(self, state: NativeState, mask: jax.Array) -> tuple[NativeState, View]:
+        overflowed = jnp.zeros_like(mask) if self._start_can_overflow else None
         if len(mask):
+            state, mask, overflowed = varying.alike((state, mask, overflowed), self.env)
             with jax.named_scope("resets"):
-                spare, slots = resets.STRATEGIES[self.reset_strategy](self._start).restart(
-                    state.spare, state.slots, mask, state.origin, state.next_episode
+                spare, (slots, overflowed) = self._resets.restart(
+                    self._start,
+                    state.spare,
+                    (state.slots, overflowed),
+                    mask,
+                    (state.origin, state.next_episode),
                 )
             next_episode = state.next_episode + mask.astype(jnp.uint32)
             state = NativeState(state.origin, slots, next_episode, spare)
-        return state, self._view(state)
+        return state, self._view(state, overflowed)
 
     def save(self, state: NativeState) -> dict[str, PyTree]:
         return {
@@ -249,6 +280,9 @@ class NativeBackend(Backend):
         slots = Slot(saved["state"], obs, saved["reset_info"], drawn)
         return self._in_episode(origin, slots, saved["episode"])
 
+    def fields(self) -> Mapping[str, PyTree]:
+        return {name: getattr(self.env, name) for name in self.env.__dataclass_fields__}
+
     def settings(self) -> dict[str, str]:
         return variation.settings(self.env, self.constants, self.varied_fields)
 
@@ -265,7 +299,10 @@ class NativeBackend(Backend):
     def step(self, state: NativeState, command: Command) -> tuple[NativeState, Outcome]:
         slots = state.slots
         fields = state.origin.fields | slots.fields
-        inner, ts = jax.vmap(self._step_row)(command.active, slots.state, command.action, fields)
+        given = command.active, slots.state, command.action
+        if bundles.is_wide(self.info_template):  # Or each column would compute the action again.
+            given = fusion.once(given)
+        inner, ts = jax.vmap(self._step_row)(*given, fields)
         inner = signature.cast_like(inner, self._state_layout)
         stepped = (inner, self._shared_obs.strip(ts.obs))
         inner, obs = trees.where(command.active, stepped, (slots.state, slots.obs))
@@ -275,7 +312,10 @@ class NativeBackend(Backend):
             state, view = self.reset_where(state, command.active & (ts.terminated | truncated))
         else:
             view = self._view(state)
-        info = padding.pad(ts.info, self.info_template)
+        if ts.overflowed is not None:
+            at_start = False if view.overflowed is None else view.overflowed
+            view = view.replace(overflowed=(command.active & ts.overflowed) | at_start)
+        info = bundles.pad(ts.info, self.info_template)
         return state, Outcome(view, columns.join(ts.obs), ts.reward, ts.terminated, truncated, info)
 
     def take(self, state: NativeState, indices: np.ndarray) -> tuple[Self, NativeState]:

@@ -7,19 +7,22 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import lax
 from jaxtyping import Array, PyTree, Shaped
 
 from jaxenvs.core import trees
 from jaxenvs.core.trees import Tree
-from jaxenvs.numerics import jaxprs
+from jaxenvs.numerics import jaxprs, varying
 
-# From what stays fixed for one env, and an episode's number, to that episode's start.
-Start = Callable[[PyTree, jax.Array], PyTree]
+Inputs = tuple[PyTree, jax.Array]  # What stays fixed for an env, and an episode's number.
+# From one env's inputs to that episode's start, and a flag that must be None for `Prefetch`.
+Start = Callable[[PyTree, jax.Array], tuple[PyTree, jax.Array | None]]
 
 
 @jax.custom_batching.custom_vmap
@@ -36,14 +39,11 @@ def _any_under_vmap(size: int, batched: Sequence[bool], flags: jax.Array) -> tup
 class Select:
     """Best where a reset is nearly free, or a branch is expensive."""
 
-    def __init__(self, start: Start) -> None:
-        self._start = start
-
     def restart(
-        self, kept: PyTree, slots: Tree, mask: jax.Array, origin: PyTree, episode: jax.Array
+        self, start: Start, kept: PyTree, rows: Tree, mask: jax.Array, inputs: Inputs
     ) -> tuple[PyTree, Tree]:
-        """Replace the rows of `slots` in `mask` with the start of `episode`."""
-        return kept, trees.where(mask, jax.vmap(self._start)(origin, episode), slots)
+        """Replace the `rows` in `mask` with `start` of their inputs."""
+        return kept, trees.where(mask, jax.vmap(start)(*inputs), rows)
 
 
 class Prefetched(struct.PyTreeNode):
@@ -52,30 +52,44 @@ class Prefetched(struct.PyTreeNode):
     slots: PyTree[Shaped[Array, "envs ..."]]
     episode: jax.Array
 
+    def spent(self, next_episode: jax.Array) -> "Prefetched":
+        """These starts, marked so that none is used."""
+        return self.replace(episode=next_episode - 1)
+
 
 class Prefetch(Select):
-    """Best for cheap random resets on CPU: most steps touch no key."""
+    """Best for cheap random resets on CPU: most steps touch no key.
+
+    Args:
+        checksum: of all that a start depends on besides its inputs. It is mixed into the episode's
+            number, so that a start drawn by a batch with other fields is never used.
+    """
+
+    def __init__(self, checksum: int = 0) -> None:
+        self._checksum = np.uint32(checksum)
 
     def restart(
-        self, kept: Prefetched, slots: Tree, mask: jax.Array, origin: PyTree, episode: jax.Array
-    ) -> tuple[Prefetched, Tree]:
-        def refill() -> Prefetched:
-            return Prefetched(jax.vmap(self._start)(origin, episode), episode)
+        self, start: Start, kept: Prefetched, rows: Any, mask: jax.Array, inputs: Inputs
+    ) -> tuple[Prefetched, Any]:
+        label = inputs[1] ^ self._checksum
 
-        kept = lax.cond(_any(mask & (kept.episode != episode)), refill, lambda: kept)
-        return kept, trees.where(mask, kept.slots, slots)
+        def refill() -> Prefetched:
+            return varying.alike(Prefetched(jax.vmap(start)(*inputs)[0], label))
+
+        kept = lax.cond(_any(mask & (kept.episode != label)), refill, lambda: kept)
+        return kept, trees.where(mask, (kept.slots, None), rows)
 
 
 class Gather(Select):
     """Best for costly resets, such as world generation."""
 
     def restart(
-        self, kept: PyTree, slots: Tree, mask: jax.Array, origin: PyTree, episode: jax.Array
+        self, start: Start, kept: PyTree, rows: Tree, mask: jax.Array, inputs: Inputs
     ) -> tuple[PyTree, Tree]:
         # A custom derivative cannot close over traced values, so hoist them all out.
-        start, captured = jaxprs.hoist(self._start, *trees.rows((origin, episode), 0))
-        chunk = _chunk_size(len(mask), jaxprs.traced_cost(start.jaxpr), jax.default_backend())
-        return kept, _gather(start, chunk, slots, mask, (origin, episode), captured)
+        program, captured = jaxprs.hoist(start, *trees.rows(inputs, 0))
+        chunk = _chunk_size(len(mask), jaxprs.traced_cost(program.jaxpr), jax.default_backend())
+        return kept, _gather(program, chunk, rows, mask, inputs, captured)
 
 
 def _chunk_size(count: int, reset_cost: float, platform: str) -> int:
@@ -86,9 +100,7 @@ def _chunk_size(count: int, reset_cost: float, platform: str) -> int:
     return max(min(count // 128, most), 1)
 
 
-def _start_rows(
-    start: jaxprs.Program, inputs: tuple[PyTree, jax.Array], captured: list[jax.Array]
-) -> PyTree[Array]:
+def _start_rows(start: jaxprs.Program, inputs: Inputs, captured: list[jax.Array]) -> PyTree[Array]:
     if len(inputs[1]) == 1:  # Even a batch of one can compile to far slower kernels than none.
         row = start(captured, *trees.rows(inputs, 0))
         return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], row)
@@ -101,7 +113,7 @@ def _gather(
     chunk: int,
     slots: Tree,
     mask: jax.Array,
-    inputs: tuple[PyTree, jax.Array],
+    inputs: Inputs,
     captured: list[jax.Array],
 ) -> Tree:
     count = len(mask)
@@ -118,7 +130,7 @@ def _gather(
     def any_left(carry: tuple[jax.Array, PyTree]) -> jax.Array:
         return _any(carry[0] < ended_so_far[-1])
 
-    return lax.while_loop(any_left, restart_chunk, (jnp.int32(0), slots))[1]
+    return lax.while_loop(any_left, restart_chunk, varying.alike((jnp.int32(0), slots)))[1]
 
 
 @_gather.defjvp
@@ -127,7 +139,7 @@ def _gather_jvp(
 ) -> tuple[PyTree, PyTree]:
     """A `while_loop` has no reverse mode, so differentiate the equal `Select`."""
 
-    def select(slots: Tree, inputs: tuple[PyTree, jax.Array], captured: list[jax.Array]) -> Tree:
+    def select(slots: Tree, inputs: Inputs, captured: list[jax.Array]) -> Tree:
         return trees.where(primals[1], _start_rows(start, inputs, captured), slots)
 
     return jax.jvp(select, primals[:1] + primals[2:], tangents[:1] + tangents[2:])

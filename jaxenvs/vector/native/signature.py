@@ -61,10 +61,11 @@ def unpack(result: object, where: str) -> tuple[PyTree[Array], TimeStep]:
     return jax.tree.map_with_path(as_array, result[0]), result[1]
 
 
-def conform_obs(obs: object, space: Space[Any], where: str) -> PyTree[Array]:
-    """`obs` in its space's dtypes."""
+def conform_obs(obs: object, space: Space[Any], where: str) -> tuple[PyTree[Array], Any]:
+    """`obs` in its space's dtypes, and whether that changed it, or None if it cannot."""
     with _blaming(where):
-        return conform.to_space(obs, space, "obs", remedy="Make the two agree.")
+        obs = conform.to_space(obs, space, "obs", remedy="Make the two agree.")
+    return conform.narrow_to_space(obs, space)
 
 
 @contextlib.contextmanager
@@ -99,6 +100,7 @@ class Conformed(struct.PyTreeNode):
     terminated: Bool[Array, ""]
     truncated: Bool[Array, ""]
     info: Info
+    overflowed: Bool[Array, ""] | None
 
 
 def conform_time_step(ts: TimeStep, space: Space[Any], where: str) -> Conformed:
@@ -107,7 +109,8 @@ def conform_time_step(ts: TimeStep, space: Space[Any], where: str) -> Conformed:
         name: conform_scalar(ts, name, where) for name in ("reward", "terminated", "truncated")
     }
     info = conform_info(ts.info, where)
-    return Conformed(obs=conform_obs(ts.obs, space, where), info=info, **scalars)
+    obs, overflowed = conform_obs(ts.obs, space, where)
+    return Conformed(obs=obs, info=info, overflowed=overflowed, **scalars)
 
 
 def state_mismatches(before: PyTree, after: PyTree, name: str) -> list[str]:

@@ -6,14 +6,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, PyTree
 
+from jaxenvs.core import conform
 from jaxenvs.core.attributes import Access
 from jaxenvs.core.env import Env, check_field_names, static_field_names
 from jaxenvs.core.errors import EnvError, UsageError
 from jaxenvs.core.goal import GoalEnv
 from jaxenvs.core.state_dicts import Settings, in_words
-from jaxenvs.core.trees import flatten
+from jaxenvs.core.trees import detached, flatten
 from jaxenvs.vector.native.signature import read_space
 
 Randomize = Callable[[jax.Array], Mapping[str, Any]]
@@ -36,7 +38,11 @@ def as_fields(
             )
 
         def as_array(default: ArrayLike, given: ArrayLike, field: str = field) -> jax.Array:
-            array, wanted = jnp.asarray(given), batch_shape + jnp.shape(default)
+            exact, wanted = conform.as_array(given), batch_shape + jnp.shape(default)
+            if isinstance(exact, np.ndarray) and exact.dtype.kind in "iuf":
+                dtype = np.dtype(jax.dtypes.canonicalize_dtype(exact.dtype))
+                conform.narrowed(exact, dtype, f"{option}'s {name}.{field}")
+            array = jnp.asarray(detached(given))
             if array.shape != wanted:
                 raise UsageError(
                     f"{option} gives {name}.{field} the shape {array.shape}, but it needs "

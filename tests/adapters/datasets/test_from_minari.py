@@ -13,7 +13,7 @@ import jaxenvs
 from jaxenvs.adapters import MinariWriter, from_minari
 from jaxenvs.adapters.datasets.reader import read_info_columns, read_info_dicts
 from jaxenvs.her import Buffer
-from tests.adapters.datasets.minari_fakes import infos
+from tests.adapters.datasets.minari_fakes import PROBED, Chatty, infos
 
 ID = "tests/set-v0"
 KEY = jax.random.key(0)
@@ -95,13 +95,19 @@ def test_infos_with_no_reset_row_line_up_with_their_steps():
     assert read_info_dicts(foreign("hdf5", {"x": [1, 2]})[0]) == [{}, {"x": 1}, {"x": 2}]
 
 
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"infos": {"big": [0, 1, 2**40]}}, "'big' does not fit int32"),
-        ({"infos": None, "observations": [0, 1]}, "not 3 observations"),
-    ],
-)
-def test_what_would_load_wrongly_is_refused(options, message):
-    with pytest.raises(jaxenvs.UsageError, match=message):
-        from_minari(foreign("hdf5", **options))
+def test_an_episode_without_its_last_observation_is_refused():
+    with pytest.raises(jaxenvs.UsageError, match="not 3 observations"):
+        from_minari(foreign("hdf5", None, observations=[0, 1]))
+
+
+@pytest.mark.parametrize("data_format", ["hdf5", "arrow"])
+def test_the_first_format_version_takes_an_append(root, data_format):
+    shutil.copytree(FIXTURES, root, dirs_exist_ok=True)
+    name = f"chatty-{data_format}-v0"
+    with jaxenvs.make_vec(Chatty, 1, workers=0, probe_steps=0, info_spec=PROBED) as envs:
+        with pytest.warns(jaxenvs.EnvWarning, match="does not fit"):
+            _, traj = jaxenvs.rollout(envs, jaxenvs.random_policy(envs), envs.reset(KEY), KEY, 3)
+        with MinariWriter(name, envs, append=True) as writer:
+            writer.add(traj)
+    found = [read_info_dicts(episode, allow_pickle=True) for episode in minari.load_dataset(name)]
+    np.testing.assert_equal(found, [infos(0), infos(1)[:2], infos(found[2][3]["new"])])

@@ -3,26 +3,39 @@
 import os
 import signal
 
+import h5py
+import jax
 import minari
 import numpy as np
 import pytest
-from minari.dataset._storages import hdf5_storage
 
 from jaxenvs import EnvWarning, UsageError
 from jaxenvs.adapters import MinariWriter
-from tests.adapters.datasets.test_to_minari import ID, counters, part
+from tests.adapters.datasets.test_to_minari import ID, counters, observations, part
 
 
-def test_a_reader_delays_episodes_and_loses_none():
+def test_a_reader_delays_no_episode_and_is_not_disturbed():
     envs, traj = counters()
     with MinariWriter(ID, envs) as writer:
-        writer.add(part(traj, slice(3)))
+        writer.add(traj)
         reading = iter(minari.load_dataset(ID))
         next(reading)
-        with pytest.warns(EnvWarning, match="wait in memory"):
-            writer.add(part(traj, slice(3, None)))
-        del reading
-    assert minari.load_dataset(ID).total_steps == 10
+        for count in (8, 13, 18):
+            writer.add(traj)
+            assert len(list(minari.load_dataset(ID))) == count
+        assert [episode.id for episode in reading] == [1, 2]
+
+
+def test_the_caller_may_refill_a_chunk_once_it_is_added():
+    envs, traj = counters()
+    buffer = jax.tree.map(np.array, part(traj, 0))
+    with MinariWriter(ID, envs) as writer:
+        for step in range(5):
+            jax.tree.map(np.copyto, buffer, part(traj, step))
+            writer.add(buffer)
+        jax.tree.map(lambda leaf: leaf.fill(0), buffer)
+    expected = [[0, 1], [0, 1, 2], [0, 1, 2], [0, 1, 2], [0, 1, 2, 3]]
+    assert observations(minari.load_dataset(ID)) == expected
 
 
 def test_rows_that_no_env_gave_are_refused():
@@ -40,26 +53,32 @@ def test_a_writer_that_is_dropped_open_warns():
         MinariWriter(ID, envs).add(traj)
 
 
-@pytest.mark.parametrize("error", [KeyboardInterrupt, OSError])
-def test_ctrl_c_or_a_full_disk_in_the_middle_of_a_write_loses_nothing(monkeypatch, error):
+@pytest.mark.parametrize(
+    ("error", "number"),
+    [(KeyboardInterrupt, signal.SIGINT), (SystemExit, signal.SIGTERM), (OSError, signal.SIGINT)],
+)
+def test_a_signal_or_a_full_disk_in_the_middle_of_a_write_loses_nothing(monkeypatch, error, number):
     envs, traj = counters()
     writer = MinariWriter(ID, envs)
     writer.add(part(traj, 0))
-    write = hdf5_storage._add_episode_to_group
+    write = h5py.Group.create_dataset
 
     def disturbed(*arguments, **options):
-        monkeypatch.setattr(hdf5_storage, "_add_episode_to_group", write)
+        monkeypatch.setattr(h5py.Group, "create_dataset", write)
         if error is OSError:
             raise OSError("No space left on device")
-        os.kill(os.getpid(), signal.SIGINT)
-        write(*arguments, **options)
+        os.kill(os.getpid(), number)
+        return write(*arguments, **options)
 
-    monkeypatch.setattr(hdf5_storage, "_add_episode_to_group", disturbed)
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    def stop(*_):
+        raise error
+
+    monkeypatch.setattr(h5py.Group, "create_dataset", disturbed)
+    previous = signal.signal(number, stop)
     try:
         with pytest.raises(error), writer:
             writer.add(part(traj, slice(1, None)))
     finally:
-        signal.signal(signal.SIGINT, previous)
+        signal.signal(number, previous)
     dataset = minari.load_dataset(ID)
     assert (len(dataset), dataset.total_steps, sum(map(len, dataset))) == (5, 10, 10)

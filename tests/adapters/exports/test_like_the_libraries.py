@@ -218,6 +218,12 @@ def test_a_host_id_is_described_as_gymnasium_describes_it():
             assert ours.render() == (None, None)
 
 
+def test_a_discrete_observation_of_a_host_env_is_a_python_int():
+    plain = gymnasium.make("Blackjack-v1")
+    with to_gymnasium("Blackjack-v1", backend="gymnasium", **UNPROBED) as env:
+        assert_same([env.reset(seed=0), env.step(0)], [plain.reset(seed=0), plain.step(0)])
+
+
 @pytest.mark.parametrize("export", [to_gymnasium, to_gymnasium_vector, to_sb3])
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, pickle.dumps])
 def test_a_host_export_refuses_to_be_copied(export, duplicate):

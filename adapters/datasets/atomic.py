@@ -1,0 +1,86 @@
+"""Replacing files of a folder so that a kill at any moment leaves all the old or all the new.
+
+A rename replaces one file. For two, each first becomes a symbolic link to itself by way of one
+more link, `now`. Turning that link from `old` to `new` changes both, and they become files again.
+"""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+WORK = ".writing"
+
+
+class Draft:
+    """A hidden place in a folder, where its next files are written.
+
+    Attributes:
+        work: the hidden folder.
+        new: where to write the files that `commit` takes.
+        old: where `commit` leaves those that it replaced together, if the file system has links.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self.work = folder, folder / WORK
+        self.new, self.old = self.work / "new", self.work / "old"
+        self._now, self._link = self.work / "now", folder / f"{WORK}-link"
+
+    def commit(self, names: Sequence[str]) -> None:
+        """Move these files from `new` to the folder: at once, or in order if it has no links."""
+        if len(names) > 1 and self._link_to_old(names):
+            next_now = self.work / "next"
+            next_now.symlink_to(self.new.name, target_is_directory=True)
+            next_now.replace(self._now)
+        else:
+            for name in names:
+                (self.new / name).replace(self._folder / name)
+
+    def clear(self, keep: str = "") -> None:
+        """Finish what a commit left, even a killed one's, and remove all in `work` but `keep`."""
+        self._link.unlink(missing_ok=True)
+        if not self.work.exists():
+            return
+        for source in sorted(self._now.iterdir()) if self._now.exists() else ():
+            path = self._folder / source.name
+            if path.is_symlink() and path.readlink().parts[0] == WORK:
+                self._link.hardlink_to(source)
+                self._link.replace(path)
+        # Links go first, since Minari cannot measure a folder in which one dangles.
+        for path in sorted(self.work.iterdir(), key=lambda path: not path.is_symlink()):
+            if path.name != keep:
+                remove(path)
+        with contextlib.suppress(OSError):
+            self.work.rmdir()
+
+    def _link_to_old(self, names: Sequence[str]) -> bool:
+        try:
+            self.old.mkdir()
+            self._now.symlink_to(self.old.name, target_is_directory=True)
+            for name in names:
+                (self.old / name).hardlink_to((self._folder / name).resolve())
+            for name in names:
+                self._link.symlink_to(Path(WORK, self._now.name, name))
+                self._link.replace(self._folder / name)
+        except OSError:
+            return False
+        return True
+
+
+def remove(path: Path) -> None:
+    """Remove a file, a link or a folder, if it is there."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    """Write a whole file, or none."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        partial.write_text(text)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,25 @@
+"""`tree[index]`, for a tree whose leaves share leading axes."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxenvs.core.trees import Tree, is_traced
+
+
+def index_leading(tree: Tree, index: Any, shape: tuple[int, ...]) -> Tree:
+    """Index the leading axes `shape` of every leaf, as NumPy would index an array of that shape."""
+    parts = index if isinstance(index, tuple) else (index,)
+    parts = tuple(np.array(part) if isinstance(part, list | np.ndarray) else part for part in parts)
+    # JAX would clamp an index that is out of range, and let a spare one reach a leaf's own axes.
+    if is_traced(parts):
+        jax.eval_shape(lambda rows: rows[parts], jax.ShapeDtypeStruct(shape, bool))
+    else:
+        np.broadcast_to(False, shape)[parts]
+    has_ellipsis = any(part is Ellipsis for part in parts)
+
+    def index_leaf(leaf: Any) -> Any:
+        return leaf[parts + (slice(None),) * (leaf.ndim - len(shape)) * has_ellipsis]
+
+    return jax.tree.map(index_leaf, tree)

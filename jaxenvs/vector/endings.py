@@ -1,0 +1,113 @@
+"""Endings that a wrapper's own `step` adds to those of the envs.
+
+The batch inside has already decided which envs to reset. So such an ending is carried out
+afterwards, or is a fault where it cannot be.
+"""
+
+import contextlib
+import contextvars
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import PyTree
+
+from jaxenvs.core import faults, trees
+from jaxenvs.core.faults import Fault
+from jaxenvs.core.timestep import VecTimeStep
+from jaxenvs.core.vec_env import VecEnv
+from jaxenvs.numerics import varying
+from jaxenvs.vector.episode_stats import EpisodeStats
+
+_STANDING = ("obs", "obs_mask", "first", "reset_info")
+_sound: contextvars.ContextVar[list[VecTimeStep] | None] = contextvars.ContextVar(
+    "sound", default=None
+)
+
+
+def vouch_for(ts: VecTimeStep) -> VecTimeStep:
+    """Say that the batch has carried out the endings of `ts`."""
+    if (seen := _sound.get()) is not None:
+        seen.append(ts)
+    return ts
+
+
+@contextlib.contextmanager
+def watching() -> Iterator[list[VecTimeStep]]:
+    """Gives the time steps that are vouched for in the block."""
+    seen: list[VecTimeStep] = []
+    token = _sound.set(seen)
+    try:
+        yield seen
+    finally:
+        _sound.reset(token)
+
+
+def is_watching() -> bool:
+    """Whether a wrapper's own `step` or `recv` is running."""
+    return _sound.get() is not None
+
+
+def are_unchanged(ts: VecTimeStep, seen: list[VecTimeStep]) -> bool:
+    """Whether `ts` has the very flags of one in `seen`, so that nothing need be computed."""
+    return any(ts.terminated is one.terminated and ts.truncated is one.truncated for one in seen)
+
+
+def carry_out(envs: VecEnv, state: PyTree, ts: VecTimeStep) -> tuple[PyTree, VecTimeStep]:
+    """End the episodes that `ts` calls done, and that the batch has not ended."""
+    added = _added(envs, state, ts, None)
+    ts = ts.replace(episode_done=ts.episode_done | added)
+    if not envs.autoreset:
+        return _pause(state, added), ts
+
+    def restart() -> tuple[PyTree, VecTimeStep]:
+        after, started = envs.reset_where(state, added)
+        moved = added | faults.has(started.fault, Fault.RESTARTED)
+        standing = {
+            name: trees.where(moved, getattr(started, name), getattr(ts, name))
+            for name in _STANDING
+        }
+        return after, ts.replace(**standing, fault=ts.fault | started.fault)
+
+    if not trees.is_traced(added):
+        return restart() if added.any() else (state, ts)
+    return jax.lax.cond(added.any(), restart, lambda: varying.alike((state, ts)))
+
+
+def report(
+    envs: VecEnv, state: PyTree, ts: VecTimeStep, env_ids: jax.Array | None = None
+) -> tuple[PyTree, VecTimeStep]:
+    """Make each such ending a fault. `env_ids` gives the env of each row, after a `recv`."""
+    fault = faults.flag(Fault.IGNORED_ENDING, _added(envs, state, ts, env_ids))
+    by_env = fault if env_ids is None else jnp.zeros(envs.num_envs, int).at[env_ids].set(fault)
+
+    def note(node: Any) -> Any:
+        return node.with_faults(by_env.astype(jnp.int32)) if _is_stats(node) else node
+
+    return jax.tree.map(note, state, is_leaf=_is_stats), ts.replace(fault=ts.fault | fault)
+
+
+def _added(envs: VecEnv, state: PyTree, ts: VecTimeStep, env_ids: jax.Array | None) -> jax.Array:
+    stats = next(filter(_is_stats, jax.tree.leaves(state, is_leaf=_is_stats)), None)
+    if stats is None or envs.autoreset:  # No statistics: a batch that the user wrote.
+        return ts.valid & ts.done & ~(ts.first if envs.autoreset else ts.episode_done)
+    return ts.valid & ts.done & ~(stats.stopped if env_ids is None else stats.stopped[env_ids])
+
+
+def _is_stats(node: object) -> bool:
+    return isinstance(node, EpisodeStats)
+
+
+def _pause(node: Any, mask: jax.Array) -> Any:
+    """Stop these envs in the batch's statistics, and in each wrapper that keeps track of stops."""
+
+    def tracks_stops(node: object) -> bool:
+        return dataclasses.is_dataclass(node) and getattr(node, "tracks_stops", False)
+
+    return jax.tree.map(
+        lambda one: one.replace(stopped=one.stopped | mask) if tracks_stops(one) else one,
+        node,
+        is_leaf=tracks_stops,
+    )

@@ -1,0 +1,143 @@
+"""What a user changes takes effect, or is refused: endings, attributes, keys and fields."""
+
+import functools
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxenvs
+from jaxenvs import Fault, wrappers
+from tests.fakes import Counter, Wanderer
+from tests.host_fakes import GymCounter
+
+KEY, OTHER_KEY = jax.random.key(0), jax.random.key(1)
+ZEROS = np.zeros(2, np.int32)
+BACKENDS = {
+    "native": lambda length, **options: jaxenvs.make_vec(Counter(length), 2, **options),
+    "host": lambda length, **options: jaxenvs.make_vec(
+        functools.partial(GymCounter, length), 2, workers=0, **options
+    ),
+}
+
+
+class EndsAtThree:
+    def step(self, state, actions, active=None):
+        state, ts = super().step(state, actions, active)
+        return state, ts.replace(terminated=ts.terminated | (ts.valid & (ts.episode_length == 3)))
+
+
+class Ending(EndsAtThree, wrappers.Wrapper):
+    pass
+
+
+def play(envs, steps=7):
+    traj = jaxenvs.rollout(envs, jaxenvs.random_policy(envs), envs.reset(KEY), KEY, steps)[1]
+    return traj.replace(info=None)  # Only the env's own ending gives a score.
+
+
+@pytest.mark.parametrize("autoreset", [True, False])
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_an_ending_set_in_step_is_like_the_envs_own(backend, autoreset):
+    def stack(length, ending):
+        inner = wrappers.FrameStack(BACKENDS[backend](length, autoreset=autoreset), 2)
+        return wrappers.StickyAction(ending(inner))
+
+    with stack(99, Ending) as ended, stack(3, wrappers.Wrapper) as natural:
+        traj = play(ended)
+        chex.assert_trees_all_equal(traj, play(natural))
+    assert traj.episode_done[:, 0].sum() == (2 if autoreset else 1)
+
+
+def test_an_ending_set_in_a_direct_call_of_step_resets_the_env():
+    class Cutting(wrappers.Wrapper):
+        def step(self, state, actions, active=None):
+            state, ts = self.envs.step(state, actions, active=active)
+            return state, ts.replace(truncated=np.array([True, False]))
+
+    envs = Cutting(BACKENDS["native"](99))
+    state, ts = envs.step(envs.reset(KEY)[0], ZEROS)
+    assert (ts.obs.tolist(), ts.next_obs.tolist()) == ([0, 1], [1, 1])
+    assert envs.step(state, ZEROS)[1].episode_length.tolist() == [1, 2]
+
+
+def test_a_step_that_leaves_the_endings_alone_compiles_to_no_more():
+    class Halving(wrappers.Wrapper):
+        def step(self, state, actions, active=None):
+            state, ts = super().step(state, actions, active)
+            return state, ts.replace(reward=ts.reward / 2)
+
+    inner = BACKENDS["native"](3)
+    state = jax.eval_shape(inner.reset, KEY)[0]
+    plain, halved = (jax.make_jaxpr(envs.step)(state, ZEROS) for envs in (inner, Halving(inner)))
+    assert len(halved.eqns) == len(plain.eqns) + 1
+
+
+def test_an_ending_that_no_reset_can_follow_is_a_fault():
+    class WithoutResetWhere(Ending):
+        def reset(self, key):
+            return super().reset(key)
+
+    class InRecv(wrappers.Wrapper):
+        def recv(self, state, batch_size):
+            state, ts, ids = super().recv(state, batch_size)
+            return state, ts.replace(terminated=ts.valid), ids
+
+    with pytest.raises(jaxenvs.FaultError, match="override reset_where too"):
+        play(WithoutResetWhere(BACKENDS["native"](99)))
+    with InRecv(BACKENDS["host"](99)) as envs:
+        state, ts, _ = envs.recv(envs.send(envs.reset(KEY)[0], ZEROS[:1], [1]), 1)
+        assert ts.fault.tolist() == [Fault.IGNORED_ENDING]
+        with pytest.raises(jaxenvs.FaultError, match="env 1 went on"):
+            envs.raise_faults(state)
+
+
+def test_a_wrappers_attribute_that_is_set_later_takes_effect():
+    class Scale(wrappers.Wrapper):
+        factor = 2.0
+
+        def on_timestep(self, memory, ts):
+            return memory, ts.replace(reward=self.factor * ts.reward)
+
+    scale = Scale(BACKENDS["native"](99))
+    envs = wrappers.FrameStack(scale, 1)
+    assert play(envs, 1).reward.tolist() == [[2, 2]]
+    scale.factor = 5.0
+    assert play(envs, 1).reward.tolist() == [[5, 5]]
+
+
+@pytest.mark.parametrize("name", ["autoreset", "action_repeat", "max_episode_steps", "limit"])
+def test_setting_an_option_or_a_field_on_a_batch_is_refused(name):
+    with pytest.raises(jaxenvs.UsageError, match=rf"make_vec\(envs.spec, {name}=...\)"):
+        setattr(BACKENDS["native"](3), name, 2)
+
+
+@pytest.mark.parametrize("strategy", ["select", "prefetch", "gather"])
+def test_a_kept_start_gives_way_to_new_keys_and_new_fields(strategy):
+    envs = jaxenvs.make_vec(Wanderer(), 2, reset_strategy=strategy)
+    # This leaves the second env's next start drawn and waiting.
+    state, _ = envs.reset_where(envs.reset(KEY)[0], np.array([True, False]))
+
+    def next_starts(envs, state):
+        return np.asarray(envs.reset_where(state, np.ones(2, bool))[1].obs)
+
+    real, imagined = next_starts(envs, state), next_starts(envs, jaxenvs.rekey(state, OTHER_KEY))
+    assert len({*real.ravel(), *imagined.ravel()}) == 8
+    np.testing.assert_array_equal(next_starts(envs, jaxenvs.rekey(state, OTHER_KEY)), imagined)
+    wider = jaxenvs.make_vec(Wanderer(spread=4.0), 2, reset_strategy=strategy)
+    np.testing.assert_array_equal(next_starts(wider, state), 4 * real)
+
+
+def test_rekey_reaches_a_wrappers_draws_and_refuses_host_envs():
+    envs = wrappers.StickyAction(BACKENDS["native"](99), 0.5)
+    state, ts = envs.reset(KEY)
+
+    def taken(state):
+        alternate = lambda key, ts: ts.episode_length % 2  # noqa: E731
+        return jaxenvs.rollout(envs, alternate, (state, ts), KEY, 32)[1].info["action"]
+
+    assert jnp.any(taken(state) != taken(jaxenvs.rekey(state, OTHER_KEY)))
+    with BACKENDS["host"](3) as host, pytest.raises(jaxenvs.UsageError, match="own generators"):
+        jaxenvs.rekey(host.reset(KEY)[0], OTHER_KEY)
