@@ -4,7 +4,12 @@ BIN := .venv/bin
 PIP_INSTALL := -m pip install --quiet --constraint constraints.txt
 PYTEST := -m pytest -q -n 2 --dist loadfile
 # The fast tier: a part of each layer that compiles little.
-FAST_TESTS := tests/core tests/registry tests/loops
+FAST_TESTS := tests/registry tests/loops/test_rollout.py tests/render tests/cli \
+	tests/vector/test_mixed.py tests/vector/test_take.py tests/wrappers/test_protocol.py \
+	tests/wrappers/test_observations.py tests/her/test_goal_functions.py \
+	tests/adapters/host/test_host_bridge.py tests/adapters/gym/test_old_api.py \
+	tests/adapters/atari/test_from_ale_lives.py tests/adapters/datasets/test_to_minari.py \
+	tests/core tests/numerics
 
 .PHONY: demo check test test-slow test-suites test-newest lint bench docs clean
 
@@ -12,10 +17,11 @@ demo: .venv/.demo
 	$(BIN)/python examples/ppo.py
 
 check: lint
-	$(BIN)/python $(PYTEST) $(FAST_TESTS)
+	$(BIN)/python $(PYTEST) --old-emitters $(FAST_TESTS)
 
 test: .venv/.dev
-	$(BIN)/python $(PYTEST)
+	$(BIN)/python $(PYTEST) --only optimized
+	$(BIN)/python $(PYTEST) --only unoptimized --old-emitters
 
 test-slow: .venv/.dev
 	$(BIN)/python $(PYTEST) -m slow

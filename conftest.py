@@ -1,5 +1,6 @@
 """Settings for every test and doctest: four CPU devices, no implicit promotion, cheap compiling."""
 
+import os
 from pathlib import Path
 
 import jax
@@ -11,11 +12,10 @@ ROOT = Path(__file__).parent
 # Compiling is most of the suite's time, so LLVM optimises, as it does for users, only where the
 # contract or the numbers are under test.
 OPTIMIZED = (
-    "jaxenvs/",
     "tests/contract/test_contract.py",
     "tests/core/",
     "tests/envs/",
-    "tests/her/",
+    "tests/her/test_against_reference.py",
     "tests/numerics/",
     "tests/vector/native/test_native.py",
 )
@@ -35,6 +35,26 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--only", choices=["optimized", "unoptimized"], help="run one of two parts")
+    parser.addoption("--old-emitters", action="store_true", help="compile in half the time")
+
+
+def pytest_configure(config):
+    if config.getoption("old_emitters"):  # XLA reads this once, so it holds for a whole run.
+        flags = os.environ.get("XLA_FLAGS", "")
+        os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false".strip()
+
+
+def pytest_collection_modifyitems(config, items):
+    if only := config.getoption("only"):
+        items[:] = [item for item in items if _is_optimized(item.path) == (only == "optimized")]
+
+
+def _is_optimized(path):
+    return path.relative_to(ROOT).as_posix().startswith(OPTIMIZED)
+
+
 @pytest.fixture(autouse=True)
 def _strict_promotion(request):
     if request.node.get_closest_marker("lax_promotion"):
@@ -46,7 +66,6 @@ def _strict_promotion(request):
 
 @pytest.fixture(autouse=True, scope="module")
 def _compiler(request):
-    is_optimized = request.path.relative_to(ROOT).as_posix().startswith(OPTIMIZED)
-    jax.config.update("jax_disable_most_optimizations", not is_optimized)
+    jax.config.update("jax_disable_most_optimizations", not _is_optimized(request.path))
     yield
     jax.clear_caches()  # Thousands of live executables would use up the process's memory maps.

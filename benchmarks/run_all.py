@@ -8,7 +8,7 @@ from pathlib import Path
 from harness import arguments
 
 HERE = Path(__file__).parent
-BENCHMARKS = ["native", "scaling", "choices", "host", "atari", "her", "resets"]
+BENCHMARKS = ["native", "scaling", "choices", "host", "atari", "her", "resets", "wide"]
 # Craftax is installed apart from the other peers.
 SUITES_PYTHON = HERE.parent / ".venv-suites" / "bin" / "python"
 

@@ -73,9 +73,9 @@ def make_namespaces(dataset_id: str) -> None:
 
 
 def _check_new(dataset_id: str, path: Path) -> None:
-    if {"", DATA} & set(dataset_id.split("/")):
+    if DATA in dataset_id.split("/"):
         raise UsageError(
-            f"A namespace of {dataset_id!r} is empty or named {DATA!r}, so Minari would no longer "
+            f"A namespace of {dataset_id!r} is named {DATA!r}, so Minari would no longer "
             "list its datasets. Choose another id."
         )
     root = _root()

@@ -23,10 +23,14 @@ Keys = tuple[Any, ...]
 def parts(space: Space[Any], keys: Keys = ()) -> Iterator[tuple[Keys, Space[Any]]]:
     """Each leaf of any space, with the keys that lead to it."""
     if isinstance(space, Dict | Tuple):
-        for key in space.spaces if isinstance(space, Dict) else range(len(space)):
-            yield from parts(space[key], (*keys, key))
+        for key, child in _children(space):
+            yield from parts(child, (*keys, key))
     else:
         yield keys, space
+
+
+def _children(space: Any) -> list[tuple[Any, Space[Any]]]:
+    return list(space.spaces.items() if isinstance(space, Dict) else enumerate(space.spaces))
 
 
 def is_array(space: Space[Any]) -> bool:
@@ -38,8 +42,7 @@ def rebuild(space: Space[Any], leaf: Callable[[Keys], Any], keys: Keys = ()) -> 
     """The space's tree, without the leaves for which `leaf` gives None."""
     if not isinstance(space, Dict | Tuple):
         return leaf(keys)
-    names = space.spaces if isinstance(space, Dict) else range(len(space))
-    children = {key: rebuild(space[key], leaf, (*keys, key)) for key in names}
+    children = {key: rebuild(child, leaf, (*keys, key)) for key, child in _children(space)}
     kept = {key: child for key, child in children.items() if child is not None}
     if children and not kept:
         return None

@@ -173,7 +173,7 @@ def _is_in_callback(innermost: FrameType) -> bool:
     )
 
 
-def _is_being_computed(array: jax.Array) -> bool:
+def _is_being_computed(array: Any) -> bool:
     with contextlib.suppress(RuntimeError):  # It has been donated.
         return not array.is_ready()
     return False

@@ -13,7 +13,7 @@ from jaxtyping import Bool, Float32, Int, PyTree, Shaped, UInt8, UInt32
 from jaxenvs.core import attributes, spaces
 from jaxenvs.core.attributes import Access
 from jaxenvs.core.backend import Spill
-from jaxenvs.core.errors import UsageError, check_choice
+from jaxenvs.core.errors import EnvError, UsageError, check_choice
 from jaxenvs.core.info import Info, bundles
 from jaxenvs.core.trees import with_axes
 
@@ -192,6 +192,17 @@ class HostEnvs(abc.ABC):
     ) -> None:
         self.send(actions, active, at_limit, autoreset)
         self.recv(active)
+        if at_limit.any():
+            self._check_truncated(at_limit & active)
+
+    def _check_truncated(self, due: np.ndarray) -> None:
+        results = self.results
+        is_replaced = False if results.restarted is None else results.restarted
+        if (due & ~(results.truncated | results.terminated | is_replaced)).any():
+            raise EnvError(
+                f"{type(self).__name__}.send let an env run past its time limit. Set "
+                "results.truncated wherever at_limit is true."
+            )
 
     def take(self, indices: Int[np.ndarray, " kept"]) -> "HostEnvs":
         """Optional: hand some envs to a new set, with `results.take(indices)`, and close the rest.

@@ -75,10 +75,10 @@ class SharedBuffers:
         own = ("actions", "at_limit", "episodes", "steps")
         return columns | {name: getattr(self, name) for name in own}
 
-    def locate(self, view: np.ndarray) -> tuple[int, tuple[int, ...], str] | None:
-        """An array's offset in the buffer, shape and dtype; None if it is empty."""
+    def locate(self, view: np.ndarray) -> tuple[Any, ...] | None:
+        """An array's offset in the buffer, shape, dtype and strides; None if it is empty."""
         offset = view.ctypes.data - self.buffer.ctypes.data
-        return (offset, view.shape, view.dtype.name) if view.size else None
+        return (offset, view.shape, view.dtype.name, view.strides) if view.size else None
 
 
 def plain_info(info: Info) -> dict[str, Any]:

@@ -40,8 +40,8 @@ class _Unpickler(pickle.Unpickler):
 
         if _Unpickler.memory is None:
             _Unpickler.memory = mmap.mmap(_Unpickler.descriptor, 0)
-        offset, shape, dtype = place
-        return np.ndarray(shape, dtype, _Unpickler.memory, offset)
+        offset, shape, dtype, strides = place
+        return np.ndarray(shape, dtype, _Unpickler.memory, offset, strides)
 
 
 def _load(message: bytes | bytearray) -> Any:

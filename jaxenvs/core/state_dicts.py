@@ -35,7 +35,9 @@ def in_words(tree: PyTree) -> str:
     words: list[str] = []
     for path, leaf in jax.tree.leaves_with_path(tree):
         words += [f"{key.key}:" for key in path[-1:] if isinstance(key, jax.tree_util.DictKey)]
-        leaf = leaf.name if isinstance(leaf, enum.Enum) else leaf
+        if isinstance(leaf, enum.Enum):
+            words.append(leaf.name)
+            continue
         array = np.asarray(as_array(jax.random.key_data(leaf) if is_key(leaf) else leaf))
         if array.dtype.kind in "SU":
             words += map(str, array.flat)

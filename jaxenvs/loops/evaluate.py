@@ -22,6 +22,7 @@ from jaxenvs.loops.evaluation import Evaluation, quotas
 from jaxenvs.loops.video_recorder import VideoRecorder
 from jaxenvs.numerics import placement, varying
 from jaxenvs.render.video import check_fps, check_video_path, save_video
+from jaxenvs.vector import reset_order
 
 _SECONDS_BETWEEN_UPDATES = 0.2
 _EPISODE_BYTES = 64  # Its results, and the tables that put them in order.
@@ -92,7 +93,10 @@ def evaluate(
     if video is not None:
         check_video_path(video)
         check_fps(fps, video)
-    run = jit_for(envs, _start, "plan")(as_key(key), () if carry is None else (carry,), plan=plan)
+    key = as_key(key)
+    if not envs.capabilities.can_snapshot:
+        key = reset_order.after_earlier_steps(key)
+    run = jit_for(envs, _start, "plan")(key, () if carry is None else (carry,), plan=plan)
     policy = policies.as_pytree(policy, run.key, run.ts, *run.carry)
     run = bundles.closed(run)
     compiled = jit_for(envs, _advance, "plan")

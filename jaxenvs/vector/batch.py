@@ -24,7 +24,7 @@ from jaxenvs.core.timestep import VecTimeStep
 from jaxenvs.core.trees import Tree
 from jaxenvs.core.vec_env import VecEnv
 from jaxenvs.numerics import placement, threefry, varying
-from jaxenvs.vector import checkpoints, endings, guards, joined_spaces, overlap
+from jaxenvs.vector import checkpoints, endings, guards, joined_spaces, overlap, reset_order
 from jaxenvs.vector.episode_stats import EpisodeStats, merge_repeats, record_reset, record_step
 from jaxenvs.vector.native import sharding
 from jaxenvs.vector.state import BatchState, HostBatchState
@@ -121,7 +121,10 @@ class Batch(VecEnv):
 
     def reset(self, key: jax.Array) -> tuple[BatchState, VecTimeStep]:
         ids = jnp.arange(self.num_envs) if self._seed_ids is None else self._seed_ids
-        return self._opened(self._jit_reset(as_key(key), ids, self._backend.constants))
+        key = as_key(key)
+        if not self._capabilities.can_snapshot:
+            key = reset_order.after_earlier_steps(key)
+        return self._opened(self._jit_reset(key, ids, self._backend.constants))
 
     def _reset(
         self, backend: Backend, key: jax.Array, seed_ids: jax.Array, constants: PyTree

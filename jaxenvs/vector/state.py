@@ -11,6 +11,7 @@ from jaxtyping import PyTree
 
 from jaxenvs.core.errors import EnvWarning, UsageError
 from jaxenvs.core.keys import Seeded
+from jaxenvs.vector import reset_order
 from jaxenvs.vector.episode_stats import EpisodeStats
 from jaxenvs.vector.overlap import Queue
 
@@ -37,6 +38,10 @@ class BatchState:
 
 class HostBatchState(BatchState, Seeded):
     """The state of a batch with host envs, which warns when it is saved as a raw tree."""
+
+    def __init__(self, backend: PyTree, ledger: EpisodeStats, queue: Queue | None = None) -> None:
+        super().__init__(backend, ledger, queue)
+        reset_order.note(backend, getattr(ledger, "first", None))
 
     def reseeded(self, draw_like: object) -> NoReturn:
         raise UsageError(

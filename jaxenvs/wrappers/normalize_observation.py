@@ -110,7 +110,7 @@ class NormalizeObservation(Normalizer):
 
         apply = functools.partial(spaces.map_space, normalize, self._space, shared.parts)
         ts = ts.replace(obs=apply(ts.obs, mask), next_obs=apply(ts.next_obs, next_mask))
-        return Memory(shared=shared), ts
+        return memory._replace(shared=shared), ts
 
 
 def _both(rows: jax.Array, elements: jax.Array | None) -> jax.Array:

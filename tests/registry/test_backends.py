@@ -55,3 +55,29 @@ def test_a_backend_that_is_not_what_was_asked_for_is_refused(make, message):
     jaxenvs.register_backend("own", make)
     with pytest.raises(jaxenvs.UsageError, match=message):
         jaxenvs.make_vec("Thing", 2, backend="own")
+
+
+def test_results_cannot_be_rebound():
+    results = HostResults(2, SPACE)
+    results.reward += 1
+    assert results.reward.tolist() == [1, 1]
+    for name in ("reward", "score"):
+        with pytest.raises(jaxenvs.UsageError, match=rf"results\.{name}\[\.\.\.\] = "):
+            setattr(results, name, results.reward.copy())
+
+
+def test_envs_that_ignore_the_time_limit_are_an_error():
+    class Endless(Counters):
+        def send(self, actions, active, at_limit, autoreset):
+            super().send(actions, active, at_limit & False, autoreset)
+
+    def make(source, num_envs, env_kwargs):
+        task = jaxenvs.Task(source, SPACE, Discrete(2), max_episode_steps=1)
+        return CallbackBackend(task, Endless(HostResults(num_envs, SPACE, info), 9))
+
+    info = make_backend("Thing", 1, {"limit": 9}).info_template
+    jaxenvs.register_backend("own", make)
+    with jaxenvs.make_vec("Thing", 1, backend="own") as envs:
+        state, _ = envs.reset(jax.random.key(0))
+        with pytest.raises(Exception, match=r"Endless\.send let an env run past its time limit"):
+            jax.block_until_ready(envs.step(state, [0]))

@@ -317,6 +317,11 @@ def test_a_buffer_moves_to_a_mesh_and_refuses_other_rows(tmp_path):
         with pytest.raises(jaxenvs.UsageError, match=message):
             other.load_state_dict(saved)
 
+    other = her.Buffer(jaxenvs.make_vec("BitFlip-v0", 4, n_bits=4, max_episode_steps=9), 16)
+    with pytest.raises(jaxenvs.UsageError, match=r"max_episode_steps was .* strict=False"):
+        other.load_state_dict(saved)
+    chex.assert_trees_all_equal(other.load_state_dict(saved, strict=False), stored)
+
 
 def test_fields_and_frozen_statistics_are_compared_exactly():
     Mode = enum.Enum("Mode", "EASY HARD")

@@ -90,7 +90,7 @@ def test_a_state_holds_plain_infos_after_every_call():
     envs = jaxenvs.make_vec(Wide(), 2, action_repeat=2)
 
     def states(key):
-        state, ts = envs.reset(key)
+        state, _ = envs.reset(key)
         loaded = envs._load(envs._save(state))
         return state, loaded, envs.step(state, jnp.zeros(2, int))[0], envs._save(state)
 

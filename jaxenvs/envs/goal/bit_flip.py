@@ -81,7 +81,7 @@ class BitFlip(GoalEnv[BitFlipState]):
         return state, TimeStep(_observe(state), reward, terminated=success, info=info)
 
     def render(self, state: BitFlipState) -> UInt8[np.ndarray, "height width 3"]:
-        """The bits of `state` above its goal, with a dot where they differ. Long strings wrap."""
+        # The bits above their goal, with a dot where they differ. Long strings wrap.
         bits, goal = np.asarray(state.bits), np.asarray(state.goal)
         columns = min(self.n_bits, 25)
         margin, lines = max(12 - columns, 1) / 2, -(-self.n_bits // columns)

@@ -43,7 +43,8 @@ class Select:
         self, start: Start, kept: PyTree, rows: Tree, mask: jax.Array, inputs: Inputs
     ) -> tuple[PyTree, Tree]:
         """Replace the `rows` in `mask` with `start` of their inputs."""
-        return kept, trees.where(mask, jax.vmap(start)(*inputs), rows)
+        starts: Any = jax.vmap(start)(*inputs)
+        return kept, trees.where(mask, starts, rows)
 
 
 class Prefetched(struct.PyTreeNode):

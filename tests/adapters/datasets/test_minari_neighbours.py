@@ -27,7 +27,7 @@ def test_an_id_that_would_hide_a_dataset_or_be_hidden_is_refused(root):
         ("outer-v0", "is not a dataset"),
         ("data/set-v0", "named 'data'"),
         ("tests/data/set-v0", "named 'data'"),
-        ("tests//other-v0", "is empty"),
+        ("tests//other-v0", "no Minari dataset id"),
         ("../set-v0", "no Minari dataset id"),
         ("tests/../set-v0", "no Minari dataset id"),
         (str(root / "set-v0"), "no Minari dataset id"),

@@ -2,6 +2,7 @@
 
 import warnings
 
+import jax
 import minari
 import numpy as np
 import pytest
@@ -55,6 +56,7 @@ def test_text_parts_become_infos(data_format):
         data_format=data_format,
     )
     traj, resets, infos = load_with_one_warning(dataset, r"obs\['mission'\].*info\['mission'\]")
+    traj = jax.device_get(traj)
     np.testing.assert_equal(traj.next_obs, {"at": [[1], [2]] * 2})
     np.testing.assert_equal(traj.action, ([[2], [1]] * 2,))
     assert resets == [{"mission": "a", "d/say": "x"}, {}] * 2

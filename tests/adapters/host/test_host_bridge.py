@@ -136,7 +136,7 @@ def test_a_reset_waits_for_a_step_that_was_dispatched_before_it(spied):
     state, _ = envs.reset(KEY())
     _, ts = jax.jit(envs.step)(state, slowly(FINE))
     envs.reset(KEY())
-    assert (ts.obs.tolist(), counts(built)) == ([1, 1, 1], [0, 0, 0])
+    assert (ts.obs.tolist(), any(counts(built))) == ([1, 1, 1], False)
 
 
 def test_steps_in_flight_block_other_calls_and_survive_the_refusal(spied):
