@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxenvs.core.errors import import_extra
+from jaxenvs.core.errors import UsageError, import_extra
 
 from .atomic import Draft
 from .episodes import Episode
@@ -46,6 +46,7 @@ class Hdf5Files:
         with self._h5py.File(self._data / MAIN, "r") as file:
             if len(file) < total:
                 raise ValueError(f"{MAIN} has {len(file)} of {total} episodes")
+        check_parts(self._data)
 
     def write_empty(self, folder: Path) -> None:
         """Write the files of a dataset with no episodes."""
@@ -114,6 +115,17 @@ class Hdf5Files:
             else:
                 dtype = self._h5py.string_dtype() if value.dtype == object else None
                 group.create_dataset(name, data=value, dtype=dtype)
+
+
+def check_parts(data: Path) -> None:
+    """Refuse a dataset whose index links to a file that is gone."""
+    with import_extra("h5py", "minari").File(data / MAIN, "r") as file:
+        parts = {getattr(file.get(name, getlink=True), "filename", MAIN) for name in file}
+    if missing := sorted(part for part in parts if not (data / part).exists()):
+        raise UsageError(
+            f"{data / missing[0]} is missing, and {MAIN} only links to the episodes in it. "
+            "Copy the dataset's whole folder."
+        )
 
 
 class _Disk(io.FileIO):

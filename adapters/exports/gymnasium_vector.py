@@ -15,7 +15,7 @@ from jaxenvs.registry.make_vec import make_vec
 from . import descriptions, goals, infos
 from .driver import Driver, choose
 from .seeds import as_seeds
-from .sub_envs import SubEnvs
+from .sub_envs import NO_ENVS, SubEnvs
 
 
 def to_gymnasium_vector(
@@ -137,7 +137,8 @@ class GymnasiumVectorEnv(VectorEnv[Any, Any, Any]):
     def __getattr__(self, name: str) -> Any:
         if name in goals.NAMES and goals.offers(self._driver.envs, name):
             return functools.partial(goals.compute, self._driver.envs, name)
-        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        hint = f". {NO_ENVS.format('call')}" * (name == "envs")
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}{hint}")
 
     def _of_each(self, name: str) -> tuple[Any, ...]:
         are_own = self._envs.is_gymnasium.all() and self._envs.has(name)

@@ -5,7 +5,7 @@ import copy
 import time
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from jaxtyping import PyTree
@@ -18,7 +18,7 @@ from jaxenvs.core.errors import UsageError
 from . import infos, seeds
 from .actions import stacked
 from .driver import Driver
-from .sub_envs import SubEnvs
+from .sub_envs import NO_ENVS, SubEnvs
 
 
 class SB3VecEnv(VecEnv):
@@ -36,6 +36,11 @@ class SB3VecEnv(VecEnv):
     def batch_state(self) -> PyTree:
         """The batch's current state, as for `wrappers.statistics`."""
         return self._driver.state
+
+    @property
+    def envs(self) -> NoReturn:
+        """Absent, as in `SubprocVecEnv`."""
+        raise AttributeError(NO_ENVS.format("env_method"))
 
     def set_options(self, options: list[dict[str, Any]] | dict[str, Any] | None = None) -> None:
         is_shared = options is None or isinstance(options, Mapping)

@@ -15,6 +15,8 @@ from jaxenvs.core.errors import UsageError
 from . import batches, descriptions, goals
 from .driver import Driver
 
+NO_ENVS = "An export has no list of envs. Reach them with get_attr, set_attr and {}."
+
 
 class SubEnvs:
     """Answers for each env what a Gymnasium env would have, and passes the rest on to it.

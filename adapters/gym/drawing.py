@@ -6,7 +6,9 @@ import inspect
 from typing import Any
 
 import gymnasium
+import numpy as np
 
+from ..host.stepping import notify
 from . import side_effects
 from .sources import core_of
 
@@ -26,9 +28,23 @@ def draw(env: Any) -> Any:
         if not _add_drawing_parts(core):
             raise
     else:
-        if hasattr(frame, "shape") or not _add_drawing_parts(core):
-            return frame
-    return _draw_in_lent_mode(env)
+        if _shows_something(frame) or not _add_drawing_parts(core):
+            return _checked(frame)
+    return _checked(_draw_in_lent_mode(env))
+
+
+def _shows_something(frame: Any) -> bool:
+    pixels = np.asarray(frame if hasattr(frame, "shape") else ())
+    return pixels.size > 0 and bool(pixels.min() != pixels.max())
+
+
+def _checked(frame: Any) -> Any:
+    if hasattr(frame, "shape") and not np.any(frame):
+        notify(
+            "Its picture is empty or black. If it draws only when it is built to, pass "
+            "render_mode='rgb_array' to make_vec, or to the env in the factory."
+        )
+    return frame
 
 
 def _draw_in_lent_mode(env: Any) -> Any:
@@ -55,6 +71,14 @@ def _add_drawing_parts(core: Any) -> bool:
         ):
             without, own = vars(plain.unwrapped), vars(drawing.unwrapped)
             names = {name for name in own if type(own[name]) is not type(without.get(name))}
+            # A switch or a size that the mode decides, unless the live env has changed it.
+            names |= {
+                name
+                for name, value in own.items()
+                if isinstance(value, int | float | str)
+                and name not in names
+                and value != without[name] == vars(core).get(name)
+            }
             # A part that refers to the env that made it must refer to this one instead.
             shared = (own.keys() & vars(core).keys()) - names
             memo = {id(own[name]): vars(core)[name] for name in shared if _is_object(own[name])}

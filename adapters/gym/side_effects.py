@@ -39,14 +39,15 @@ def attributes_of(value: object) -> dict[str, Any]:
 
 
 def logs_of(env: object) -> list[Any]:
-    """The files that an env holds open only to write to, as `Monitor` does."""
+    """The files that an env holds open to write or append to, as `Monitor` does."""
     return [part for part in parts_of(env) if isinstance(part, io.IOBase) and _is_log(part)]
 
 
 def _is_log(file: Any) -> bool:
     try:
         is_regular = stat.S_ISREG(os.fstat(file.fileno()).st_mode)
-        return is_regular and not file.readable() and isinstance(file.name, str | os.PathLike)
+        is_written = not file.readable() or "a" in getattr(file, "mode", "")
+        return is_regular and is_written and isinstance(file.name, str | os.PathLike)
     except (AttributeError, OSError, ValueError):  # It is closed, or in memory.
         return False
 
@@ -99,7 +100,7 @@ def _muted(logs: list[Any]) -> Iterator[None]:
 def _diverted(file: Any) -> Iterator[None]:
     """Only for a while, since the real envs may share the file."""
     file.flush()
-    with open(os.devnull, "wb") as nowhere, open(os.dup(file.fileno()), "wb") as original:
+    with open(os.devnull, "r+b") as nowhere, open(os.dup(file.fileno()), "wb") as original:
         os.dup2(nowhere.fileno(), file.fileno(), inheritable=False)
         try:
             yield
@@ -122,7 +123,7 @@ def _without_appends() -> Iterator[None]:
         if is_ours and "opener" not in kwargs:
             if "a" in mode and "+" not in mode:
                 file = os.devnull
-            elif "w" in mode or "x" in mode:
+            elif {*mode} & {*"wxa"}:
                 written.append(file)
         return real(file, mode, *args, **kwargs)
 

@@ -31,8 +31,9 @@ class Traits(NamedTuple):
 def announce_limit(env: object) -> None:
     """Say that the next step is the last that the batch allows."""
     for layer in _layers(env):
-        if isinstance(layer, TimeLimit):  # Wrappers round it see the ending.
+        if isinstance(layer, TimeLimit):  # Wrappers round the outermost see the ending.
             vars(layer)["_elapsed_steps"] = layer._max_episode_steps
+            return
 
 
 def make_from_spec(spec: EnvSpec, module: str, kwargs: dict[str, Any]) -> gymnasium.Env[Any, Any]:

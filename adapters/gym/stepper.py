@@ -9,7 +9,7 @@ from typing import Any
 import gymnasium
 
 from ..host.stepping import SPARE, RefusalError, Stepper
-from . import attributes, counting, diagnosis, drawing, old_api, side_effects, sources
+from . import attributes, counting, diagnosis, drawing, old_api, shared_state, side_effects, sources
 from .spare_env import SpareEnv
 
 
@@ -27,6 +27,7 @@ class GymStepper(Stepper):
         self._spare: SpareEnv | None = None
         self._first: sources.Traits | None = None
         self._logs: set[str] = set()
+        self._shared: dict[str, bytes] = {}
         self._spare_streams: Iterator[int] = iter(())
 
     def build(self, rows: list[int], to_set: Any = None) -> list[tuple[Any, ...]]:
@@ -80,12 +81,14 @@ class GymStepper(Stepper):
             # Its streams stay in place until it is dropped, since swapping them is slow.
             self._spare_streams = iter(self._streams.each([SPARE], look=True))
             next(self._spare_streams)
+            self._shared = shared_state.snapshot(self._envs[SPARE])
         return getattr(self._spare, method)(*arguments)
 
     def drop(self, rows: list[int]) -> None:
         if self._spare is None or SPARE not in rows:
             return super().drop(rows)
         spare, self._spare = self._spare, None
+        shared_state.warn_of_changes(self._envs[SPARE], self._shared)
         with spare.muted():
             super().drop([SPARE])
         next(self._spare_streams, None)

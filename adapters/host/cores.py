@@ -17,7 +17,7 @@ def usable_cores() -> int:
 
 def _cgroups() -> Iterator[Path]:
     """The folders of this process's cgroups and their ancestors, any of which may set a quota."""
-    groups: dict[str, str] = {}
+    groups: dict[str, Path] = {}
     for line in _read(Path("/proc/self/cgroup")).splitlines():
         _, controllers, group = line.split(":", 2)
         groups |= dict.fromkeys(controllers.split(","), Path(group))  # Version 2 names none.

@@ -94,8 +94,8 @@ class _LeafWriter:
         if cast is None:
             raise ContractError(
                 f"{self._path} is {array.dtype} from {array.min()} to {array.max()}, which "
-                f"{dtype} cannot hold. Correct the dtype of observation_space; for 64 bits, "
-                "also turn on jax_enable_x64."
+                f"{dtype} cannot hold. If observation_space has 64 bits, turn on jax_enable_x64, "
+                "or move that part to the info in a wrapper. If not, widen its dtype."
             )
         return cast
 

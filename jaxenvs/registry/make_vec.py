@@ -15,13 +15,14 @@ from jaxenvs.core.env import Env
 from jaxenvs.core.errors import UsageError, suggest, whole_number
 from jaxenvs.core.spec import Spec
 from jaxenvs.core.vec_env import VecEnv
-from jaxenvs.registry import backends, ids
+from jaxenvs.registry import backends, ids, resolver
 from jaxenvs.registry.resolver import Resolved
 from jaxenvs.vector.batch import Batch
 from jaxenvs.vector.mixed import mix
 from jaxenvs.vector.native import sharding
 
 _BATCH_OPTIONS = ("max_episode_steps", "autoreset", "action_repeat", "mesh")
+_COMMON_KEYWORDS = {"action_repeat", "timeout"}  # Options that envs have too.
 _BACKEND_OPTIONS = tuple(name for entry in backends.BACKENDS.values() for name in entry.options)
 
 # An id, Gymnasium's spec of one, a native env, or a class or function that makes an env.
@@ -139,6 +140,8 @@ def _make_spec(
     merged = [{**old, **keywords, **new} for old, new in zip(saved.env_kwargs, extras, strict=True)]
     sources, resolved, kwargs = zip(*_locate(saved.ids, requested, merged, options), strict=True)
     _check_options(options, resolved)
+    for source, own in zip(sources, kwargs, strict=True):
+        resolver.warn_of_clashes(source, given.keys() & _COMMON_KEYWORDS - own.keys())
     counts = tuple(whole_number("num_envs", count, least) for count in counts)
     return Spec(sources, counts, resolved, kwargs, options)
 

@@ -7,10 +7,11 @@ import copy
 import dataclasses
 import inspect
 import warnings
+from collections.abc import Collection
 from typing import Any, NamedTuple, NoReturn
 
 import gymnasium
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from jaxenvs.core.env import Env
 from jaxenvs.core.errors import EnvWarning, UsageError
@@ -54,6 +55,25 @@ def backend_of_factory(factory: Any, keywords: dict[str, Any]) -> str:
     if hasattr(env, "close"):
         env.close()
     return "gymnasium"
+
+
+def warn_of_clashes(source: Any, options: Collection[str]) -> None:
+    """Warn if an option of the batch is a keyword that `gymnasium.make` would give the env."""
+    if not options or not isinstance(source, str | EnvSpec):
+        return
+    try:
+        spec = source if isinstance(source, EnvSpec) else gymnasium.spec(source.rpartition(":")[2])
+        path: Any = spec.entry_point
+        taken = inspect.signature(load_env_creator(path) if isinstance(path, str) else path)
+    except Exception:  # It is no id of Gymnasium's, or its backend says what is wrong.
+        return
+    for name in sorted(taken.parameters.keys() & options):
+        warnings.warn(
+            f"{name}= sets the batch's option, and not the keyword of {spec.id} that has its name. "
+            f"Give that one in env_kwargs={{{name!r}: ...}}.",
+            EnvWarning,
+            stacklevel=1,
+        )
 
 
 def _resolve_name(text: str, backend: str | None, keywords: dict[str, Any]) -> Resolved:

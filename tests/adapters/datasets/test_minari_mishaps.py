@@ -18,7 +18,7 @@ import pytest
 from minari.data_collector import EpisodeBuffer
 
 from jaxenvs import UsageError
-from jaxenvs.adapters import MinariWriter
+from jaxenvs.adapters import MinariWriter, from_minari
 from tests.adapters.datasets.test_to_minari import ID, both_formats, counters, part, record
 
 CHANGES = ("mkdir", "rename", "replace", "link", "symlink", "unlink", "rmdir")
@@ -290,3 +290,12 @@ def test_a_writer_in_another_process_is_refused_until_the_first_closes(doomed):
         for mode in ("append", "overwrite"):
             assert doomed(options={mode: True}, adds=1) == [[], 1]
     assert doomed(options={"append": True}, adds=1) == [["opened", 6, 7], 0]
+
+
+def test_a_copy_without_the_episodes_files_is_refused(root):
+    envs, traj = counters()
+    record(envs, traj)
+    (root / ID / "data" / "episodes" / "0.hdf5").unlink()
+    for call in (lambda: MinariWriter(ID, envs, append=True), lambda: from_minari(ID)):
+        with pytest.raises(UsageError, match=r"0\.hdf5 is missing.*whole folder"):
+            call()

@@ -247,3 +247,80 @@ def test_a_missing_opengl_names_mujoco_gl(monkeypatch):
         pytest.raises(jaxenvs.EnvError, match=r"MUJOCO_GL is 'disable'.*export MUJOCO_GL=egl"),
     ):
         envs.render(envs.reset(KEY)[0])
+
+
+class Painter(GymCounter):
+    metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
+
+    def __init__(self, render_mode=None, paints_at_reset=False, timeout=1):
+        super().__init__()
+        self.render_mode, self.paints_at_reset = render_mode, paints_at_reset
+        self.size, self.shade = 2 if render_mode else 0, 0
+
+    def reset(self, **options):
+        self.shade = 200 if self.render_mode or not self.paints_at_reset else 0
+        return super().reset(**options)
+
+    def render(self):
+        return np.full((self.size, 2, 3), self.shade, np.uint8)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_size_that_the_mode_decides_is_lent_too_and_a_black_picture_warns(workers):
+    spec = EnvSpec("Painter-v0", Painter, disable_env_checker=True)
+    with jaxenvs.make_vec(spec, workers=workers) as envs:
+        frame = envs.render(envs.reset(KEY)[0])
+    np.testing.assert_array_equal(frame, np.full((2, 2, 3), 200))
+    with (
+        jaxenvs.make_vec(spec, paints_at_reset=True, workers=workers) as envs,
+        pytest.warns(jaxenvs.EnvWarning, match="black.*render_mode='rgb_array'"),
+    ):
+        envs.render(envs.reset(KEY)[0])
+
+
+def test_an_option_that_hides_the_envs_keyword_warns():
+    spec = EnvSpec("Painter-v0", Painter)
+    with pytest.warns(jaxenvs.EnvWarning, match=r"env_kwargs=\{'timeout'"):
+        jaxenvs.make_vec(spec, timeout=50, probe_steps=0).close()
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_generator_that_all_copies_share_warns(workers):
+    class Noisy(GymCounter):
+        noise = np.random.default_rng(0)
+
+        def step(self, action):
+            self.noise.random()
+            return super().step(action)
+
+    with pytest.warns(jaxenvs.EnvWarning, match=r"share Noisy\.noise.*self\.np_random"):
+        jaxenvs.make_vec(Noisy, workers=workers, probe_steps=2).close()
+
+
+def test_a_log_that_is_open_to_append_and_read_gets_no_spare_episode(tmp_path):
+    class Logged(gymnasium.Wrapper):
+        def __init__(self):
+            super().__init__(GymCounter())
+            self.log = open(tmp_path / "log", "a+")  # noqa: SIM115
+
+        def step(self, action):
+            print("step", file=self.log, flush=True)
+            return super().step(action)
+
+        def close(self):
+            self.log.close()
+
+    with jaxenvs.make_vec(Logged, workers=0) as envs:
+        jax.block_until_ready(run(envs, 2))
+    assert (tmp_path / "log").read_text().split() == ["step"] * 2
+
+
+def test_wrappers_inside_an_ids_limit_do_not_see_it():
+    def make():
+        limited = gymnasium.wrappers.TimeLimit(GymCounter(99), 4)
+        return gymnasium.wrappers.RecordEpisodeStatistics(limited)
+
+    with jaxenvs.make_vec(EnvSpec("Inner-v0", make, max_episode_steps=3), workers=0) as envs:
+        _, ts = run(envs, 3)
+    assert ts.truncated.all()
+    assert "episode" not in ts.info.to_list()[0]
