@@ -29,8 +29,8 @@ def draw(env: Any) -> Any:
             raise
     else:
         if _shows_something(frame) or not _add_drawing_parts(core):
-            return _checked(frame)
-    return _checked(_draw_in_lent_mode(env))
+            return _checked(core, frame)
+    return _checked(core, _draw_in_lent_mode(env))
 
 
 def _shows_something(frame: Any) -> bool:
@@ -38,8 +38,9 @@ def _shows_something(frame: Any) -> bool:
     return pixels.size > 0 and bool(pixels.min() != pixels.max())
 
 
-def _checked(frame: Any) -> Any:
-    if hasattr(frame, "shape") and not np.any(frame):
+def _checked(core: Any, frame: Any) -> Any:
+    has_modes = "rgb_array" in getattr(core, "metadata", {}).get("render_modes", ())
+    if has_modes and hasattr(frame, "shape") and not np.any(frame):
         notify(
             "Its picture is empty or black. If it draws only when it is built to, pass "
             "render_mode='rgb_array' to make_vec, or to the env in the factory."

@@ -14,7 +14,7 @@ import gymnasium
 import jax
 import numpy as np
 
-_STEPS = 4
+_STEPS = 12
 _GOAL_ATTRIBUTES = ("goal", "_goal", "desired_goal", "target", "_target")
 
 _Arguments = tuple[Any, Any, dict[str, Any]]
@@ -48,7 +48,35 @@ def state_obstacle(env: Any, field: str) -> str | None:
                         f"its {name} depends on the env's state: for one pair of goals it gave "
                         f"{first[differs][0]:g}, and {now[differs][0]:g} {event}"
                     )
+        if field == "reward":
+            return _reads_old_success(function, steps, first) or _adds_bonus(env, moves, steps[0])
     return None
+
+
+def _reads_old_success(function: Any, steps: list[_Arguments], values: np.ndarray) -> str | None:
+    achieved, desired, info = steps[0]
+    for key in info.keys() & {"is_success", "success"} if np.ptp(values) == 0 else ():
+        flipped = info | {key: type(info[key])(not info[key])}
+        if np.ravel(function(*copy.deepcopy((achieved, desired, flipped))))[0] != values[0]:
+            return f"its compute_reward reads info[{key!r}], which is about the old goal"
+    return None
+
+
+def _adds_bonus(env: Any, moves: list[Any], first: _Arguments) -> str | None:
+    """Whether a step that is told of a hit pays neither that nor what it paid for the miss."""
+    achieved, _, info = first
+    hit = env.compute_reward(*copy.deepcopy((achieved, achieved, info)))
+    paid = []
+    for told in ({}, {}, {"compute_reward": lambda *_, **__: hit}):
+        env.reset(seed=0)
+        with _setting(env, told):
+            paid.append(float(env.step(copy.deepcopy(moves[0]))[1]))
+    if paid[0] != paid[1] or np.isclose(paid[2], [paid[0], np.ravel(hit)[0]], 1e-4, 1e-5).any():
+        return None
+    return (
+        f"a step that reaches the goal pays {paid[2]:g}, where its compute_reward gives "
+        f"{np.ravel(hit)[0]:g}"
+    )
 
 
 def _play(env: Any, seed: int, moves: list[Any]) -> Iterator[_Arguments]:
@@ -77,7 +105,7 @@ def _events(env: Any, name: str, moves: list[Any], first: _Arguments) -> Any:
     yield "after a step that reached the goal"
 
     env.reset(seed=0)
-    holders = [key for key in _GOAL_ATTRIBUTES if _is_equal(vars(env).get(key), desired)]
+    holders = [key for key in _GOAL_ATTRIBUTES if is_equal(vars(env).get(key), desired)]
     with _setting(env, dict.fromkeys(holders, copy.deepcopy(achieved))):
         yield "while the env had another goal"
         env.step(copy.deepcopy(moves[0]))
@@ -97,7 +125,8 @@ def _setting(env: object, attributes: Mapping[str, Any]) -> Iterator[None]:
         own.update(before)
 
 
-def _is_equal(value: Any, goal: Any) -> bool:
+def is_equal(value: Any, goal: Any) -> bool:
+    """Whether two trees hold the same values."""
     try:
         return jax.tree.all(jax.tree.map(np.array_equal, goal, value))
     except ValueError:  # Another structure.

@@ -8,6 +8,7 @@ import contextlib
 import copy
 import functools
 import threading
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -21,14 +22,16 @@ from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Bool, PyTree
 
 from jaxenvs.core import spaces, trees
-from jaxenvs.core.errors import EnvError
+from jaxenvs.core.attributes import Access
+from jaxenvs.core.errors import EnvError, EnvWarning
 from jaxenvs.core.goal import GOAL_FIELDS, Goals, has_goals
 from jaxenvs.core.info import Info
 from jaxenvs.core.trees import flatten
 
 from ..host.bridge import Bridge
 from ..host.packing import Packing
-from .goal_state import state_obstacle
+from . import attributes
+from .goal_state import is_equal, state_obstacle
 from .goal_wrappers import wrapper_obstacle
 
 _PROBE_STEPS = 4
@@ -65,6 +68,8 @@ class _HostGoals(Goals):
     ) -> None:
         self.space, self._make_spare = space, make_spare
         self._spare: gymnasium.Env[Any, Any] | None = None
+        self._set: dict[str, Access] = {}  # By `set_attr`, on every env alike.
+        self._uneven: set[str] = set()
         self._lock = threading.RLock()  # Callbacks run on XLA's threads.
 
     def _env(self) -> gymnasium.Env[Any, Any]:
@@ -73,7 +78,32 @@ class _HostGoals(Goals):
             self._close_spare = weakref.finalize(self, spare.close)
             spare.reset(seed=0)  # The functions may read what a reset sets.
             self._spare = spare
+            self._catch_up(spare)
         return self._spare
+
+    def follow(self, accesses: Sequence[Access], num_envs: int) -> None:
+        if not accesses or (first := accesses[0]).operation != "set":
+            return
+        with self._lock:
+            if len(accesses) == num_envs and all(is_equal(x.args, first.args) for x in accesses):
+                self._set[first.name] = first
+                self._uneven.discard(first.name)
+            else:
+                self._uneven.add(first.name)
+            if self._spare is not None:
+                self._catch_up(self._spare)
+
+    def _catch_up(self, spare: gymnasium.Env[Any, Any]) -> None:
+        for access in self._set.values():
+            attributes.access(spare, *copy.deepcopy(access))
+        codes = (getattr(_find(spare, field), "__code__", None) for field in GOAL_FIELDS)
+        for name in self._uneven & {name for code in codes if code for name in code.co_names}:
+            warnings.warn(
+                f"The envs now differ in {name}, which their goal functions read. Hindsight has "
+                "one value of it for all. Put it in the info, and give jaxenvs.her a reward_fn.",
+                EnvWarning,
+                stacklevel=1,
+            )
 
     def close(self) -> None:
         with self._lock:

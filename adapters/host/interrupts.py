@@ -19,6 +19,7 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -53,6 +54,7 @@ class _Listener:
         self._away: set[bool] = set()  # Emptied as soon as the main thread runs any Python.
         self._presses = 0  # Since then.
         self._press: _Press | None = None
+        self.alarm: list[Callable[[], None]] = []  # Holds `check` after a press, for a hot loop.
         self._main, self._renewal = threading.main_thread().ident, 0.0
 
     def open(self, batch: object) -> None:
@@ -109,6 +111,7 @@ class _Listener:
             if handler in (_interrupt, signal.default_int_handler) or self._presses > 1:
                 results = list(filter(_is_being_computed, jax.live_arrays()))
                 self._press = _Press(time.monotonic() + _GRACE_SECONDS, self._away, results)
+                self.alarm[:] = [self.check]
 
     def wait_for_stopped_calls(self) -> None:
         """XLA would hand a stopped call's error on to the next call, if that came too soon."""
@@ -122,6 +125,7 @@ class _Listener:
             self.take_signals()
             if self._press is not None and not self._press.is_running():
                 self._press = None
+                self.alarm.clear()
             return self._press is not None
 
     def _watch_main_thread(self) -> None:

@@ -84,7 +84,7 @@ class LocalRunner(Runner):
 
     def __init__(self, rows: list[int], stepper: Stepper) -> None:
         super().__init__(rows)
-        self._stepper = stepper
+        self._stepper, stepper.alarm = stepper, listener.alarm
 
     def collect(self) -> tuple[Any, list[Event]]:
         return self._stepper.call(*self.pending.popleft())

@@ -24,7 +24,8 @@ _STALE = (
     "call returned. Pass that one, or call reset. A host state cannot be stepped twice or given "
     "to another batch, and reset, evaluate, take and Ctrl-C end it; to resume a run, use "
     "load_state_dict. Under jit, a reset or an evaluate waits for the states that its own function "
-    "has seen: pass the state into and out of any inner jit, scan or cond that uses the batch."
+    "has seen, but not from inside an inner jit, scan or cond: give that one a batch of its own, "
+    "or a jitted call of its own."
 )
 _FAILED = "This state is stale: an earlier call of {name} failed. Call reset to start again."
 _CLOSED = "This batch of {name} is closed. Make a new one with make_vec."

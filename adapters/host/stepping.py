@@ -86,6 +86,7 @@ class Stepper(abc.ABC):
 
     def __init__(self, in_worker: bool = False) -> None:
         self._in_worker = in_worker
+        self.alarm: list[Any] = []  # Functions that may stop a call between two envs.
         self._parent: surroundings.Snapshot | None = None
         self._context = contextvars.copy_context()  # `np.seterr` holds on XLA's threads too.
         self._streams = GlobalStreams(lambda kind, *rest: self._events.append((kind, SPARE, *rest)))
@@ -219,10 +220,15 @@ class Stepper(abc.ABC):
             if (seed := self._next_resets.get(row, {}).get("seed", given.get(row))) is not None:
                 self._streams.seed(row, seed)
         for row in self._streams.each(rows, look=bool(given)):
+            self._heed_alarm()
             try:
                 self._reset(row, given.get(row))
             except Exception as error:
                 self._fail(row, error)
+
+    def _heed_alarm(self) -> None:
+        for check in tuple(self.alarm):
+            check()
 
     def _reset(self, row: int, seed: int | None) -> None:
         self._progress[0] = 2 * row + 1
@@ -243,10 +249,12 @@ class Stepper(abc.ABC):
         """Step these envs with the actions in memory. This loop is the hot path."""
         read_action = action_reader(self._actions, self.action_space)
         envs, progress, steps, spill_ids = self._envs, self._progress, self._steps, self._step_ids
-        write_obs, write_info = self._obs.write, self._info.write
+        write_obs, write_info, alarm = self._obs.write, self._info.write, self.alarm
         with_info = self._info.has_columns  # With none, an empty info has nothing to clear.
         at_limit, rewards, terminations, truncations = self._cells
         for row in self._streams.each(rows):
+            if alarm:
+                self._heed_alarm()
             progress[0], spill_ids[row] = 2 * row, 0
             try:
                 is_last = at_limit[row]

@@ -85,12 +85,29 @@ def to_space(
         dtype = spaces.dtype_of(leaf)
         array = checked(value, jax.ShapeDtypeStruct(axes + leaf.shape, dtype), path, remedy=remedy)
         if not _may_wrap(array.dtype, dtype):
-            return jnp.asarray(array).astype(dtype)
+            return _kept_inside(leaf, jnp.asarray(array).astype(dtype))
         if isinstance(array, jax.Array):
             return array
         return jnp.asarray(narrowed(array, dtype, path, "Give the space a wider dtype."))
 
     return spaces.map_space(cast, space, tree, path=path)
+
+
+def _kept_inside(leaf: Any, values: jax.Array) -> jax.Array:
+    """A value on a float64 bound that rounded outwards, as 0.1 does, moves just inside it."""
+    if _kind(values.dtype) != "f" or values.dtype == leaf.dtype:
+        return values
+    for rounded, inner in zip(spaces.bounds(leaf), spaces.inner_bounds(leaf), strict=True):
+        if (rounded != inner).any():
+            outer, step = (
+                np.broadcast_to(x, values.shape)
+                for x in (
+                    rounded,
+                    np.subtract(inner, rounded, out=np.zeros_like(inner), where=rounded != inner),
+                )
+            )
+            values = jnp.where(values == outer, values + step, values)
+    return values
 
 
 def narrow_to_space(tree: PyTree, space: Space[Any], axes: int = 0) -> tuple[PyTree, Any]:

@@ -44,7 +44,7 @@ _EXPLANATIONS = {
     ),
     Fault.IGNORED_ENDING: (
         "went on after a wrapper set terminated or truncated. Set them in step and not in recv, "
-        "and if the wrapper overrides reset, override reset_where too"
+        "and if the wrapper overrides reset or changes obs in step, override reset_where too"
     ),
 }
 

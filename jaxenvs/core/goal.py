@@ -11,6 +11,7 @@ from gymnasium.spaces import Dict, Space
 from jaxtyping import Array, ArrayLike, Bool, PyTree, Real
 
 from jaxenvs.core import conform, spaces
+from jaxenvs.core.attributes import Access
 from jaxenvs.core.env import Env, State
 from jaxenvs.core.errors import EnvError, UsageError, explaining
 from jaxenvs.core.goal_tracing import step_returns
@@ -109,6 +110,9 @@ class Goals(abc.ABC):
     def decides(self, field: str) -> bool:
         """Whether a step is known to give just what that function gives, on every transition."""
         return False
+
+    def follow(self, accesses: Sequence[Access], num_envs: int) -> None:  # noqa: B027
+        """Take note of what was just done to the envs' attributes."""
 
     def close(self) -> None:  # noqa: B027 (native functions hold nothing)
         """Release what the functions hold. They still work afterwards."""

@@ -19,7 +19,18 @@ def index_leading(tree: Tree, index: Any, shape: tuple[int, ...]) -> Tree:
         np.broadcast_to(False, shape)[parts]
     has_ellipsis = any(part is Ellipsis for part in parts)
 
-    def index_leaf(leaf: Any) -> Any:
+    used = len(shape) if has_ellipsis else sum(map(_axes_used, parts))
+
+    def index_leaf(path: Any, leaf: Any) -> Any:
+        if leaf.shape[:used] != shape[:used]:
+            raise IndexError(
+                f"{jax.tree_util.keystr(path)} has the shape {leaf.shape}, which does not start "
+                f"with {shape[:used]}. Leave it out first, as in traj.replace(aux=None)."
+            )
         return leaf[parts + (slice(None),) * (leaf.ndim - len(shape)) * has_ellipsis]
 
-    return jax.tree.map(index_leaf, tree)
+    return jax.tree.map_with_path(index_leaf, tree)
+
+
+def _axes_used(part: Any) -> int:
+    return 0 if part is None else part.ndim if getattr(part, "dtype", None) == np.bool_ else 1

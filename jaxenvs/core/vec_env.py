@@ -274,7 +274,8 @@ class VecEnv(Compiles, abc.ABC):
                 f"set_attr was given {len(values)} values for {self.num_envs} envs. Give one for "
                 "each; for the same list in all, pass [values] * envs.num_envs."
             )
-        self._access_all([Access("set", name, (value,)) for value in values])
+        copies = (value.copy() if isinstance(value, np.ndarray) else value for value in values)
+        self._access_all([Access("set", name, (own,)) for own in copies])
 
     def _access_all(self, accesses: Sequence[Access]) -> tuple[Any, ...]:
         results = self._access(dict(enumerate(accesses)))

@@ -21,6 +21,7 @@ from jaxenvs.core.timestep import Transition
 from jaxenvs.core.vec_env import VecEnv
 from jaxenvs.numerics import placement
 from jaxenvs.replay.episodes import usable_rows
+from jaxenvs.vector import guards
 from jaxenvs.vector.batch import Batch
 
 _RELATIVE, _ABSOLUTE = 1e-4, 1e-5  # By which a recomputed reward may differ.
@@ -57,7 +58,7 @@ class Audit:
 
     def __init__(self, envs: VecEnv, fields: tuple[str, ...]) -> None:
         self._goals, self._name, self._has_warned = envs.goals, repr(envs), False
-        is_bare = isinstance(envs, Batch)
+        is_bare = isinstance(envs, Batch) and not guards.is_patched(envs)
         self.fields = tuple(
             field for field in fields if not (is_bare and envs.goals and envs.goals.decides(field))
         )

@@ -14,7 +14,7 @@ from jaxenvs.core.errors import UsageError
 from jaxenvs.core.timestep import VecTimeStep
 from jaxenvs.core.trees import describe, same_shapes
 from jaxenvs.core.vec_env import VecEnv
-from jaxenvs.numerics import jaxprs
+from jaxenvs.numerics import jaxprs, varying
 from jaxenvs.vector import guards
 
 Policy = Callable[..., Any]
@@ -86,4 +86,18 @@ def as_pytree(policy: Policy, *example_args: object) -> Policy:
         raise UsageError(f"The policy must be a function (key, ts) -> actions, not {policy!r}.")
     if isinstance(policy, Partial):
         return policy
-    return Partial(*jaxprs.hoist(policy, *example_args))
+    program, arrays = jaxprs.hoist(policy, *example_args)
+    if not varying.is_manual():
+        return Partial(program, arrays)
+    program, arrays = jaxprs.hoist(policy, *varying.alike(example_args, arrays))
+    return Partial(_OnEachDevice(program), arrays)
+
+
+@dataclasses.dataclass(frozen=True)
+class _OnEachDevice:
+    """Inside `shard_map`: a program that was traced with all its arguments differing by device."""
+
+    program: jaxprs.Program
+
+    def __call__(self, arrays: list[Array], *args: PyTree) -> PyTree:
+        return self.program(arrays, *varying.alike(args, arrays))

@@ -1,6 +1,6 @@
 """`rollout`: a policy and a batch in one `scan`."""
 
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,12 @@ from jaxenvs.numerics import varying
 Start = TypeVar("Start", bound=tuple[PyTree, ...])  # `(state, ts)` or `(state, ts, carry)`.
 
 _POLICY_STREAM = 2**31 - 1  # No env has this index.
+
+
+class _Plan(NamedTuple):
+    steps: int
+    has_aux: bool
+    is_nested: bool
 
 
 def rollout(
@@ -64,24 +70,20 @@ def rollout(
         )
     key, steps = as_key(key), whole_number("steps", steps, minimum=0)
     policy = policies.as_pytree(policy, key, *start[1:])
-    run, start = jit_for(envs, _rollout, "steps", "has_aux"), bundles.closed(start)
-    shapes = run.eval_shape(policy, start, key, steps=steps, has_aux=has_aux)
-    # Inside a caller's jit, XLA stores only the fields that are used. The keys always are.
-    stored = 8 * steps + (0 if trees.is_tracing() else memory.size_of(shapes))
-    remedy = "Take fewer steps in each call, and pass on the start that it returns."
-    memory.check_fits(f"A rollout of {steps:,} steps", stored, remedy, mesh=envs.mesh)
-    result, flags = bundles.opened(run(policy, start, key, steps=steps, has_aux=has_aux))
+    run = jit_for(envs, _rollout, "plan")
+    plan = _Plan(steps, has_aux, is_nested=trees.is_tracing())
+    result, flags = bundles.opened(run(policy, bundles.closed(start), key, plan=plan))
     if not trees.is_traced(flags):
         faults.raise_any(flags, repr(envs), ignore=faults.Fault.RESTARTED, result=result)
     return result
 
 
 def _rollout(
-    envs: VecEnv, policy: policies.Policy, start: Start, key: jax.Array, steps: int, has_aux: bool
+    envs: VecEnv, policy: policies.Policy, start: Start, key: jax.Array, plan: _Plan
 ) -> tuple[tuple[Start, Transition], jax.Array]:
     def advance(loop: Any, key: jax.Array) -> tuple[Any, Transition]:
         (state, ts, *carry), flags = bundles.opened(loop)
-        actions, carry, aux = policies.act(envs, policy, key, ts, tuple(carry), has_aux)
+        actions, carry, aux = policies.act(envs, policy, key, ts, tuple(carry), plan.has_aux)
         state, next_ts = envs.step(state, actions)
         transition = Transition.between(ts, actions, next_ts).replace(aux=aux)
         loop, transition = bundles.closed(
@@ -93,5 +95,9 @@ def _rollout(
     key = jax.random.fold_in(key, _POLICY_STREAM)
     first = start, jnp.zeros_like(start[1].fault)
     first = varying.for_loop(first, lambda loop: advance(loop, key))
-    (end, flags), traj = jax.lax.scan(advance, first, jax.random.split(key, steps))
+    (end, flags), traj = jax.lax.scan(advance, first, jax.random.split(key, plan.steps))
+    # Inside a caller's jit, XLA stores only the fields that are used. The keys always are.
+    stored = 8 * plan.steps + (0 if plan.is_nested else memory.size_of(traj))
+    remedy = "Take fewer steps in each call, and pass on the start that it returns."
+    memory.check_fits(f"A rollout of {plan.steps:,} steps", stored, remedy, mesh=envs.mesh)
     return (end, traj), flags

@@ -12,7 +12,8 @@ import jax
 Tree = TypeVar("Tree")
 
 
-def _is_manual() -> bool:
+def is_manual() -> bool:
+    """Whether the caller is inside a `shard_map`."""
     return bool(jax.sharding.get_abstract_mesh().manual_axes)
 
 
@@ -23,7 +24,7 @@ def _axes_of(leaf: object) -> frozenset[Any]:
 
 def alike(tree: Tree, *others: object) -> Tree:
     """`tree`, with each array typed to differ wherever any array here does."""
-    if not _is_manual():
+    if not is_manual():
         return tree
     axes = frozenset().union(*map(_axes_of, jax.tree.leaves((tree, others))))
 
@@ -36,4 +37,4 @@ def alike(tree: Tree, *others: object) -> Tree:
 
 def for_loop(carry: Tree, body: Callable[[Tree], object]) -> Tree:
     """A loop's first carry, typed to differ wherever the results of its body will."""
-    return alike(carry, jax.eval_shape(body, alike(carry))) if _is_manual() else carry
+    return alike(carry, jax.eval_shape(body, alike(carry))) if is_manual() else carry

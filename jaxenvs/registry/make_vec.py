@@ -11,6 +11,7 @@ from gymnasium.envs.registration import EnvSpec
 from jax.tree_util import KeyPath
 from jaxtyping import ArrayLike, PRNGKeyArray, PyTree, Shaped
 
+from jaxenvs.core import trees
 from jaxenvs.core.env import Env
 from jaxenvs.core.errors import UsageError, suggest, whole_number
 from jaxenvs.core.spec import Spec
@@ -137,6 +138,8 @@ def _make_spec(
     options = {
         name: value for name, value in {**saved.options, **given}.items() if value is not None
     }
+    if "per_env" in options:
+        options["per_env"] = trees.detached(options["per_env"])
     merged = [{**old, **keywords, **new} for old, new in zip(saved.env_kwargs, extras, strict=True)]
     sources, resolved, kwargs = zip(*_locate(saved.ids, requested, merged, options), strict=True)
     _check_options(options, resolved)

@@ -89,13 +89,16 @@ class Batch(VecEnv):
         self._jit_recv = jax.jit(self._recv, static_argnums=1)
 
     def __setattr__(self, name: str, value: object) -> None:
-        is_made = "_jit_recv" in vars(self)
-        if is_made and (name in _FIXED or name in self._backend.fields()):
+        if "_jit_recv" in vars(self):
+            self._check_settable(name)
+        super().__setattr__(name, endings.guarded_patch(self, name, value))
+
+    def _check_settable(self, name: str) -> None:
+        if name in _FIXED or name in self._backend.fields():
             raise UsageError(
                 f"{self!r} is compiled with its {name}, so setting it would change nothing. "
                 f"Make a new batch: make_vec(envs.spec, {name}=...)."
             )
-        super().__setattr__(name, value)
 
     @property
     def _takes_screened(self) -> bool:
@@ -285,7 +288,10 @@ class Batch(VecEnv):
             )
         for access in accesses.values():
             attributes.check(access)
-        return self._backend.access(accesses) if accesses else {}
+        results = self._backend.access(accesses) if accesses else {}
+        if self.goals is not None:
+            self.goals.follow(list(accesses.values()), self.num_envs)
+        return results
 
     state_dict, load_state_dict = checkpoints.state_dict, checkpoints.load_state_dict
 

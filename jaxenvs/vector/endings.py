@@ -4,10 +4,9 @@ The batch inside has already decided which envs to reset. So such an ending is c
 afterwards, or is a fault where it cannot be.
 """
 
-import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Iterator
+import functools
 from typing import Any
 
 import jax
@@ -17,7 +16,7 @@ from jaxtyping import PyTree
 from jaxenvs.core import faults, trees
 from jaxenvs.core.faults import Fault
 from jaxenvs.core.timestep import VecTimeStep
-from jaxenvs.core.vec_env import VecEnv
+from jaxenvs.core.vec_env import VecEnv, layers
 from jaxenvs.numerics import varying
 from jaxenvs.vector.episode_stats import EpisodeStats
 
@@ -34,25 +33,42 @@ def vouch_for(ts: VecTimeStep) -> VecTimeStep:
     return ts
 
 
-@contextlib.contextmanager
-def watching() -> Iterator[list[VecTimeStep]]:
-    """Gives the time steps that are vouched for in the block."""
+def guarded_patch(envs: VecEnv, name: str, value: Any) -> Any:
+    """What to set for `envs.name = value`."""
+    if name not in ("step", "recv") or not callable(value):
+        return value
+    return functools.update_wrapper(functools.partial(call_guarded, envs, name, value), value)
+
+
+def call_guarded(envs: Any, name: str, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a user's own `step` or `recv`, and see to any ending that it adds."""
     seen: list[VecTimeStep] = []
     token = _sound.set(seen)
     try:
-        yield seen
+        result = method(*args, **kwargs)
     finally:
         _sound.reset(token)
+    if not (isinstance(result, tuple) and isinstance(result[1], VecTimeStep)):
+        return result
+    state, ts, *rest = result
+    keeps_rows = envs.num_envs == layers(envs)[-1].num_envs and ts.valid.ndim == 1
+    same_flags = (ts.terminated is x.terminated and ts.truncated is x.truncated for x in seen)
+    if keeps_rows and not any(same_flags):
+        if name == "step" and _can_reset(envs, ts, seen):
+            state, ts = carry_out(envs, state, ts)
+        else:
+            state, ts = report(envs, state, ts, rest[0] if name == "recv" else None)
+    return state, vouch_for(ts), *rest
 
 
-def is_watching() -> bool:
-    """Whether a wrapper's own `step` or `recv` is running."""
-    return _sound.get() is not None
-
-
-def are_unchanged(ts: VecTimeStep, seen: list[VecTimeStep]) -> bool:
-    """Whether `ts` has the very flags of one in `seen`, so that nothing need be computed."""
-    return any(ts.terminated is one.terminated and ts.truncated is one.truncated for one in seen)
+def _can_reset(envs: Any, ts: VecTimeStep, seen: list[VecTimeStep]) -> bool:
+    """Whether `reset_where` gives the start that the user's own methods would."""
+    if not envs.autoreset:
+        return True
+    changes_obs = bool(seen) and not any(trees.is_same(ts.obs, one.obs) for one in seen)
+    if not hasattr(envs, "_skipping"):  # A bare batch, with a `step` set on it.
+        return not changes_obs
+    return not envs._skipping(["reset", *["step"] * changes_obs], ["reset_where"])
 
 
 def carry_out(envs: VecEnv, state: PyTree, ts: VecTimeStep) -> tuple[PyTree, VecTimeStep]:

@@ -4,8 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from jaxenvs.core.timestep import VecTimeStep
-from jaxenvs.core.vec_env import VecEnv, layers
+from jaxenvs.core.vec_env import VecEnv
 from jaxenvs.vector import endings
 
 
@@ -29,18 +28,6 @@ def defined_by(cls: type) -> set[str]:
 def _guarded(method: Any, name: str) -> Callable[..., Any]:
     @functools.wraps(method)
     def guarded(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
-        with endings.watching() as seen:
-            result = method.__get__(wrapper)(*args, **kwargs)
-        if not (isinstance(result, tuple) and isinstance(result[1], VecTimeStep)):
-            return result
-        state, ts, *rest = result
-        keeps_rows = wrapper.num_envs == layers(wrapper)[-1].num_envs and ts.valid.ndim == 1
-        if keeps_rows and not endings.are_unchanged(ts, seen):
-            can_reset = not (wrapper.autoreset and wrapper._skipping(["reset"], ["reset_where"]))
-            if name == "step" and can_reset:
-                state, ts = endings.carry_out(wrapper, state, ts)
-            else:
-                state, ts = endings.report(wrapper, state, ts, rest[0] if name == "recv" else None)
-        return state, endings.vouch_for(ts), *rest
+        return endings.call_guarded(wrapper, name, method.__get__(wrapper), *args, **kwargs)
 
     return guarded

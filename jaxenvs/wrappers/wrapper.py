@@ -22,7 +22,7 @@ from jaxenvs.core.vec_env import SHORTHANDS, Forwarded, VecEnv, check_batch, lay
 from jaxenvs.numerics import placement
 from jaxenvs.vector import checkpoints, endings, guards
 from jaxenvs.vector.take import as_indices
-from jaxenvs.wrappers import hooks, overrides
+from jaxenvs.wrappers import edits, hooks, overrides
 from jaxenvs.wrappers.protocol import Transformation
 from jaxenvs.wrappers.runner import Runner, WrapperState
 
@@ -80,11 +80,14 @@ class Wrapper(VecEnv):
 
     def __setattr__(self, name: str, value: object) -> None:
         """Hooks are traced with the attributes that they read, so a new value traces them again."""
-        is_edit = "envs" in vars(self) and not name.startswith("_")
-        if is_edit and not endings.is_watching() and not trees.is_tracing():
-            vars(self).pop("_jit_runner", None)
-            self._edits += 1
-        super().__setattr__(name, value)
+        own = vars(self)
+        if "envs" in own and not (name in own and edits.is_same(own[name], value)):
+            edits.check_has_effect(self, name)
+            if edits.reaches_loops(type(self), name) and not trees.is_tracing():
+                own["_edits"] = self._edits + 1
+                if edits.reaches_hooks(type(self), name):
+                    own.pop("_jit_runner", None)
+        super().__setattr__(name, endings.guarded_patch(self, name, value))
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.envs!r})"

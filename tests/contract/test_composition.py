@@ -279,3 +279,29 @@ def test_vmapped_runs_are_not_pooled_when_printed():
     returns = np.float32([[1, 3], [10, 30]])
     result = jaxenvs.Evaluation(returns, returns, np.zeros((2, 2), int), returns, returns, ("a",))
     assert repr(result) == "Evaluation(a: the means [2, 20] of 2 runs, over 2 episodes each)"
+
+
+@pytest.mark.parametrize("differs", ["reset", "policy", "weights"])
+def test_a_plain_recurrent_policy_traces_inside_shard_map(differs):
+    def run(key):
+        keys = dict.fromkeys(["reset", "policy", "weights"], KEY) | {differs: key}
+        weights, envs = jax.random.normal(keys["weights"], (2,)), mixed()
+
+        def policy(key, ts, carry):
+            carry += weights * ts.reward + jax.random.normal(key, (2,))
+            return (carry > 0).astype(int), carry
+
+        start = *envs.reset(keys["reset"]), jnp.zeros(2)
+        traj = jaxenvs.rollout(envs, policy, start, keys["policy"], 3)[1]
+        result = jaxenvs.evaluate(envs, policy, keys["reset"], 2, carry=start[2], max_steps=4)
+        return traj.reward.sum() + result.returns
+
+    assert jax.eval_shape(sharded(run), KEYS).shape == (2, 2)
+
+
+def test_an_aux_with_no_row_for_each_env_is_not_indexed_as_if_it_had():
+    traj = filled(lambda key: roll(goals(), key)[1]).replace(aux=jnp.zeros((3, 5)))
+    assert traj[0].aux.shape == (5,)
+    for index in (np.s_[:, 0], traj.done):
+        with pytest.raises(IndexError, match=r"\.aux has the shape \(3, 5\)"):
+            traj[index]

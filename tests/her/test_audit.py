@@ -251,3 +251,39 @@ def test_a_sample_that_cannot_fit_in_memory_is_refused():
     buffer = her.Buffer(jaxenvs.make_vec("BitFlip-v0", n_bits=10_000), 1)
     with pytest.raises(jaxenvs.UsageError, match=r"batch_size=2_000_000_000 needs [\d,.]+ GB"):
         buffer.sample(buffer.init(), KEY, 2 * 10**9)
+
+
+class PaysABonus(Walk):
+    def pay(self):
+        return 10 * super().pay()
+
+
+class ReadsSuccess(Walk):
+    def compute_reward(self, achieved, desired, info):
+        return float(info.get("is_success", False))
+
+    def step(self, action):
+        return *super().step(action)[:4], {"is_success": False}
+
+
+@pytest.mark.parametrize(
+    ("source", "message"), [(PaysABonus, "pays 10, where"), (ReadsSuccess, "about the old goal")]
+)
+def test_a_reward_that_is_wrong_only_at_the_goal_is_refused_too(source, message):
+    with make(source) as envs, pytest.raises(jaxenvs.UsageError, match=f"{message}.*reward_fn"):
+        her.Buffer(envs, 8)
+
+
+def test_hindsight_follows_set_attr():
+    class Roomy(Walk):
+        radius = 0.5
+
+        def compute_reward(self, achieved, desired, info):
+            return float(np.linalg.norm(achieved - desired) < self.radius)
+
+    with jaxenvs.make_vec(Roomy, 2, workers=0) as envs:
+        for radius, reward in [(5.0, 1), (1.0, 0)]:
+            envs.set_attr("radius", radius)
+            assert envs.compute_reward(np.zeros(2), np.array([2.0, 0])) == reward
+        with pytest.warns(jaxenvs.EnvWarning, match=r"differ in radius.*reward_fn"):
+            envs.set_attr("radius", [1.0, 5.0])

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from gymnasium.spaces import Box, MultiBinary
+from gymnasium.spaces import Box, Discrete, MultiBinary
 
 import jaxenvs
 from jaxenvs import Fault, wrappers
@@ -159,3 +159,27 @@ def test_an_envs_array_is_read_when_the_batch_is_made():
     envs = jaxenvs.make_vec(Paying(pay=pay), 2)
     pay[...] = 9
     assert envs.step(envs.reset(KEY)[0], ZEROS)[1].reward.tolist() == [0.5, 0.5]
+
+
+def test_a_native_observation_on_a_float64_bound_stays_inside_it():
+    class Edge(jaxenvs.Env):
+        observation_space = Box(np.array([-0.1, -np.inf, 0]), 0.1, dtype=np.float64)
+        action_space = Discrete(2)
+
+        def reset(self, key):
+            return 0, jaxenvs.TimeStep(jnp.array([-0.1, 0.1, 0.05]))
+
+        def step(self, state, action):
+            return state, jaxenvs.TimeStep(jnp.array([-0.1, 0.1, 7]))
+
+    envs = jaxenvs.make_vec(Edge(), 1)
+    state, ts = envs.reset(KEY)
+    assert envs.single_observation_space.contains(np.float64(ts.obs[0]))
+    assert envs.step(state, [0])[1].obs[0, 2] == 7
+
+
+def test_a_spec_keeps_its_own_copy_of_per_env():
+    lengths = np.ones(2, np.float32)
+    envs = jaxenvs.make_vec("CartPole-v1", 2, per_env={"length": lengths})
+    lengths[:] = 0
+    assert envs.spec.options["per_env"]["length"].tolist() == [1, 1]

@@ -141,3 +141,55 @@ def test_rekey_reaches_a_wrappers_draws_and_refuses_host_envs():
     assert jnp.any(taken(state) != taken(jaxenvs.rekey(state, OTHER_KEY)))
     with BACKENDS["host"](3) as host, pytest.raises(jaxenvs.UsageError, match="own generators"):
         jaxenvs.rekey(host.reset(KEY)[0], OTHER_KEY)
+
+
+def test_an_attribute_that_no_hook_reads_compiles_nothing():
+    class Counting(wrappers.Wrapper):
+        traces, resets, _scale = [], 0, 2.0
+
+        def on_timestep(self, memory, ts):
+            self.traces.append(1)
+            return memory, ts.replace(reward=self._scale * ts.reward)
+
+        def reset_where(self, state, mask):
+            self.resets += 1
+            return super().reset_where(state, mask)
+
+    envs = Counting(BACKENDS["native"](99))
+    state, _ = envs.reset_where(envs.reset(KEY)[0], [True, False])
+    play(envs, 1)
+    before, envs.iteration = len(envs.traces), 1
+    play(envs, 1)
+    envs.reset_where(state, [True, False])
+    assert (len(envs.traces), envs.resets) == (before, 2)
+    envs._scale = 3.0
+    assert play(envs, 1).reward.tolist() == [[3, 3]]
+
+
+@pytest.mark.parametrize("name", ["gamma", "clip", "limit", "max_episode_steps", "autoreset"])
+def test_setting_what_a_wrapped_batch_is_compiled_with_is_refused(name):
+    with pytest.raises(jaxenvs.UsageError, match=f"compiled with its {name}"):
+        setattr(wrappers.NormalizeReward(BACKENDS["native"](3)), name, 2)
+
+
+@pytest.mark.parametrize("wrap", [lambda envs: envs, wrappers.Wrapper], ids=["bare", "wrapped"])
+def test_an_ending_set_in_a_patched_step_is_like_the_envs_own(wrap):
+    envs = wrap(BACKENDS["native"](99))
+    plain = envs.step
+
+    def step(state, actions, active=None):
+        state, ts = plain(state, actions, active)
+        return state, ts.replace(terminated=ts.episode_length == 3)
+
+    envs.step = step
+    chex.assert_trees_all_equal(play(envs), play(BACKENDS["native"](3)))
+
+
+def test_an_ending_whose_restart_would_skip_a_change_of_obs_is_a_fault():
+    class Shifted(wrappers.Wrapper):
+        def step(self, state, actions, active=None):
+            state, ts = super().step(state, actions, active)
+            return state, ts.replace(obs=ts.obs + 100, terminated=ts.episode_length == 3)
+
+    with pytest.raises(jaxenvs.FaultError, match="changes obs in step"):
+        play(Shifted(BACKENDS["native"](99)))

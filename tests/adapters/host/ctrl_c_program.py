@@ -45,6 +45,16 @@ class Presser(gymnasium.Env):
         return np.float32(self.n), 0.0, False, False, {}
 
 
+class Dawdler(Presser):
+    """One step of a crowd of these takes ten minutes."""
+
+    def step(self, action):
+        if action == PRESS:
+            press_soon()
+        time.sleep(0.1)
+        return np.float32(0), 0.0, False, False, {}
+
+
 def make(workers):
     return jaxenvs.make_vec(Presser, 1, workers=workers, probe_steps=0)
 
@@ -138,6 +148,15 @@ def leaves_alone():
     print("afterwards", is_default, signal.set_wakeup_fd(-1), sep=": ")
 
 
+def stops_between_envs():
+    with jaxenvs.make_vec(Dawdler, 6000, workers=0, probe_steps=0) as envs:
+        actions = late(np.where(np.arange(6000) == 0, PRESS, FINE))
+        try:
+            jax.block_until_ready(jax.jit(envs.step)(envs.reset(KEY)[0], late(actions)))
+        except KeyboardInterrupt:
+            print("crowd: KeyboardInterrupt")
+
+
 def stops_close():
     envs = make(1)
     loop(envs, thinks=False)(late(PRESS_AND_HANG), FOR_EVER)
@@ -152,5 +171,6 @@ if __name__ == "__main__":
     stops(workers=int(sys.argv[1]))
     if sys.argv[2:] == ["and the rest"]:
         leaves_alone()
+        stops_between_envs()
         stops_close()
     print("children", len(psutil.Process().children()), sep=": ")

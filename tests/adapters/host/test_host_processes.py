@@ -144,5 +144,6 @@ def test_ctrl_c_stops_a_compiled_call_and_nothing_else(kind, workers, is_whole):
     expected = [f"{scene}: KeyboardInterrupt: then: 1.0" for scene in scenes]
     if is_whole:
         expected += ["idle: (1.0, 500.0): then: 1.0", "own handler: (9.0, ['own']): then: 1.0"]
-        expected += ["asyncio: True", "afterwards: True: -1", "closing: KeyboardInterrupt"]
+        expected += ["asyncio: True", "afterwards: True: -1"]
+        expected += ["crowd: KeyboardInterrupt", "closing: KeyboardInterrupt"]
     assert done.stdout.splitlines() == [*expected, "children: 0"], done.stderr
