@@ -24,6 +24,13 @@ class _Plan(NamedTuple):
     steps: int
     has_aux: bool
     is_nested: bool
+    is_wide: bool  # Looking for wide infos would double the time of a short call.
+
+    def closed(self, tree: PyTree) -> PyTree:
+        return bundles.closed(tree) if self.is_wide else tree
+
+    def opened(self, tree: PyTree) -> PyTree:
+        return bundles.opened(tree) if self.is_wide else tree
 
 
 def rollout(
@@ -71,8 +78,8 @@ def rollout(
     key, steps = as_key(key), whole_number("steps", steps, minimum=0)
     policy = policies.as_pytree(policy, key, *start[1:])
     run = jit_for(envs, _rollout, "plan")
-    plan = _Plan(steps, has_aux, is_nested=trees.is_tracing())
-    result, flags = bundles.opened(run(policy, bundles.closed(start), key, plan=plan))
+    plan = _Plan(steps, has_aux, trees.is_tracing(), bundles.is_wide(start[1].info))
+    result, flags = plan.opened(run(policy, plan.closed(start), key, plan=plan))
     if not trees.is_traced(flags):
         faults.raise_any(flags, repr(envs), ignore=faults.Fault.RESTARTED, result=result)
     return result
@@ -82,11 +89,11 @@ def _rollout(
     envs: VecEnv, policy: policies.Policy, start: Start, key: jax.Array, plan: _Plan
 ) -> tuple[tuple[Start, Transition], jax.Array]:
     def advance(loop: Any, key: jax.Array) -> tuple[Any, Transition]:
-        (state, ts, *carry), flags = bundles.opened(loop)
+        (state, ts, *carry), flags = plan.opened(loop)
         actions, carry, aux = policies.act(envs, policy, key, ts, tuple(carry), plan.has_aux)
         state, next_ts = envs.step(state, actions)
         transition = Transition.between(ts, actions, next_ts).replace(aux=aux)
-        loop, transition = bundles.closed(
+        loop, transition = plan.closed(
             (((state, next_ts, *carry), flags | next_ts.fault), transition)
         )
         return varying.alike(loop), transition
