@@ -106,8 +106,9 @@ def _offer_seed(env: Any, seed: int) -> tuple[Any, bool]:
 @contextlib.contextmanager
 def _watching_reset(core: Any, wrappers: list[Any]) -> Iterator[list[bool] | None]:
     """Gives, for each call of the env's own `reset`, whether it got a seed. None if not watched."""
-    own = getattr(core, "__dict__", None)
-    if own is None or "reset" in own or not any(map(_is_custom, wrappers)):
+    # Once its `__dict__` has been asked for, CPython reads an object's attributes more slowly.
+    own = getattr(core, "__dict__", None) if any(map(_is_custom, wrappers)) else None
+    if own is None or "reset" in own:
         yield None
         return
     calls: list[bool] = []
@@ -126,6 +127,11 @@ def _watching_reset(core: Any, wrappers: list[Any]) -> Iterator[list[bool] | Non
         yield calls
     finally:
         own.pop("reset", None)
+
+
+def has_custom_layer(env: object) -> bool:
+    """Whether the env or one of its wrappers is not Gymnasium's own."""
+    return any(map(_is_custom, layers(env)))
 
 
 def _is_custom(wrapper: object) -> bool:

@@ -47,7 +47,8 @@ class GymStepper(Stepper):
                     "The factory returned the same env twice. Make a new one in each call."
                 )
             traits = sources.traits_of(env)
-            if self._first is None or self._logs:  # Most envs have none, and looking takes time.
+            # Most envs have none, and looking slows their steps.
+            if (self._first is None and old_api.has_custom_layer(env)) or self._logs:
                 traits = traits._replace(logs=side_effects.log_paths(env))
             if self._first is None:
                 self._first = traits = traits._replace(is_numbered=counts != self._counts())
