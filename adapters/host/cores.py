@@ -19,8 +19,8 @@ def _cgroups() -> Iterator[Path]:
     """The folders of this process's cgroups and their ancestors, any of which may set a quota."""
     groups: dict[str, Path] = {}
     for line in _read(Path("/proc/self/cgroup")).splitlines():
-        _, controllers, group = line.split(":", 2)
-        groups |= dict.fromkeys(controllers.split(","), Path(group))  # Version 2 names none.
+        _, controllers, folder = line.split(":", 2)
+        groups |= dict.fromkeys(controllers.split(","), Path(folder))  # Version 2 names none.
     mounts = [("/", "/sys/fs/cgroup", ""), ("/", "/sys/fs/cgroup/cpu", "cpu")]
     for line in _read(Path("/proc/self/mountinfo")).splitlines():
         fields = line.split(" ")

@@ -4,6 +4,7 @@ import functools
 import inspect
 import types
 from collections.abc import Collection, Iterator
+from typing import Any
 
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.vec_env import VecEnv, layers
@@ -24,8 +25,8 @@ def _names_in(code: types.CodeType) -> Iterator[str]:
 @functools.lru_cache(maxsize=256)
 def _names_used(cls: type, skipped: Collection[str] = ()) -> frozenset[str]:
     """The attributes that the user's own functions in this class mention."""
-    members = (
-        inspect.unwrap(getattr(member, "fget", member))
+    members: Iterator[Any] = (
+        member.fget if isinstance(member, property) else inspect.unwrap(member)
         for base in cls.__mro__
         if not _is_built_in(base)
         for name, member in vars(base).items()
