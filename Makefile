@@ -24,7 +24,7 @@ test: .venv/.dev
 	$(BIN)/python $(PYTEST) --only unoptimized --old-emitters
 
 test-slow: .venv/.dev
-	$(BIN)/python $(PYTEST) -m slow
+	$(BIN)/python $(PYTEST) -m slow --old-emitters
 
 # Brax, Craftax, Jumanji and MuJoCo Playground compile slowly and have pins of their own.
 test-suites: .venv-suites/.installed

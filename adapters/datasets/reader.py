@@ -2,7 +2,6 @@
 
 import contextlib
 import warnings
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -13,7 +12,7 @@ from jaxenvs.core.info import Info, columns_of
 from jaxenvs.core.info.stacking import stack_infos
 from jaxenvs.core.timestep import Transition
 
-from . import folders, hdf5_files, layout, transitions
+from . import folders, layout, transitions
 from .layout import SPILLED, Columns
 from .values import Objects, loads
 
@@ -110,6 +109,4 @@ def _open(dataset: Any) -> "MinariDataset":
             f"from_minari takes a MinariDataset or its id, not a {type(dataset).__name__}."
         )
     layout.check_version(dataset.storage.metadata)
-    if dataset.storage.FORMAT == "hdf5" and len(dataset):
-        hdf5_files.check_parts(Path(dataset.storage.data_path))
     return dataset

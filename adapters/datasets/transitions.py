@@ -4,6 +4,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -17,7 +18,7 @@ from jaxenvs.core.errors import UsageError
 from jaxenvs.core.info import Info, padding
 from jaxenvs.core.timestep import Transition
 
-from . import layout, odd_parts
+from . import hdf5_files, layout, odd_parts
 from .arrow_files import ARROW_MAX_STEPS
 from .layout import OBS_MASK, SPILLED, Columns
 from .odd_parts import TEXT, Keys
@@ -31,6 +32,8 @@ _STEP_BYTES = 21  # The reward, the totals and the flags.
 def load(dataset: "MinariDataset") -> tuple[Transition, list[str]]:
     """The transitions `[T, 1]`, and a sentence for each way in which they are not the dataset."""
     _check_fits(dataset, {})
+    if dataset.storage.FORMAT == "hdf5" and len(dataset):
+        hdf5_files.check_parts(Path(dataset.storage.data_path))
     obs, action = _Values(dataset.observation_space, "obs"), _Values(dataset.action_space, "action")
     steps, columns, has_spills = [], [], False
     per_episode: set[str] = set()

@@ -134,7 +134,11 @@ def to_own_dtype(space: Any, values: np.ndarray) -> np.ndarray:
     if own.dtype.kind != "f" or own.dtype == values.dtype:
         return own
     low, high = bounds(space)
-    return np.where((values >= low) & (values <= high), own.clip(space.low, space.high), own)
+    own = np.where((values >= low) & (values <= high), own.clip(space.low, space.high), own)
+    exact = space.low, space.high
+    for rounded, inner, true in zip((low, high), inner_bounds(space), exact, strict=True):
+        own = np.where((values == inner) & (inner != rounded), true, own)
+    return own
 
 
 def within(x: jax.Array, low: np.ndarray, high: np.ndarray) -> jax.Array:
