@@ -8,6 +8,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from jaxtyping import PyTree
 
+from jaxenvs.core import attributes
 from jaxenvs.core.errors import UsageError, suggest
 from jaxenvs.core.vec_env import VecEnv
 from jaxenvs.registry.make_vec import make_vec
@@ -123,12 +124,7 @@ class GymnasiumVectorEnv(VectorEnv[Any, Any, Any]):
 
     def set_attr(self, name: str, values: Any) -> None:
         """Set each env's attribute, from a list or a tuple of values, or else to one value."""
-        values = values if isinstance(values, list | tuple) else [values] * self.num_envs
-        if len(values) != self.num_envs:
-            raise UsageError(
-                f"set_attr was given {len(values)} values for {self.num_envs} envs. Give one for "
-                "each; for the same list in all, pass [values] * envs.num_envs."
-            )
+        values = attributes.one_for_each(values, self.num_envs)
         self._envs.set(name, dict(enumerate(values)))
 
     def close_extras(self, **kwargs: object) -> None:

@@ -1,6 +1,6 @@
 """Reaching the envs' own attributes and methods, outside compiled code."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from jaxenvs.core.errors import UsageError
@@ -18,6 +18,17 @@ class Access(NamedTuple):
     name: str = ""
     args: tuple[Any, ...] = ()
     kwargs: Mapping[str, Any] = {}
+
+
+def one_for_each(values: Any, num_envs: int) -> Sequence[Any]:
+    """The values of `set_attr`: a list or a tuple has one for each env, and all else is for all."""
+    values = values if isinstance(values, list | tuple) else [values] * num_envs
+    if len(values) != num_envs:
+        raise UsageError(
+            f"set_attr was given {len(values)} values for {num_envs} envs. Give one for "
+            "each; for the same list in all, pass [values] * envs.num_envs."
+        )
+    return values
 
 
 def check(access: Access) -> None:

@@ -268,12 +268,7 @@ class VecEnv(Compiles, abc.ABC):
             name: set on the env or Gymnasium wrapper that has it.
             values: a list or a tuple with a value for each env, or else one value for all.
         """
-        values = values if isinstance(values, list | tuple) else [values] * self.num_envs
-        if len(values) != self.num_envs:
-            raise UsageError(
-                f"set_attr was given {len(values)} values for {self.num_envs} envs. Give one for "
-                "each; for the same list in all, pass [values] * envs.num_envs."
-            )
+        values = attributes.one_for_each(values, self.num_envs)
         copies = (value.copy() if isinstance(value, np.ndarray) else value for value in values)
         self._access_all([Access("set", name, (own,)) for own in copies])
 

@@ -49,7 +49,7 @@ def reaches_loops(cls: type, name: str) -> bool:
     return reaches_hooks(cls, name) or name in _METHODS or name in _names_used(cls, ("__init__",))
 
 
-def is_same(old: object, new: object) -> bool:
+def is_unchanged(old: object, new: object) -> bool:
     """Whether nothing need be traced again."""
     return old is new or (
         type(old) is type(new) and isinstance(new, int | float | str) and old == new

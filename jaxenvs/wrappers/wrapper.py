@@ -81,7 +81,7 @@ class Wrapper(VecEnv):
     def __setattr__(self, name: str, value: object) -> None:
         """Hooks are traced with the attributes that they read, so a new value traces them again."""
         own = vars(self)
-        if "envs" in own and not (name in own and edits.is_same(own[name], value)):
+        if "envs" in own and not (name in own and edits.is_unchanged(own[name], value)):
             edits.check_has_effect(self, name)
             if edits.reaches_loops(type(self), name) and not trees.is_tracing():
                 own["_edits"] = self._edits + 1
