@@ -382,14 +382,15 @@ def layers(envs: VecEnv) -> list[VecEnv]:
     return [envs, *(layers(inner) if isinstance(inner, VecEnv) else ())]
 
 
-def jit_for(envs: VecEnv, fn: Callable[..., Any], *static: str) -> Any:
-    """`fn(envs, ...)`, jitted once for this batch.
+def jit_for(envs: VecEnv, fn: Callable[..., Any], *static: str, **options: Any) -> Any:
+    """`fn(envs, ...)`, jitted once for this batch and these options of the compiler.
 
     The cache lives on the batch. As a static argument of a global `jit`, the batch and its
     workers would be kept alive for good.
     """
     cache = vars(envs).setdefault("_jit_cache", {})
-    edits = [one._edits for one in layers(envs)]
-    if cache.get(fn, (None,))[0] != edits:
-        cache[fn] = edits, jax.jit(functools.partial(fn, envs), static_argnames=static)
-    return cache[fn][1]
+    edits, entry = [one._edits for one in layers(envs)], (fn, *options.items())
+    if cache.get(entry, (None,))[0] != edits:
+        bound = functools.partial(fn, envs)
+        cache[entry] = edits, jax.jit(bound, static_argnames=static, compiler_options=options)
+    return cache[entry][1]

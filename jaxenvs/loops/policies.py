@@ -1,7 +1,10 @@
 """Calling a user's policy, and passing it into a cached `jit` safely."""
 
 import dataclasses
+import dis
+import functools
 from collections.abc import Callable
+from types import CodeType, FunctionType
 from typing import Any
 
 import jax
@@ -84,8 +87,36 @@ def as_pytree(policy: Policy, *example_args: object) -> Policy:
     """
     if not callable(policy):
         raise UsageError(f"The policy must be a function (key, ts) -> actions, not {policy!r}.")
-    if isinstance(policy, Partial):
-        return policy
+    return without_tracing(policy) or by_tracing(policy, *example_args)
+
+
+def without_tracing(fn: Callable[..., Any]) -> Partial | None:
+    """`as_pytree` for a function that hides no array, or else None."""
+    if isinstance(fn, Partial):
+        return fn
+    is_plain = isinstance(fn, FunctionType) and not (fn.__defaults__ or fn.__kwdefaults__)
+    return Partial(_Code(fn.__code__, fn)) if is_plain and _reads_no_variable(fn.__code__) else None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Code:
+    """A function that is known by its code alone, so that a fresh `lambda` is an old one."""
+
+    code: CodeType
+    fn: Callable[..., Any] = dataclasses.field(compare=False)
+
+    def __call__(self, *args: PyTree) -> PyTree:
+        return self.fn(*args)
+
+
+@functools.lru_cache(maxsize=256)
+def _reads_no_variable(code: CodeType) -> bool:
+    outside = ("LOAD_GLOBAL", "LOAD_NAME", "IMPORT_NAME", "MAKE_FUNCTION")
+    return not code.co_freevars and all(i.opname not in outside for i in dis.get_instructions(code))
+
+
+def by_tracing(policy: Callable[..., Any], *example_args: object) -> Partial:
+    """`as_pytree` for any function."""
     program, arrays = jaxprs.hoist(policy, *example_args)
     if not varying.is_manual():
         return Partial(program, arrays)

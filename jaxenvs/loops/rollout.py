@@ -1,5 +1,7 @@
 """`rollout`: a policy and a batch in one `scan`."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -13,6 +15,7 @@ from jaxenvs.core.keys import as_key
 from jaxenvs.core.timestep import Transition, VecTimeStep
 from jaxenvs.core.vec_env import VecEnv, jit_for
 from jaxenvs.loops import policies
+from jaxenvs.loops.engine import Engine
 from jaxenvs.numerics import varying
 
 Start = TypeVar("Start", bound=tuple[PyTree, ...])  # `(state, ts)` or `(state, ts, carry)`.
@@ -23,8 +26,8 @@ _POLICY_STREAM = 2**31 - 1  # No env has this index.
 class _Plan(NamedTuple):
     steps: int
     has_aux: bool
-    is_nested: bool
     is_wide: bool  # Looking for wide infos would double the time of a short call.
+    engine: Engine
 
     def closed(self, tree: PyTree) -> PyTree:
         return bundles.closed(tree) if self.is_wide else tree
@@ -41,7 +44,10 @@ def rollout(
     steps: int,
     *,
     has_aux: bool = False,
-) -> tuple[Start, Transition]:
+    keep: Callable[[Transition], PyTree] | None = None,
+    unroll: int | None = None,
+    fused: bool = False,
+) -> tuple[Start, Transition | Any]:
     """Run a policy for `steps` steps, in one compiled loop.
 
     Args:
@@ -52,12 +58,18 @@ def rollout(
         key: gives a key for each call of the policy. It may be the one given to `reset`.
         steps: how many steps to take.
         has_aux: the policy returns one more value, last, which is stacked into `traj.aux`.
+        keep: a function of one step's `Transition`, which has a row for each env. Only what it
+            returns is stored, and that takes the trajectory's place.
+        unroll: the steps in one turn of the compiled loop. By default 1 on a CPU, and up to 4 on
+            an accelerator.
+        fused: run all the steps as one kernel, with a GPU thread for each env. What cannot be
+            served in that way is refused.
 
     Returns:
         The next `start`, and a `Transition` with leading axes `[steps, num_envs]`.
 
     Raises:
-        UsageError: if the trajectory would not fit in memory.
+        UsageError: if the trajectory would not fit in memory, or `fused=True` cannot run it.
         FaultError: when called directly, if this run had faults other than restarts. What it
             would have returned is in `error.result`.
 
@@ -67,6 +79,10 @@ def rollout(
         >>> (state, ts), traj = rollout(envs, jaxenvs.random_policy(envs), envs.reset(key), key, 5)
         >>> traj.obs.shape, traj.reward.shape
         ((5, 2, 4), (5, 2))
+        >>> policy, keep = jaxenvs.random_policy(envs), lambda step: step.reward
+        >>> _, rewards = rollout(envs, policy, (state, ts), key, 5, keep=keep)
+        >>> rewards.shape
+        (5, 2)
     """
     if not (
         isinstance(start, tuple) and len(start) in (2, 3) and isinstance(start[1], VecTimeStep)
@@ -77,34 +93,62 @@ def rollout(
         )
     key, steps = as_key(key), whole_number("steps", steps, minimum=0)
     policy = policies.as_pytree(policy, key, *start[1:])
-    run = jit_for(envs, _rollout, "plan")
-    plan = _Plan(steps, has_aux, trees.is_tracing(), bundles.is_wide(start[1].info))
-    result, flags = plan.opened(run(policy, plan.closed(start), key, plan=plan))
+    engine = Engine.choose(envs, start, policy, fused=fused, unroll=unroll)
+    plan = _Plan(steps, has_aux, bundles.is_wide(start[1].info), engine)
+    if keep is not None:
+        if not callable(keep):
+            raise UsageError(
+                f"keep must be a function of one step's Transition, not {keep!r}. "
+                "Write keep=lambda step: (step.obs, step.reward)."
+            )
+        example = functools.partial(jit_for(envs, _transition, "plan").eval_shape, plan=plan)
+        keep = policies.without_tracing(keep) or policies.by_tracing(
+            keep, example(policy, start, key)
+        )
+    run = engine.jit(envs, _rollout)
+    result, flags = plan.opened(run(policy, keep, plan.closed(start), key, plan=plan))
     if not trees.is_traced(flags):
         faults.raise_any(flags, repr(envs), ignore=faults.Fault.RESTARTED, result=result)
     return result
 
 
+def _step(
+    envs: VecEnv, policy: policies.Policy, start: Any, key: jax.Array, plan: _Plan
+) -> tuple[Any, Transition]:
+    state, ts, *carry = start
+    actions, carry, aux = policies.act(envs, policy, key, ts, tuple(carry), plan.has_aux)
+    state, next_ts = envs.step(state, actions)
+    return (state, next_ts, *carry), Transition.between(ts, actions, next_ts).replace(aux=aux)
+
+
+def _transition(envs: VecEnv, *args: Any, plan: _Plan) -> Transition:
+    return _step(envs, *args, plan=plan)[1]
+
+
 def _rollout(
-    envs: VecEnv, policy: policies.Policy, start: Start, key: jax.Array, plan: _Plan
-) -> tuple[tuple[Start, Transition], jax.Array]:
-    def advance(loop: Any, key: jax.Array) -> tuple[Any, Transition]:
-        (state, ts, *carry), flags = plan.opened(loop)
-        actions, carry, aux = policies.act(envs, policy, key, ts, tuple(carry), plan.has_aux)
-        state, next_ts = envs.step(state, actions)
-        transition = Transition.between(ts, actions, next_ts).replace(aux=aux)
-        loop, transition = plan.closed(
-            (((state, next_ts, *carry), flags | next_ts.fault), transition)
-        )
-        return varying.alike(loop), transition
+    envs: VecEnv,
+    policy: policies.Policy,
+    keep: Callable[[Transition], PyTree] | None,
+    start: Start,
+    key: jax.Array,
+    plan: _Plan,
+) -> tuple[tuple[Start, PyTree], jax.Array]:
+    def advance(loop: Any, key: jax.Array) -> tuple[Any, PyTree]:
+        start, flags = plan.opened(loop)
+        start, transition = _step(envs, policy, start, key, plan)
+        kept = transition if keep is None else keep(transition)
+        loop, kept = plan.closed(((start, flags | start[1].fault), kept))
+        return varying.alike(loop), kept
 
     # The key may also have reset the envs, whose seeds are the keys that it splits into.
     key = jax.random.fold_in(key, _POLICY_STREAM)
     first = start, jnp.zeros_like(start[1].fault)
     first = varying.for_loop(first, lambda loop: advance(loop, key))
-    (end, flags), traj = jax.lax.scan(advance, first, jax.random.split(key, plan.steps))
+    keys = jax.random.split(key, plan.steps)
+    (end, flags), traj = plan.engine.scan(envs, advance, first, keys, lambda loop: loop[0][:2])
     # Inside a caller's jit, XLA stores only the fields that are used. The keys always are.
-    stored = 8 * plan.steps + (0 if plan.is_nested else memory.size_of(traj))
-    remedy = "Take fewer steps in each call, and pass on the start that it returns."
+    stores_all = plan.engine.fused or not plan.engine.is_nested
+    stored = 8 * plan.steps + (memory.size_of(traj) if stores_all else 0)
+    remedy = "Take fewer steps in each call and pass on the start that it returns, or pass keep=."
     memory.check_fits(f"A rollout of {plan.steps:,} steps", stored, remedy, mesh=envs.mesh)
     return (end, traj), flags

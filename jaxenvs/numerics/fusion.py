@@ -9,10 +9,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import PyTree
 
+from jaxenvs.numerics.threads import is_for_threads
+
 
 def once(tree: PyTree) -> PyTree:
     """`tree`, written to memory before anything reads it."""
-    if jax.default_backend() != "cpu":  # There a branch would wait for the device.
+    if jax.default_backend() != "cpu" or is_for_threads():  # A branch would wait for the device.
         return lax.optimization_barrier(tree)
     # Nothing fuses across a branch. This one is never batched, so it also survives `vmap`.
     always = lax.optimization_barrier(jnp.asarray(True))
@@ -25,6 +27,8 @@ def stored(x: jax.Array) -> jax.Array:
     XLA repeats any chain of cheap operations, and drops `optimization_barrier` before it decides,
     but it never repeats a division. It cannot see that this one is by 1. LLVM can, and removes it.
     """
+    if is_for_threads():
+        return x
     return x / ((lax.bitcast_convert_type(x, jnp.int32) | 1) & 1).astype(jnp.float32)
 
 

@@ -2,14 +2,17 @@
 
 import functools
 import math
+import operator
 import re
 import zlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxpr_as_fun, jaxprs_in_params
+from jax.extend import source_info_util
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxpr_as_fun, jaxprs_in_params
 from jaxtyping import PyTree
 
 from jaxenvs.numerics.threefry import is_key
@@ -65,6 +68,44 @@ def hoist(fn: Callable[..., PyTree], *args: PyTree) -> tuple[Program, list[jax.A
     """Trace `fn` afresh: the program, and the arrays that `fn` closes over."""
     traced, results = jax.make_jaxpr(lambda *args: fn(*args), return_shape=True)(*args)
     return Program(traced.jaxpr, results), traced.consts
+
+
+def trace_step(
+    step: Callable[[PyTree, PyTree], PyTree], carry: PyTree, xs: PyTree
+) -> tuple[PyTree, ClosedJaxpr, PyTree]:
+    """A `scan`'s first carry in the types that it keeps, its step, and that step's results."""
+
+    def trace(carry: PyTree) -> tuple[ClosedJaxpr, PyTree]:
+        return jax.make_jaxpr(lambda *args: step(*args), return_shape=True)(carry, x)
+
+    x = jax.eval_shape(
+        lambda: jax.tree.map(lambda leaf: jnp.zeros_like(leaf, shape=leaf.shape[1:]), xs)
+    )
+    traced, results = trace(carry)
+    count = len(jax.tree.leaves(carry))
+    structures = map(jax.tree.structure, (carry, results[0]))
+    if operator.eq(*structures) and traced.in_avals[:count] == traced.out_avals[:count]:
+        return carry, traced, results
+    # JAX refuses the carry in its own words, or promotes it. With no step, that is all it does.
+    carry = jax.lax.scan(step, carry, jax.tree.map(lambda leaf: leaf[:0], xs), length=0)[0]
+    return carry, *trace(carry)
+
+
+def within(equations: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:
+    """These equations, and those inside them at any depth."""
+    for equation in equations:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from within(inner.eqns)
+
+
+def apply(equation: JaxprEqn, args: Sequence[Any], scopes: source_info_util.NameStack) -> list[Any]:
+    """The results of one equation for other arguments."""
+    primitive, scopes = equation.primitive, source_info_util.current_name_stack() + scopes
+    where = source_info_util.user_context(equation.source_info.traceback, name_stack=scopes)
+    with where, equation.ctx.manager:
+        results = primitive.bind(*args, **primitive.get_bind_params(equation.params))
+    return results if primitive.multiple_results else [results]
 
 
 def checksum(traced: ClosedJaxpr, extra: PyTree) -> int:

@@ -11,7 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.random import threefry2x32_p
 from jaxtyping import Array, Float32, PRNGKeyArray
+
+from jaxenvs.numerics.threads import is_for_threads
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _KEY_PARITY = np.uint32(0x1BD11BDA)
@@ -20,6 +23,8 @@ _KEY_PARITY = np.uint32(0x1BD11BDA)
 @jax.jit
 def block(key0: Any, key1: Any, count0: Any, count1: Any) -> tuple[jax.Array, jax.Array]:
     """Encrypt a two-word counter under a two-word key, element by element."""
+    if is_for_threads():  # As one operation, which keeps a kernel's text short.
+        return tuple(threefry2x32_p.bind(*jnp.broadcast_arrays(key0, key1, count0, count1)))
     schedule = (key0, key1, key0 ^ key1 ^ _KEY_PARITY)
     left, right = jnp.broadcast_arrays(count0 + key0, count1 + key1)
     for group in range(1, 6):

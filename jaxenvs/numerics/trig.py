@@ -3,11 +3,12 @@
 XLA calls the C library once for each element. These reduce the angle to a quarter turn either
 side of zero and evaluate a polynomial. The float32 error is under 3e-7 up to 10,000 radians, and
 then under the spacing of the angles that float32 can hold. Past ten million, where that spacing is
-a radian, a result is merely within [-1, 1]. Other dtypes and devices use the built-in functions.
+a radian, a result is merely within [-1, 1]. Other dtypes, and XLA on other devices, use the
+built-in functions.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,9 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxenvs.numerics.fusion import stored
+from jaxenvs.numerics.threads import is_for_threads
+
+_Function = Callable[[jax.Array], jax.Array]
 
 # Pi in three parts. The first two have few bits, so their whole multiples are exact in float32.
 _PI_PARTS = (3.140625, 9.67502593994140625e-4, 1.509957990978376432e-7)
@@ -58,10 +62,18 @@ def polynomial_cos(angle: jax.Array) -> jax.Array:
     return _finish(_polynomial(_COSINE, rest * rest), half_turns)
 
 
+def _fastest(angle: jax.Array, polynomial: _Function, built_in: _Function) -> jax.Array:
+    if angle.dtype != jnp.float32:
+        return built_in(angle)
+    if is_for_threads():  # CUDA's own sine has a branch, which a thread cannot work past.
+        return polynomial(angle)
+    return lax.platform_dependent(angle, cpu=polynomial, default=built_in)
+
+
 @jax.custom_jvp
 @jax.jit
 def sin(angle: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-    """The sine: a polynomial that vectorises for float32 on CPU, and `jnp.sin` elsewhere.
+    """The sine: a polynomial for float32 on CPU and in fused kernels, and `jnp.sin` elsewhere.
 
     Args:
         angle: in radians. Up to 10,000, the error is under 3e-7.
@@ -70,15 +82,13 @@ def sin(angle: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
         >>> round(float(sin(0.5)), 3)
         0.479
     """
-    if angle.dtype != jnp.float32:
-        return jnp.sin(angle)
-    return lax.platform_dependent(angle, cpu=polynomial_sin, default=jnp.sin)
+    return _fastest(angle, polynomial_sin, jnp.sin)
 
 
 @jax.custom_jvp
 @jax.jit
 def cos(angle: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-    """The cosine: a polynomial that vectorises for float32 on CPU, and `jnp.cos` elsewhere.
+    """The cosine: a polynomial for float32 on CPU and in fused kernels, and `jnp.cos` elsewhere.
 
     Args:
         angle: in radians. Up to 10,000, the error is under 3e-7.
@@ -87,9 +97,7 @@ def cos(angle: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
         >>> round(float(cos(0.5)), 3)
         0.878
     """
-    if angle.dtype != jnp.float32:
-        return jnp.cos(angle)
-    return lax.platform_dependent(angle, cpu=polynomial_cos, default=jnp.cos)
+    return _fastest(angle, polynomial_cos, jnp.cos)
 
 
 sin.defjvps(lambda tangent, _, angle: tangent * cos(angle))

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import gymnasium
 import jax
@@ -52,7 +52,7 @@ def make_vec(
     randomize: Callable[[PRNGKeyArray], Mapping[str, PyTree[ArrayLike]]] | None = _NOT_GIVEN,
     per_env: Mapping[str, PyTree[Shaped[ArrayLike, "envs ..."]]] | None = _NOT_GIVEN,
     reset_strategy: str = _NOT_GIVEN,
-    mesh: jax.sharding.Mesh | None = _NOT_GIVEN,
+    mesh: jax.sharding.Mesh | Literal["auto"] | None = _NOT_GIVEN,
     workers: int | None = _NOT_GIVEN,
     timeout: float | None = _NOT_GIVEN,
     on_error: str = _NOT_GIVEN,
@@ -79,7 +79,7 @@ def make_vec(
         per_env: native: `{"field": array}`, with a row for each env.
         reset_strategy: native: "auto" (the default), "select", "prefetch" or "gather". It
             changes speed, never results.
-        mesh: native: a one-axis mesh to shard the envs over.
+        mesh: native: a one-axis mesh to shard the envs over, or "auto" for all local devices.
         workers: Gymnasium: processes for each entry; 0 steps in this one. By default it is
             chosen from the cores and the measured cost of a step.
         timeout: Gymnasium: the seconds after which a worker counts as hung.
@@ -197,8 +197,7 @@ def _check_options(options: dict[str, Any], resolved: Sequence[str]) -> None:
 
 
 def _build(spec: Spec) -> VecEnv:
-    if "mesh" in spec.options:
-        sharding.check_mesh(spec.options["mesh"], sum(spec.num_envs))
+    mesh = sharding.as_mesh(spec.options.get("mesh"), sum(spec.num_envs))
     with contextlib.ExitStack() as on_failure:
         parts = []
         for task, count in enumerate(spec.num_envs):
@@ -209,7 +208,7 @@ def _build(spec: Spec) -> VecEnv:
             parts.append(backends.build(*entry, options))
             on_failure.callback(parts[-1].close)
         options = {name: spec.options[name] for name in _BATCH_OPTIONS if name in spec.options}
-        batch = Batch(mix(parts), spec, **options)
+        batch = Batch(mix(parts), spec, **options | {"mesh": mesh})
         on_failure.pop_all()
     return batch
 

@@ -21,7 +21,7 @@ from jaxenvs.core.goal import GoalEnv, NativeGoals, has_goals
 from jaxenvs.core.info import Info, bundles, padding
 from jaxenvs.core.keys import Seeded, serializing_keys
 from jaxenvs.core.time_limit import split_limit
-from jaxenvs.numerics import columns, fusion, jaxprs, threefry, varying
+from jaxenvs.numerics import columns, fusion, jaxprs, threads, threefry, varying
 from jaxenvs.vector.native import paused_gradients, resets, shared_obs, signature, variation
 
 
@@ -136,7 +136,8 @@ class NativeBackend(Backend):
             # A start kept from an earlier call could be out of date, and cut off from gradients.
             reset_strategy = "select"
         elif reset_strategy == "prefetch" and self._start_can_overflow:
-            reset_strategy = "gather"  # A kept start has no place for its fault.
+            # A kept start has no place for its fault.
+            reset_strategy = "gather" if jax.default_backend() == "cpu" else "select"
         self.reset_strategy = reset_strategy
         self._resets = resets.STRATEGIES[reset_strategy]()
         if reset_strategy == "prefetch":
@@ -252,8 +253,9 @@ class NativeBackend(Backend):
         overflowed = jnp.zeros_like(mask) if self._start_can_overflow else None
         if len(mask):
             state, mask, overflowed = varying.alike((state, mask, overflowed), self.env)
+            strategy = resets.Branch() if threads.is_for_threads() else self._resets
             with jax.named_scope("resets"):
-                spare, (slots, overflowed) = self._resets.restart(
+                spare, (slots, overflowed) = strategy.restart(
                     self._start,
                     state.spare,
                     (state.slots, overflowed),

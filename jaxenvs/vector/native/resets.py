@@ -47,6 +47,24 @@ class Select:
         return kept, trees.where(mask, starts, rows)
 
 
+class Branch(Select):
+    """For fused kernels, whatever the batch's own strategy: a thread resets only if it must."""
+
+    def restart(
+        self, start: Start, kept: PyTree, rows: Tree, mask: jax.Array, inputs: Inputs
+    ) -> tuple[PyTree, Tree]:
+        # A loop of one turn or none, since `vmap` would turn a `cond` into a `select`.
+        def restart_one(row: Any, has_ended: jax.Array, origin: PyTree, episode: jax.Array) -> Any:
+            last = episode + has_ended.astype(episode.dtype)
+            return lax.while_loop(
+                lambda loop: loop[0] != last,
+                lambda loop: varying.alike((loop[0] + 1, start(origin, loop[0])), loop),
+                (episode, row),
+            )[1]
+
+        return kept, jax.vmap(restart_one)(rows, mask, *inputs)
+
+
 class Prefetched(struct.PyTreeNode):
     """A start for each env, and the episode that it belongs to."""
 
@@ -59,7 +77,7 @@ class Prefetched(struct.PyTreeNode):
 
 
 class Prefetch(Select):
-    """Best for cheap random resets on CPU: most steps touch no key.
+    """Best for cheap random resets on CPU, and costly ones on a GPU: most steps touch no key.
 
     Args:
         checksum: of all that a start depends on besides its inputs. It is mixed into the episode's
@@ -158,8 +176,10 @@ LARGE_STATE = 256  # Part of the checkpoint format, as it decides what a state h
 def choose(reset_cost: float, state_size: int, platform: str) -> str:
     """The strategy for an env's reset, from its cost, its state's elements and the device."""
     if platform != "cpu":
-        # A branch or a loop waits for the device, so only a very costly reset repays one.
-        return "gather" if reset_cost > 100 * _COSTLY else "select"
+        # A branch waits for the device once in a step, and a loop at least twice.
+        if reset_cost > 100 * _COSTLY:
+            return "gather"
+        return "prefetch" if reset_cost > _COSTLY and state_size <= LARGE_STATE else "select"
     if reset_cost > _COSTLY or state_size > LARGE_STATE:
         return "gather"
     return "select" if reset_cost <= _TRIVIAL else "prefetch"

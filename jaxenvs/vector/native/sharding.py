@@ -13,11 +13,15 @@ from jaxenvs.core.trees import flatten
 from jaxenvs.numerics import placement
 
 
-def check_mesh(mesh: Any, num_envs: int) -> None:
-    """Refuse a mesh that cannot hold this many envs evenly."""
+def as_mesh(mesh: Any, num_envs: int) -> Mesh | None:
+    """What `mesh=` stands for. One that cannot hold this many envs evenly is refused."""
+    if isinstance(mesh, str) and mesh == "auto":
+        mesh = Mesh(jax.local_devices(), ("envs",)) if jax.local_device_count() > 1 else None
+    if mesh is None:
+        return None
     if not isinstance(mesh, Mesh) or len(mesh.axis_names) != 1:
         raise UsageError(
-            f"mesh must be a jax.sharding.Mesh with one axis, not {mesh!r}. "
+            f'mesh must be "auto" or a jax.sharding.Mesh with one axis, not {mesh!r}. '
             "Use jax.sharding.Mesh(jax.devices(), ('envs',))."
         )
     if num_envs % mesh.size:
@@ -25,6 +29,7 @@ def check_mesh(mesh: Any, num_envs: int) -> None:
             f"{num_envs} envs do not divide evenly over {mesh.size} devices. "
             f"Use a multiple, such as {num_envs + -num_envs % mesh.size}."
         )
+    return mesh
 
 
 def compile_over(

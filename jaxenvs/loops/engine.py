@@ -1,0 +1,60 @@
+"""How `rollout` and `evaluate` run their steps: as a lean loop, or as one fused kernel."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import jax
+import numpy as np
+from jaxtyping import PyTree
+
+from jaxenvs import fused as kernels
+from jaxenvs import lean
+from jaxenvs.core import trees
+from jaxenvs.core.errors import UsageError, whole_number
+from jaxenvs.core.trees import Tree
+from jaxenvs.core.vec_env import VecEnv, jit_for
+from jaxenvs.lean import outermost
+
+
+class Engine(NamedTuple):
+    """The choices for one call. They are static arguments of its `jit`."""
+
+    fused: bool
+    unroll: int | None
+    is_nested: bool  # In a caller's `jit`.
+    is_small: bool
+
+    @classmethod
+    def choose(
+        cls, envs: VecEnv, start: PyTree, policy: PyTree, *, fused: object, unroll: object
+    ) -> Self:
+        """Check what the caller asked for, and see what is around the call."""
+        if not isinstance(fused, bool | np.bool_):
+            raise UsageError(f"fused must be True or False, not {fused!r}.")
+        turn = None if unroll is None else whole_number("unroll", unroll)
+        if fused and turn is not None:
+            raise UsageError(
+                "unroll= is for XLA's loop, and a fused kernel has none. Leave it out."
+            )
+        if fused:
+            kernels.check_batch(envs)
+        is_nested = not outermost.is_outermost() and trees.is_tracing()
+        return cls(bool(fused), turn, is_nested, outermost.is_small(start, policy, envs.num_envs))
+
+    def jit(self, envs: VecEnv, fn: Callable[..., Any]) -> Any:
+        """`fn(envs, ..., plan=)`, compiled."""
+        return jit_for(envs, fn, "plan", **outermost.OPTIONS if self.is_small else {})
+
+    def scan(
+        self,
+        envs: VecEnv,
+        step: Callable[[Tree, jax.Array], tuple[Tree, PyTree]],
+        carry: Tree,
+        keys: jax.Array,
+        rows_of: Callable[[Tree], PyTree],
+    ) -> tuple[Tree, PyTree]:
+        """`jax.lax.scan`. `rows_of(carry)` is the batch's state and time step."""
+        if self.fused:
+            return kernels.scan(step, carry, keys, len(keys), envs.num_envs, rows_of)
+        settings = lean.Settings(envs.num_envs, envs.mesh is not None, self.is_small, self.unroll)
+        return lean.scan(step, carry, keys, settings)
