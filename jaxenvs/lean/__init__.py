@@ -5,7 +5,6 @@ one more. `noise` draws ahead, `facts` and `layout` find what can be worked out 
 `packing` stores the rest together, and `outermost` has what only the outermost `jit` can ask for.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,7 +15,6 @@ from jaxtyping import PyTree
 
 from jaxenvs.core import trees
 from jaxenvs.core.trees import Tree
-from jaxenvs.lean import outermost
 from jaxenvs.lean.layout import Layout
 from jaxenvs.lean.noise import Noise
 from jaxenvs.lean.packing import Packer
@@ -32,7 +30,6 @@ class Settings(NamedTuple):
 
     num_envs: int
     is_sharded: bool = False
-    is_small: bool = False  # See `outermost.is_small`.
     unroll: int | None = None
 
 
@@ -81,10 +78,7 @@ def _run(
         return held, packer.pack(stored)
 
     unroll = settings.unroll or _choose_unroll(step, settings.num_envs)
-    loop: Callable[..., Any] = functools.partial(lax.scan, lean_step, length=length, unroll=unroll)
-    if settings.is_small and not settings.is_sharded:
-        loop = outermost.as_one_kernel(loop, step)
-    held, packed = loop(layout.first(), xs)
+    held, packed = lax.scan(lean_step, layout.first(), xs, length=length, unroll=unroll)
     return layout.results(held, packer.unpack(packed), xs, length)
 
 

@@ -1,4 +1,4 @@
-"""The operations that are known to give the same results when moved or compiled together."""
+"""The operations that are known to give the same results for many steps at once."""
 
 from typing import Any
 

@@ -22,12 +22,10 @@ class Engine(NamedTuple):
     fused: bool
     unroll: int | None
     is_nested: bool  # In a caller's `jit`.
-    is_small: bool
+    is_small: bool = False
 
     @classmethod
-    def choose(
-        cls, envs: VecEnv, start: PyTree, policy: PyTree, *, fused: object, unroll: object
-    ) -> Self:
+    def choose(cls, envs: VecEnv, *, fused: object, unroll: object) -> Self:
         """Check what the caller asked for, and see what is around the call."""
         if not isinstance(fused, bool | np.bool_):
             raise UsageError(f"fused must be True or False, not {fused!r}.")
@@ -39,7 +37,11 @@ class Engine(NamedTuple):
         if fused:
             kernels.check_batch(envs)
         is_nested = not outermost.is_outermost() and trees.is_tracing()
-        return cls(bool(fused), turn, is_nested, outermost.is_small(start, policy, envs.num_envs))
+        return cls(bool(fused), turn, is_nested)
+
+    def sized(self, envs: VecEnv, start: PyTree, policy: PyTree) -> Self:
+        """For a loop over these arrays."""
+        return self._replace(is_small=outermost.is_small(start, policy, envs.num_envs))
 
     def jit(self, envs: VecEnv, fn: Callable[..., Any]) -> Any:
         """`fn(envs, ..., plan=)`, compiled."""
@@ -56,5 +58,33 @@ class Engine(NamedTuple):
         """`jax.lax.scan`. `rows_of(carry)` is the batch's state and time step."""
         if self.fused:
             return kernels.scan(step, carry, keys, len(keys), envs.num_envs, rows_of)
-        settings = lean.Settings(envs.num_envs, envs.mesh is not None, self.is_small, self.unroll)
+        settings = lean.Settings(envs.num_envs, envs.mesh is not None, self.unroll)
         return lean.scan(step, carry, keys, settings)
+
+    def scan_splitting(
+        self,
+        envs: VecEnv,
+        step: Callable[[Tree, jax.Array], tuple[Tree, PyTree]],
+        start: tuple[jax.Array, Tree],
+        length: int,
+        rows_of: Callable[[Tree], PyTree],
+    ) -> tuple[tuple[jax.Array, Tree], PyTree]:
+        """`scan` from a key and a carry. Each step's key is split off the last one's remainder."""
+        if not self.fused:
+            key, keys = jax.lax.scan(_split_off, start[0], length=length)
+            carry, ys = self.scan(envs, step, start[1], keys, rows_of)
+            return (key, carry), ys
+
+        def splitting(loop: Any, _: None) -> tuple[Any, PyTree]:
+            key, own = _split_off(loop[0])
+            carry, y = step(loop[1], own)
+            return (key, carry), y
+
+        return kernels.scan(
+            splitting, start, None, length, envs.num_envs, lambda loop: rows_of(loop[1])
+        )
+
+
+def _split_off(key: jax.Array, _: None = None) -> tuple[jax.Array, jax.Array]:
+    rest, own = jax.random.split(key)
+    return rest, own

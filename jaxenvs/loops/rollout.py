@@ -93,7 +93,7 @@ def rollout(
         )
     key, steps = as_key(key), whole_number("steps", steps, minimum=0)
     policy = policies.as_pytree(policy, key, *start[1:])
-    engine = Engine.choose(envs, start, policy, fused=fused, unroll=unroll)
+    engine = Engine.choose(envs, fused=fused, unroll=unroll).sized(envs, start, policy)
     plan = _Plan(steps, has_aux, bundles.is_wide(start[1].info), engine)
     if keep is not None:
         if not callable(keep):

@@ -1,0 +1,150 @@
+"""The compiled parts of `evaluate`: each env plays its share of the episodes, and then pauses."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jaxtyping import Array, Bool, Int32, PRNGKeyArray, PyTree, Shaped
+
+from jaxenvs.core import trees
+from jaxenvs.core.info import bundles
+from jaxenvs.core.timestep import VecTimeStep
+from jaxenvs.core.vec_env import VecEnv
+from jaxenvs.loops import policies
+from jaxenvs.loops.engine import Engine
+from jaxenvs.loops.evaluation import Evaluation, quotas
+from jaxenvs.numerics import jaxprs, placement, threads, varying
+
+# The steps between two looks at whether all envs have finished. Any past the end are paused ones.
+_LEAN_CHUNK, _FUSED_CHUNK = 16, 256
+_MOST_CHUNK_ROWS = 2**23
+_CHEAP_STEP = 2**24  # In element operations. Beside a costlier one, a look costs nothing.
+
+
+class Plan(NamedTuple):
+    """The static arguments."""
+
+    episodes: int
+    max_steps: int | None
+    has_aux: bool
+    is_filmed: bool
+    engine: Engine
+
+
+class Play(struct.PyTreeNode):
+    """What one step changes."""
+
+    state: PyTree
+    ts: VecTimeStep
+    carry: tuple[PyTree, ...]
+    finished: Int32[Array, " envs"]  # A count of episodes.
+    faults: Int32[Array, " envs"]
+
+
+class Run(struct.PyTreeNode):
+    """An evaluation under way."""
+
+    key: PRNGKeyArray
+    play: Play
+    records: tuple[Shaped[Array, "envs largest_quota"], ...]  # Returns, lengths and cuts.
+
+
+def start(envs: VecEnv, key: jax.Array, carry: tuple[PyTree, ...], plan: Plan) -> Run:
+    """Reset the batch."""
+    reset_key, policy_key = jax.random.split(key)
+    state, ts = envs.reset(reset_key)
+    width = int(quotas(envs.task_ids, plan.episodes).max())
+    blanks = (jnp.zeros((envs.num_envs, width), dtype) for dtype in (jnp.float32, jnp.int32, bool))
+    records = placement.place(envs.mesh, tuple(blanks), 0)
+    finished = placement.place(envs.mesh, jnp.zeros(envs.num_envs, jnp.int32), 0)
+    return Run(policy_key, Play(state, ts, carry, finished, ts.fault), records)
+
+
+def advance(
+    envs: VecEnv, policy: policies.Policy, run: Run, chunks: jax.Array | None, plan: Plan
+) -> tuple[Run, jax.Array]:
+    """Step until all envs have finished, or for at most `chunks`. Also counts finished episodes."""
+    quota = quotas(envs.task_ids, plan.episodes)
+    step = functools.partial(_step, envs, policy, plan)
+    if run.play.carry and placement.is_explicit(envs.mesh):
+        # Unlike `scan`, `while_loop` does not let the first carry take on the policy's sharding.
+        like = jax.eval_shape(step, run.play, run.key)[0].carry
+        carry = jax.tree.map(placement.shard_like, run.play.carry, like)
+        run = run.replace(play=run.play.replace(carry=carry))
+    run = varying.for_loop(run, lambda run: step(run.play, run.key))
+    length = _choose_chunk(envs, step, run, plan)
+
+    def chunk(loop: tuple[jax.Array, Run]) -> tuple[jax.Array, Run]:
+        count, run = loop
+        (key, play), (slots, *totals) = plan.engine.scan_splitting(
+            envs, step, (run.key, run.play), length, lambda play: play.replace(carry=())
+        )
+        write = jax.vmap(lambda row, at, new: row.at[at].set(new, mode="drop"), (0, 1, 1))
+        pairs = zip(run.records, totals, strict=True)
+        records = tuple(write(rows, slots, new) for rows, new in pairs)
+        return count + 1, varying.alike(Run(key, play, records), run)
+
+    def goes_on(loop: tuple[jax.Array, Run]) -> jax.Array:
+        count, run = loop
+        return (run.play.finished < quota).any() & (True if chunks is None else count < chunks)
+
+    _, run = jax.lax.while_loop(goes_on, chunk, (varying.alike(jnp.int32(0), run), run))
+    return run, run.play.finished.sum()
+
+
+def _choose_chunk(envs: VecEnv, step: Any, run: Run, plan: Plan) -> int:
+    if plan.is_filmed or not envs.capabilities.can_snapshot:
+        return 1
+    most = max(1, _MOST_CHUNK_ROWS // envs.num_envs)
+    if plan.engine.fused:
+        return min(_FUSED_CHUNK, most)
+    traced = jax.make_jaxpr(step)(run.play, run.key)
+    is_cheap = not traced.effects and jaxprs.traced_cost(traced.jaxpr) <= _CHEAP_STEP
+    return min(_LEAN_CHUNK, most) if is_cheap else 1
+
+
+def _step(
+    envs: VecEnv, policy: policies.Policy, plan: Plan, before: Play, key: jax.Array
+) -> tuple[Play, tuple[jax.Array, ...]]:
+    """Also gives each env's totals, and their place in its records: past the end if it goes on."""
+    play, quota = bundles.opened(before), quotas(envs.task_ids, plan.episodes)
+    actions, carry, _ = policies.act(envs, policy, key, play.ts, play.carry, plan.has_aux)
+    state, ts = envs.step(play.state, actions, active=play.finished < quota)
+    cut = ts.valid & False  # Unlike zeros, it is sharded as the envs are.
+    if plan.max_steps is not None:
+        cut = ts.valid & ~ts.episode_done & (ts.episode_length >= plan.max_steps)
+    ended = ts.episode_done | cut
+    kept = jnp.where(ended, play.finished, quota.max()), ts.episode_return, ts.episode_length, cut
+    finished, flags = play.finished + ended.astype(jnp.int32), play.faults | ts.fault
+    if plan.max_steps is not None or not envs.autoreset:
+        state, ts = _restart(
+            envs, state, ts, (cut if envs.autoreset else ended) & (finished < quota)
+        )
+    after = bundles.closed(Play(state, ts, carry, finished, flags | ts.fault))
+    return varying.alike(after, before), kept
+
+
+def _restart(
+    envs: VecEnv, state: PyTree, ts: VecTimeStep, stuck: Bool[Array, " envs"]
+) -> tuple[PyTree, VecTimeStep]:
+    ts = bundles.closed(ts)
+    state, restarted = jax.lax.cond(
+        True if threads.is_for_threads() else stuck.any(),  # A thread cannot ask the others.
+        lambda: bundles.closed(envs.reset_where(state, stuck)),
+        lambda: (bundles.closed(state), ts),
+    )
+    # The envs that go on keep their step's reward and info.
+    return state, trees.where(stuck | (restarted.first & ~ts.first), restarted, ts)
+
+
+def finish(envs: VecEnv, run: Run, plan: Plan) -> Evaluation:
+    """Put the records in order."""
+    quota = quotas(envs.task_ids, plan.episodes)
+    env_ids, slots = np.nonzero(np.arange(quota.max()) < quota[:, None])
+    records, flags = placement.replicate((run.records, run.play.faults), envs.mesh)
+    returns, lengths, cut = (rows[env_ids, slots] for rows in records)
+    task_ids = jnp.asarray(envs.task_ids[env_ids])
+    return Evaluation(returns, lengths, task_ids, cut, flags, envs.task_names)

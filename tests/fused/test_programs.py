@@ -1,0 +1,59 @@
+"""The generated C means what XLA means."""
+
+import jax
+import numpy as np
+import pytest
+
+from jaxenvs import fused
+from jaxenvs.fused.launch import cuda
+from jaxenvs.fused.scalarise import equations
+from jaxenvs.numerics import jaxprs
+from tests.fused import programs
+from tests.fused.kernels import ARCHITECTURES, sources
+
+pytestmark = pytest.mark.lax_promotion
+ROWS, HANDS = 257, 3
+
+
+def as_kernel(fn, inputs):
+    step = lambda inputs, _: (inputs, fn(inputs))  # noqa: E731
+    results = fused.scan(step, inputs, None, 1, ROWS, lambda inputs: inputs)[1]
+    return jax.tree.map(lambda leaf: leaf[0], results)
+
+
+def compare(seed, names):
+    fn, inputs = programs.program(seed, names), programs.edge_values(seed, ROWS)
+    with sources() as texts:
+        found = jax.jit(as_kernel, static_argnums=0)(fn, inputs)
+    expected = jax.jit(fn)(inputs)
+    for name in names:
+        for ours, theirs in zip(*map(jax.tree.leaves, (found[name], expected[name])), strict=True):
+            if name in programs.EXACT:
+                np.testing.assert_array_equal(ours, theirs, err_msg=name, strict=True)
+            else:
+                np.testing.assert_allclose(ours, theirs, 2e-5, 2e-6, err_msg=name, strict=True)
+    return texts
+
+
+@pytest.mark.parametrize("hand", range(HANDS))
+def test_random_programs_give_xlas_results_and_compile_for_gpus(hand):
+    (text,) = compare(0, programs.deal(0, HANDS)[hand])
+    assert all(cuda.compile_for(text, architecture).cubin for architecture in ARCHITECTURES)
+
+
+@pytest.mark.parametrize(
+    "seed", [1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 12))]
+)
+def test_more_programs_and_with_64_bits(seed):
+    with jax.enable_x64(seed % 2 == 1):
+        for names in programs.deal(seed, HANDS):
+            compare(seed, names)
+
+
+def test_the_programs_leave_out_no_operation():
+    fn, inputs = programs.program(0, list(programs.OPERATIONS)), programs.edge_values(0, 2)
+    used = {one.primitive.name for one in jaxprs.within(jax.make_jaxpr(fn)(inputs).eqns)}
+    assert {*equations.RULES, *equations.ARRAY_RULES} - used - ELSEWHERE == set()
+
+
+ELSEWHERE = set()
