@@ -17,7 +17,7 @@ from jaxenvs.core.vec_env import VecEnv, layers
 from jaxenvs.fused.launch import launch
 from jaxenvs.fused.scalarise import Scan, scalarise
 from jaxenvs.fused.scalarise.refusals import Refusal, Site
-from jaxenvs.numerics import jaxprs, threads
+from jaxenvs.numerics import jaxprs, threads, varying
 from jaxenvs.numerics.threefry import is_key
 
 
@@ -71,7 +71,8 @@ def scan(
         output = next(outputs)
         return jax.random.wrap_key_data(output, dtype=like.dtype) if is_key(like) else output
 
-    return jax.tree.unflatten(jax.tree.structure(like), map(result, range(len(paths))))
+    whole = jax.tree.unflatten(jax.tree.structure(like), map(result, range(len(paths))))
+    return varying.alike(whole, inputs, carry)
 
 
 def _words(array: Any) -> jax.Array:

@@ -45,7 +45,7 @@ def scan(
     settings: Settings,
 ) -> tuple[Tree, PyTree]:
     """`jax.lax.scan(step, carry, keys)`."""
-    if jax.config.jax_disable_jit or not len(keys) or _has_typed_sharding(carry):
+    if jax.config.values["jax_disable_jit"] or not len(keys) or _has_typed_sharding(carry):
         return lax.scan(step, carry, keys, unroll=settings.unroll or 1)
     carry, traced, results = jaxprs.trace_step(step, carry, keys)
     noise = Noise(traced, len(keys))

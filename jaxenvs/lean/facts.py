@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -76,8 +76,10 @@ class Facts:
         def read(var: Any) -> Value:
             if not isinstance(var, Literal):
                 return held[var]
-            is_scalar = not (var.aval.shape or is_key(var.aval))
-            return self._constant(var.val, var.aval.dtype) if is_scalar else self._new()
+            aval: Any = var.aval
+            return (
+                self._new() if aval.shape or is_key(aval) else self._constant(var.val, aval.dtype)
+            )
 
         for equation in jaxpr.eqns:
             outputs = self._apply(equation, list(map(read, equation.invars)))
@@ -112,7 +114,7 @@ class Facts:
             converted = _converted(first, aval.dtype)
             return None if converted is None else self._constant(converted, aval.dtype)
         # With a scalar beside a constant array, the shape of the result would be lost.
-        pairs = zip(args, equation.invars, strict=True)
+        pairs: Iterable[tuple[Value, Any]] = zip(args, equation.invars, strict=True)
         if name != "stack" and any(
             a.constant is None and v.aval.shape != aval.shape for a, v in pairs
         ):

@@ -143,7 +143,7 @@ def _choose_block(length: int, drawn_bytes: int, stored_bytes: int) -> int:
 def _is_plain(equation: JaxprEqn) -> bool:
     """Whether `vmap` is sure to leave its results as they are."""
     for inner in jaxprs.within([equation]):
-        avals = (var.aval for var in (*inner.invars, *inner.outvars))
+        avals: list[Any] = [var.aval for var in (*inner.invars, *inner.outvars)]
         kinds = {str(aval.dtype) for aval in avals if is_key(aval)}
         if inner.primitive.name not in primitives.PLAIN or kinds - {_THREEFRY}:
             return False

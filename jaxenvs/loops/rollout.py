@@ -121,8 +121,8 @@ def _step(
     return (state, next_ts, *carry), Transition.between(ts, actions, next_ts).replace(aux=aux)
 
 
-def _transition(envs: VecEnv, *args: Any, plan: _Plan) -> Transition:
-    return _step(envs, *args, plan=plan)[1]
+def _transition(envs: VecEnv, policy: Any, start: Any, key: jax.Array, plan: _Plan) -> Transition:
+    return _step(envs, policy, start, key, plan)[1]
 
 
 def _rollout(

@@ -208,7 +208,8 @@ def _build(spec: Spec) -> VecEnv:
             parts.append(backends.build(*entry, options))
             on_failure.callback(parts[-1].close)
         options = {name: spec.options[name] for name in _BATCH_OPTIONS if name in spec.options}
-        batch = Batch(mix(parts), spec, **options | {"mesh": mesh})
+        options["mesh"] = mesh
+        batch = Batch(mix(parts), spec, **options)
         on_failure.pop_all()
     return batch
 

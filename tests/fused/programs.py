@@ -48,7 +48,9 @@ class Pool:
     def some(self, kinds, count):
         """Vectors that share a dtype of one of these kinds."""
         dtype = self.one_of(*sorted({x.dtype.name for x in self.values if x.dtype.kind in kinds}))
-        return [self.one_of(*(x for x in self.values if x.dtype == dtype)) for _ in range(count)]
+        options = [x for x in self.values if x.dtype == dtype]
+        # The first two differ, since XLA may take x / x for 1 even where x is 0.
+        return [*self._rng.sample(options, 2), *self._rng.choices(options, k=2)][:count]
 
     def __call__(self, kinds="biuf"):
         return self.some(kinds, 1)[0]
@@ -87,6 +89,17 @@ def _update(name, kinds):
 def _update_window(p):
     x, start = p.matrix(rows=4), p.index()
     return lax.dynamic_update_slice(x, x[:2, 1:], (start[0], start[1]))
+
+
+def _slices_in_a_loop(p):
+    """Of an array that all rows share, since `vmap` would make them gathers and scatters."""
+    x = jnp.asarray(_TABLE[0, :WIDTH])
+    move = lambda i, y: lax.dynamic_update_slice(y, lax.dynamic_slice(x, (i,), (2,)), (3 - i,))  # noqa: E731
+    return p.index() + lax.fori_loop(-2, 6, move, x)
+
+
+def _on_one_device():
+    return jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:1], ("one",)), jax.P())
 
 
 def _collatz(n):
@@ -142,6 +155,7 @@ EXACT = {
     "select_n": lambda p: lax.select_n(p.index() % 3, *p.some("biuf", 3)),
     "copies": lambda p: checkpoint_name(lax.optimization_barrier(jnp.copy(p())), "name"),
     "device_put": lambda p: jax.device_put(p()),
+    "constraint": lambda p: lax.with_sharding_constraint(p(), _on_one_device()),
     "transpose": lambda p: p.matrix().T,
     "reshape": lambda p: p.matrix().reshape(p.one_of((2, 6), (6, 2), (2, 3, 2)))[1],
     "reshape in order": lambda p: lax.reshape(p.matrix(), (2, 6), dimensions=(1, 0)),
@@ -168,8 +182,7 @@ EXACT = {
     "set a row": lambda p: (lambda m: m.at[p.index()[0]].set(m[0, ::-1]))(p.matrix()),
     **{
         name: lambda p, name=name: getattr(jnp, name)(p.matrix("iu"), p.one_of(0, 1, None))
-        for name in ("sum", "prod", "max", "min")
-        for name in [f"a{name}" if name.startswith("m") else name]
+        for name in ("sum", "prod", "amax", "amin")
     },
     "any and all": lambda p: (p.matrix("b").any(0), p.matrix("b").all(0)),
     "xor": lambda p: lax.reduce_xor(p.matrix("iu"), (0,)),
@@ -184,7 +197,13 @@ EXACT = {
     **{f"argsort, {k}": _on(jnp.argsort, k) for k in ("f", "biu")},
     "sort by two": lambda p: lax.sort((p("b"), p("iu"), p("f")), num_keys=2),
     "top k": lambda p: lax.top_k(p("iu"), 2),
-    "searchsorted": lambda p: jnp.searchsorted(jnp.sort(p.tame()), p.tame() * 2),
+    **{
+        f"searchsorted, {side}": lambda p, side=side: jnp.searchsorted(p("f").sort(), p("f"), side)
+        for side in ("left", "right")
+    },
+    "top word": lambda p: lax.mulhi(*(p.index().astype("uint32") for _ in range(2))),
+    "empty": lambda p: lax.empty((WIDTH,), "int32").at[:].set(p.index()),
+    "slices in a loop": _slices_in_a_loop,
     "cond": lambda p: lax.cond(p("b")[0], jnp.flip, jnp.negative, p("if")),
     "switch": lambda p: lax.switch(p.index()[0], [jnp.flip, jnp.negative, jnp.abs], p("i")),
     "while": lambda p: jax.vmap(_collatz)(p.index()),
@@ -213,6 +232,7 @@ ROUNDED = {
     **_named(_UNARY, "f"),
     **_named("add sub mul div rem max min atan2 pow nextafter", "f", 2),
     **_named("clamp", "f", 3),
+    "masked": lambda p: p("f") * p("b"),
     "lgamma": lambda p: lax.lgamma(jnp.abs(p.tame()) + 3),
     "log2": _on(jnp.log2, "f"),
     "inverse square": lambda p: p.tame() ** -2,

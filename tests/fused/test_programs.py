@@ -53,7 +53,9 @@ def test_more_programs_and_with_64_bits(seed):
 def test_the_programs_leave_out_no_operation():
     fn, inputs = programs.program(0, list(programs.OPERATIONS)), programs.edge_values(0, 2)
     used = {one.primitive.name for one in jaxprs.within(jax.make_jaxpr(fn)(inputs).eqns)}
-    assert {*equations.RULES, *equations.ARRAY_RULES} - used - ELSEWHERE == set()
-
-
-ELSEWHERE = set()
+    inside_others = {"iota_2x32_shape", "threefry2x32", "round_to_even"}
+    of_newer_jax = {"call_hi_primitive", "log2", "one_minus_square"}
+    if "call_hi_primitive" in used:
+        of_newer_jax = {"le_to", "lt_to"}  # Inside its `searchsorted`.
+    left_out = {*equations.RULES, *equations.ARRAY_RULES} - used
+    assert left_out == {"pvary", *inside_others, *of_newer_jax}  # `pvary` needs a `shard_map`.

@@ -66,7 +66,7 @@ def _vmap(inputs: Sequence[jax.Array], axes: Sequence[Any], *, runs: Any, **para
 
 
 def _refuse_gradient(*_: Any, **__: Any) -> NoReturn:
-    remedy = "Pass its inputs through jax.lax.stop_gradient"
+    remedy = "Pass the weights and the start through jax.lax.stop_gradient before the call"
     raise Refusal.at(Site("under a gradient"), "a kernel has no derivative", remedy)
 
 

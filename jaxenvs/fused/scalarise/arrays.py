@@ -97,8 +97,9 @@ class Builder(Graph):
             moving = [axis for axis in asked if not position[axis].is_fixed]
             if not moving:
                 return await rule(position)
-            entries = [await array.at(one) for one in indices.over(position, aval.shape, moving)]
             sizes = [aval.shape[axis] for axis in moving]
+            self.check_room(math.prod(sizes), site)
+            entries = [await array.at(one) for one in indices.over(position, aval.shape, moving)]
             return self.choose(indices.flat([position[axis] for axis in moving], sizes), entries)
 
         array = Array(aval, element, site)
@@ -133,15 +134,15 @@ class Builder(Graph):
                 continue
             for index in wanted:
                 index.origin = index.origin or site
-            self.spend(1, site)
+            self._asked += 1
+            self.check_room(0, site)
             stack.append((array.rule(wanted), array.site, array.known, wanted))
             node = None
         return node
 
-    def spend(self, elements: int, site: Site) -> None:
-        """Refuse a step that has grown too large."""
-        self._asked += elements
-        if self._asked > MOST_ELEMENTS:
+    def check_room(self, elements: int, site: Site) -> None:
+        """Refuse a step that has grown too large, or is about to."""
+        if max(self._asked, elements) > MOST_ELEMENTS:
             why = f"with it, one env's step works out more than {MOST_ELEMENTS:,} values"
             raise Refusal.at(site, why, "Use smaller arrays")
 

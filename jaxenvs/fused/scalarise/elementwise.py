@@ -29,6 +29,10 @@ async def _plain(op: Operation, at: Position) -> Node:
         name = "round_to_even"
     if name in ("pow", "mul"):  # An int exponent, or a product with `out_dtype`.
         args = [op.graph.convert(arg, op.dtype) for arg in args]
+    if name == "mul" and op.dtype.kind == "f":  # To XLA, even a NaN times a false flag is 0.
+        for one, other in (args, args[::-1]):
+            if one.op == "convert_element_type" and one.args[0].dtype == bool:
+                return op.graph.select(one.args[0], other, op.graph.constant(0, op.dtype))
     if not has_operation(name, args[0].dtype):
         raise Refusal.at(op.site, f"a kernel does not have it for {args[0].dtype}")
     return op.graph.apply(name, *args, dtype=op.dtype)
@@ -114,7 +118,6 @@ ARRAY_RULES = {
     "clamp": _written_as(lambda low, x, high: jnp.minimum(jnp.maximum(x, low), high)),
     "logistic": _written_as(lambda x: 1 / (1 + jnp.exp(-x))),
     "rsqrt": _written_as(lambda x: 1 / jnp.sqrt(x)),
-    "eq_to": _written_as(lambda a, b: total_order(a) == total_order(b)),
     "lt_to": _written_as(lambda a, b: total_order(a) < total_order(b)),
     "le_to": _written_as(lambda a, b: total_order(a) <= total_order(b)),
 }

@@ -16,12 +16,12 @@ from jaxenvs.fused.scalarise.refusals import Refusal, Site, is_jax
 # The parameter that holds the function.
 _CALLS = {
     **dict.fromkeys(["jit", "remat2"], "jaxpr"),
-    **dict.fromkeys(["closed_call", "custom_jvp_call", "custom_vjp_call"], "call_jaxpr"),
+    **dict.fromkeys(["custom_jvp_call", "custom_vjp_call"], "call_jaxpr"),
     "custom_vmap_call": "call",
 }
 _COPIES = (
     *("copy", "stop_gradient", "optimization_barrier", "device_put", "sharding_constraint"),
-    *("pvary", "name", "random_clone", "stage"),
+    *("pvary", "name", "random_clone"),
 )
 
 # From an operation and a position to that element.
@@ -34,11 +34,18 @@ RULES: dict[str, Callable[..., Any]] = {
 ARRAY_RULES: dict[str, Callable[[Operation], list[Array]]] = {
     **dict.fromkeys(_COPIES, lambda op: list(op.inputs)),
     **dict.fromkeys(_CALLS, lambda op: op.scope.inline(op.params[_CALLS[op.name]], op.inputs)),
+    "call_hi_primitive": lambda op: op.expand(functools.partial(_high_level, op), *op.inputs),
     **control.ARRAY_RULES,
     **elementwise.ARRAY_RULES,
     **keys.ARRAY_RULES,
     **reductions.ARRAY_RULES,
 }
+
+
+def _high_level(op: Operation, *args: Any) -> Any:
+    """From JAX 0.12, `searchsorted` and the like are one primitive, which has a plain form."""
+    primitive = op.params["_prim"]
+    return primitive.expand(*primitive.in_tree.unflatten(args))
 
 
 def inline(scope: Scope, closed: Any, args: Sequence[Array]) -> list[Array]:

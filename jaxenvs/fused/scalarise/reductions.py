@@ -34,6 +34,7 @@ def _identity(step: str, dtype: np.dtype[Any]) -> Any:
 
 async def _along(op: Operation, at: Position, axes: Sequence[int]) -> list[Node]:
     (array,), anywhere = op.inputs, indices.inserted(at, {axis: Index(0) for axis in axes})
+    op.graph.check_room(math.prod(array.shape[axis] for axis in axes), op.site)
     return [await array.at(one) for one in indices.over(anywhere, array.shape, sorted(axes))]
 
 

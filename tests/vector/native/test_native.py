@@ -110,7 +110,15 @@ def test_the_automatic_choice():
         return make_vec(env, 8)._backend.reset_strategy
 
     assert [chosen(env) for env in (Counter(), "CartPole-v1", Costly())] == list(resets.STRATEGIES)
-    assert resets.choose(1_000, 8, "gpu") == "select"
+
+
+@pytest.mark.parametrize(
+    ("env_id", "fastest"),
+    [("CartPole-v1", "select"), ("MountainCar-v0", "select"), ("PointMaze-v0", "prefetch")],
+)
+def test_on_a_gpu_auto_takes_what_was_measured_to_be_fastest(env_id, fastest, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert make_vec(env_id, 8)._backend.reset_strategy == fastest
 
 
 @strategies

@@ -107,3 +107,13 @@ def test_what_cannot_be_sharded_is_refused(mesh):
         make_vec("CartPole-v1", 4, mesh=jax.make_mesh((2, 2), ("a", "b")))
     with pytest.raises(jaxenvs.Error, match="native batch of one task"):
         make_vec("CartPole-v1", 4, backend="gymnasium", mesh=mesh)
+
+
+def test_auto_takes_every_local_device(monkeypatch):
+    envs = make_vec("CartPole-v1", 8, mesh="auto")
+    assert envs.reset(jax.random.key(0))[1].obs.sharding.device_set == set(jax.local_devices())
+    assert make_vec(jaxenvs.Spec.from_json(envs.spec.to_json())).mesh == envs.mesh
+    with pytest.raises(jaxenvs.Error, match=r"6 envs .* 4 devices"):
+        make_vec("CartPole-v1", 6, mesh="auto")
+    monkeypatch.setattr(jax, "local_device_count", lambda: 1)
+    assert make_vec("CartPole-v1", 7, mesh="auto").mesh is None
