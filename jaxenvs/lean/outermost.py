@@ -8,6 +8,7 @@ OPTIONS = {
     # XLA shares a kernel out among threads when handing over still costs more than the work.
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
     "xla_cpu_prefer_vector_width": 512,  # Where the CPU has such vectors.
+    "xla_cpu_copy_insertion_use_region_analysis": True,  # Fewer copies of the carry.
 }
 _LARGEST = 2**18  # Elements in one array.
 

@@ -90,12 +90,12 @@ class Prefetch(Select):
     def restart(
         self, start: Start, kept: Prefetched, rows: Any, mask: jax.Array, inputs: Inputs
     ) -> tuple[Prefetched, Any]:
-        label = inputs[1] ^ self._checksum
-
         def refill() -> Prefetched:
+            label = inputs[1] ^ self._checksum
             return varying.alike(Prefetched(jax.vmap(start)(*inputs)[0], label))
 
-        kept = lax.cond(_any(mask & (kept.episode != label)), refill, lambda: kept)
+        is_spent = kept.episode != inputs[1] ^ self._checksum
+        kept = lax.cond(_any(mask & is_spent), refill, lambda: kept)
         return kept, trees.where(mask, (kept.slots, None), rows)
 
 
