@@ -11,7 +11,7 @@ FAST_TESTS := tests/registry tests/loops/test_rollout.py tests/render tests/cli 
 	tests/adapters/atari/test_from_ale_lives.py tests/adapters/datasets/test_to_minari.py \
 	tests/core tests/numerics
 
-.PHONY: demo check test test-slow test-suites test-newest lint bench docs clean
+.PHONY: demo check test test-slow test-suites test-newest lint bench bench-gpu docs clean
 
 demo: .venv/.demo
 	$(BIN)/python examples/ppo.py
@@ -34,9 +34,9 @@ test-suites: .venv-suites/.installed
 NEWER_PYTHON ?= python3.12
 test-newest:
 	$(NEWER_PYTHON) -m venv .venv-newest
-	.venv-newest/bin/python -m pip install --quiet --upgrade jax -e '.[atari,render,test]'
+	.venv-newest/bin/python -m pip install --quiet --upgrade jax -e '.[atari,cuda,render,test]'
 	.venv-newest/bin/python $(PYTEST) \
-		tests/contract tests/core tests/envs tests/loops tests/numerics tests/render \
+		tests/contract tests/core tests/envs tests/fused tests/loops tests/numerics tests/render \
 		tests/vector tests/wrappers
 
 lint: .venv/.dev
@@ -50,13 +50,18 @@ bench: .venv/.dev
 	-$(MAKE) .venv-suites/.installed
 	$(BIN)/python benchmarks/run_all.py
 
+# To use a Python that already has jaxenvs[cuda], JAX for CUDA and gymnax, set GPU_PYTHON.
+GPU_PYTHON ?= .venv-gpu/bin/python
+bench-gpu: $(if $(findstring .venv-gpu,$(GPU_PYTHON)),.venv-gpu/.installed)
+	$(GPU_PYTHON) benchmarks/run_all.py --gpu
+
 docs: .venv/.dev
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 clean:
-	rm -rf .venv .venv-suites .venv-newest build dist results site
+	rm -rf .venv .venv-suites .venv-newest .venv-gpu build dist results site
 
-.venv/pyvenv.cfg .venv-suites/pyvenv.cfg:
+.venv/pyvenv.cfg .venv-suites/pyvenv.cfg .venv-gpu/pyvenv.cfg:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "jaxenvs needs Python 3.11 or newer: try make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(@D)
 
@@ -74,4 +79,9 @@ clean:
 .venv-suites/.installed: pyproject.toml requirements/suites.txt requirements/no-deps.txt | .venv-suites/pyvenv.cfg
 	.venv-suites/bin/python $(PIP_INSTALL) -e '.[test]' -r requirements/suites.txt
 	.venv-suites/bin/python $(PIP_INSTALL) --no-deps -r requirements/no-deps.txt
+	touch $@
+
+.venv-gpu/.installed: pyproject.toml requirements/no-deps.txt | .venv-gpu/pyvenv.cfg
+	.venv-gpu/bin/python $(PIP_INSTALL) -e '.[cuda,examples]' 'jax[cuda13]' -r requirements/test.txt
+	.venv-gpu/bin/python $(PIP_INSTALL) --no-deps -r requirements/no-deps.txt
 	touch $@

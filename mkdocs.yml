@@ -75,6 +75,7 @@ nav:
       - how-to/datasets.md
       - Exports: how-to/exports.md
       - how-to/notebooks.md
+      - how-to/fast-rollouts.md
       - how-to/scaling.md
       - how-to/profiling.md
   - Reference:

@@ -1,8 +1,9 @@
 """The choices that jaxenvs makes for a device, each against its alternatives.
 
-They were set from CPU measurements. Run this on an accelerator to see whether they hold there.
+Run it on your own device to see whether they hold there.
 """
 
+import functools
 import os
 from typing import Any
 from unittest import mock
@@ -26,6 +27,16 @@ def reset_strategies(report: Report, num_envs: int, steps: int) -> None:
         report.add(f"Reset strategies, {env_id}, {num_envs} envs", rates)
 
 
+def unrolling(report: Report, num_envs: int, steps: int) -> None:
+    envs, key = jaxenvs.make_vec("CartPole-v1", num_envs), jax.random.key(0)
+    run = functools.partial(jaxenvs.rollout, envs, jaxenvs.random_policy(envs), steps=steps)
+    contenders = {
+        f"unroll={unroll}": Compiled(functools.partial(run, unroll=unroll), envs.reset(key), key)
+        for unroll in (None, 1, 2, 4, 8)
+    }
+    report.add(f"Unrolling, {num_envs} CartPoles", side_by_side(contenders, num_envs * steps))
+
+
 def sines(report: Report, count: int, steps: int) -> None:
     def iterate(sin: Any) -> Compiled:
         angles = jnp.linspace(-3, 3, count)
@@ -37,11 +48,10 @@ def sines(report: Report, count: int, steps: int) -> None:
 
 def callbacks(report: Report, steps: int) -> None:
     def run_on(path: str) -> Any:
-        try:
-            with mock.patch.dict(os.environ, JAXENVS_CALLBACK=path):
-                envs = jaxenvs.make_vec("CartPole-v1", 16, backend="gymnasium", workers=0)
-        except jaxenvs.Error:  # The fast path cannot serve this device.
+        if path == "fast" and jax.default_backend() != "cpu":
             return None
+        with mock.patch.dict(os.environ, JAXENVS_CALLBACK=path):
+            envs = jaxenvs.make_vec("CartPole-v1", 16, backend="gymnasium", workers=0)
         policy, key = jaxenvs.random_policy(envs), jax.random.key(0)
         return jax.jit(lambda: jaxenvs.rollout(envs, policy, envs.reset(key), key, steps)[1].obs)
 
@@ -54,6 +64,7 @@ def main() -> None:
     report = Report(args.json)
     num_envs, steps = (4, 2) if args.quick else (4096, 128)
     reset_strategies(report, num_envs, steps)
+    unrolling(report, num_envs, steps)
     sines(report, num_envs, steps)
     callbacks(report, 4 * steps)
 

@@ -82,6 +82,11 @@ class Report:
             self._path.write_text(json.dumps(self.data, indent=2) + "\n")
 
 
+def count_cores() -> int | None:
+    """Those that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+
+
 def _machine() -> dict[str, Any]:
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
@@ -94,9 +99,7 @@ def _machine() -> dict[str, Any]:
             continue
     return {
         "cpu": models[0] if models else platform.processor(),
-        "cores": len(os.sched_getaffinity(0))
-        if hasattr(os, "sched_getaffinity")
-        else os.cpu_count(),
+        "cores": count_cores(),
         "platform": jax.default_backend(),
         "device": jax.devices()[0].device_kind,
         "python": platform.python_version(),

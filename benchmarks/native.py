@@ -85,7 +85,9 @@ def rollouts(envs: jaxenvs.VecEnv, steps: int) -> dict[str, Any]:
     return contenders
 
 
-def peer(env_id: str, actions: Any, key_kind: str = "threefry2x32", mesh: Any = None) -> Compiled | None:
+def peer(
+    env_id: str, actions: Any, key_kind: str = "threefry2x32", mesh: Any = None
+) -> Compiled | None:
     if gymnax is None:
         return None
     env, params = gymnax.make(env_id)

@@ -1,28 +1,39 @@
 """Run every benchmark in turn, each in a fresh process, and gather them in results/bench.json."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
 
-from harness import arguments
+from harness import arguments, count_cores
 
 HERE = Path(__file__).parent
-BENCHMARKS = ["native", "scaling", "choices", "host", "atari", "her", "resets", "wide"]
+# A script's name, and its flags.
+BENCHMARKS = ["native", "native --mesh", "fused", "scaling", "choices", "host", "atari", "her"]
+BENCHMARKS += ["resets", "wide"]
+ON_A_GPU = ["fused", "native --headline", "choices"]
 # Craftax is installed apart from the other peers.
 SUITES_PYTHON = HERE.parent / ".venv-suites" / "bin" / "python"
 
 
 def main() -> int:
-    args = arguments(__doc__).parse_args()
-    summary = args.json or Path("results/bench.json")
+    parser = arguments(__doc__)
+    parser.add_argument("--gpu", action="store_true", help="only a GPU's rows; it needs one")
+    args = parser.parse_args()
+    # In another process, since one that has looked at a GPU holds most of its memory.
+    if args.gpu and subprocess.call([sys.executable, "-c", "import jax; jax.devices('gpu')"]):
+        parser.error("JAX finds no GPU. Without one, run make bench.")
+    summary = args.json or Path(f"results/bench{'-gpu' * args.gpu}.json")
     results = {}
-    for name in BENCHMARKS:
+    for name in ON_A_GPU if args.gpu else BENCHMARKS:
         print(f"\n===== {name} =====", flush=True)
+        script, *flags = name.split()
         python = SUITES_PYTHON if name == "resets" and SUITES_PYTHON.exists() else sys.executable
-        output = summary.parent / "bench" / f"{name}.json"
-        command = [python, HERE / f"{name}.py", "--json", output, *["--quick"] * args.quick]
-        failed = subprocess.run(command, check=False).returncode
+        output = summary.parent / "bench" / f"{name.replace(' -', '')}.json"
+        command = [python, HERE / f"{script}.py", *flags, "--json", output]
+        cores = {"JAX_NUM_CPU_DEVICES": str(count_cores())} if "--mesh" in flags else {}
+        failed = subprocess.call(command + ["--quick"] * args.quick, env=os.environ | cores)
         results[name] = "failed" if failed else json.loads(output.read_text())
     summary.parent.mkdir(parents=True, exist_ok=True)
     summary.write_text(json.dumps(results, indent=2) + "\n")

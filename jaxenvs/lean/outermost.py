@@ -10,7 +10,7 @@ OPTIONS = {
     "xla_cpu_prefer_vector_width": 512,  # Where the CPU has such vectors.
     "xla_cpu_copy_insertion_use_region_analysis": True,  # Fewer copies of the carry.
 }
-_LARGEST = 2**18  # Elements in one array.
+_LARGEST = 2**16  # Elements in one array. With twice as many, two cores break even.
 
 with jax.core.eval_context():
     _UNTRANSFORMED = get_opaque_trace_state()

@@ -29,14 +29,17 @@ PUBLIC_MODULES = [
 PRIVATE_CONSTRUCTORS = ("BufferState", "Evaluation", "Info")
 
 
-def signature(obj):
-    """The parameters and their defaults, without annotations."""
+def signature(obj, optional=0):
+    """The parameters and their defaults, without annotations, less the last `optional` ones."""
     if isinstance(obj, property) or obj.__name__ in PRIVATE_CONSTRUCTORS:
         return ""
     if inspect.isclass(obj) and issubclass(obj, BaseException | int):
         return ""
     parameters = inspect.signature(obj).parameters.values()
     bare = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
+    for _ in range(optional):
+        if bare and bare[-1].default is not inspect.Parameter.empty:
+            bare.pop()
     return str(inspect.Signature(bare)).replace(repr(dataclasses.MISSING), "...")
 
 
@@ -70,7 +73,8 @@ def public_api():
 def test_the_public_api_is_the_recorded_one():
     found = {path + signature(obj) for path, obj in public_api()}
     recorded = set((ROOT / "tests" / "fixtures" / "public_api.txt").read_text().splitlines())
-    assert not recorded - found, "A release may only add to the API."
+    served = {path + signature(obj, added) for path, obj in public_api() for added in range(9)}
+    assert not recorded - served, "A release may only add to the API."
     assert not found - recorded, "Add these lines to public_api.txt."
 
 
