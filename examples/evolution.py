@@ -2,9 +2,9 @@
 
 python examples/evolution.py           # Acrobot, to a return near -80
 python examples/evolution.py --fused   # a GPU thread for each env of each member
-python examples/evolution.py --env Pendulum-v1 --generations 200
+python examples/evolution.py --env Pendulum-v1
 
-On Pendulum some seeds reach -160, and others learn only to balance and stay near -800.
+On Pendulum some seeds reach -200, and others learn only to balance and stay near -800.
 """
 
 import argparse
@@ -48,7 +48,7 @@ def train(args: argparse.Namespace) -> jaxenvs.Evaluation:
     optimizer = optax.adam(schedule)
 
     def act(params: Any, key: jax.Array, ts: jaxenvs.VecTimeStep) -> Any:
-        return actor.apply(params, ts.obs / envs.observation_space.high)
+        return actor.apply(params, ts.obs)
 
     def play(weights: jax.Array, key: jax.Array, episodes: int) -> jaxenvs.Evaluation:
         policy = Partial(act, unravel(weights))
@@ -81,7 +81,7 @@ def main(argv: list[str] | None = None) -> jaxenvs.Evaluation:
     )
     parser.add_argument("--env", default="Acrobot-v1", choices=["Acrobot-v1", "Pendulum-v1"])
     parser.add_argument("--fused", action="store_true", help="run the episodes as one kernel")
-    parser.add_argument("--generations", type=int, default=100)
+    parser.add_argument("--generations", type=int, default=150)
     parser.add_argument("--population", type=int, default=128, help="an even number")
     parser.add_argument("--episodes", type=int, default=8, help="for each member, in a generation")
     parser.add_argument("--seed", type=int, default=0)

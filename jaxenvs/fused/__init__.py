@@ -14,8 +14,8 @@ from jaxtyping import PyTree
 from jaxenvs.core import trees
 from jaxenvs.core.trees import Tree
 from jaxenvs.core.vec_env import VecEnv, layers
-from jaxenvs.fused.launch import launch
-from jaxenvs.fused.scalarise import Scan, scalarise
+from jaxenvs.fused.launch import run_program
+from jaxenvs.fused.scalarise import Scan, to_program
 from jaxenvs.fused.scalarise.refusals import Refusal, Site
 from jaxenvs.numerics import jaxprs, threads, varying
 from jaxenvs.numerics.threefry import is_key
@@ -59,10 +59,10 @@ def scan(
     has_rows = [id(leaf) in rows for leaf in firsts]
     names = [jax.tree_util.keystr(path[1:], simple=True, separator=".") for path, _ in paths]
     job = Scan(traced, firsts, jax.tree.leaves(xs), length, num_envs, has_rows, names)
-    program, inputs, results = scalarise(job)
+    program, inputs, results = to_program(job)
 
     words = [jax.eval_shape(_words, one) for one in results if one is not None]
-    outputs = iter(launch(program, list(map(_words, inputs)), words))
+    outputs = iter(run_program(program, list(map(_words, inputs)), words))
 
     def result(which: int) -> jax.Array:
         like = paths[which][1]

@@ -20,7 +20,7 @@ _kernel = Primitive("fused_kernel")
 _kernel.multiple_results = True
 
 
-def launch(
+def run_program(
     program: Program, inputs: Sequence[jax.Array], like: Sequence[jax.ShapeDtypeStruct]
 ) -> list[jax.Array]:
     """The program's outputs. Keys go in and come out as their words."""

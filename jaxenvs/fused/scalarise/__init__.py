@@ -38,7 +38,7 @@ class Scalarised(NamedTuple):
     results: list[jax.ShapeDtypeStruct | None]  # None for an empty one, or an unchanged carry.
 
 
-def scalarise(scan: Scan) -> Scalarised:
+def to_program(scan: Scan) -> Scalarised:
     """The program of a scan, in which each env must depend on no other."""
     equations.refuse_effects(scan.step.jaxpr)
     # Any axis of the right size might be the envs'. Threads share out the first that works.
