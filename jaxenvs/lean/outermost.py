@@ -1,5 +1,8 @@
 """What a loop of small arrays can ask of XLA on a CPU, when no transformation is around it."""
 
+import functools
+from typing import Any
+
 import jax
 from jax.extend.core import get_opaque_trace_state
 from jaxtyping import PyTree
@@ -9,11 +12,27 @@ OPTIONS = {
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
     "xla_cpu_prefer_vector_width": 512,  # Where the CPU has such vectors.
     "xla_cpu_copy_insertion_use_region_analysis": True,  # Fewer copies of the carry.
+    # Kernels that reuse buffers run in turn, where others would be handed to another thread.
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
 }
 _LARGEST = 2**16  # Elements in one array. With twice as many, two cores break even.
 
 with jax.core.eval_context():
     _UNTRANSFORMED = get_opaque_trace_state()
+
+
+@functools.cache
+def options() -> dict[str, Any]:
+    """Those of `OPTIONS` that this XLA has. They change only speed, and XLA retires some."""
+    return {name: value for name, value in OPTIONS.items() if _is_known(name, value)}
+
+
+def _is_known(name: str, value: Any) -> bool:
+    try:
+        jax.jit(lambda: None).lower().compile({name: value})
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
 
 
 def is_outermost() -> bool:

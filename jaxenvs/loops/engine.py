@@ -45,7 +45,7 @@ class Engine(NamedTuple):
 
     def jit(self, envs: VecEnv, fn: Callable[..., Any]) -> Any:
         """`fn(envs, ..., plan=)`, compiled."""
-        return jit_for(envs, fn, "plan", **outermost.OPTIONS if self.is_small else {})
+        return jit_for(envs, fn, "plan", **outermost.options() if self.is_small else {})
 
     def scan(
         self,

@@ -192,3 +192,9 @@ def test_only_the_outermost_small_loop_asks_for_unsplit_kernels():
     assert not outermost.is_small(small, np.zeros((256, 256)), 4096)
     for transform in (jax.jit, jax.vmap):
         assert not transform(lambda _: outermost.is_small(small, (), 4096))(jnp.zeros(1)).any()
+
+
+def test_xla_has_every_option_and_one_that_it_retires_is_left_out(monkeypatch):
+    known = outermost.OPTIONS
+    monkeypatch.setattr(outermost, "OPTIONS", known | {"xla_cpu_retired": True})
+    assert outermost.options.__wrapped__() == known
