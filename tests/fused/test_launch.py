@@ -4,9 +4,12 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
+import jax
 import pytest
 
+import jaxenvs
 from jaxenvs.fused.launch import cuda
 
 LAUNCH = """
@@ -41,3 +44,16 @@ def test_the_driver_gets_the_code_the_grid_the_stream_and_the_buffers(tmp_path):
 @pytest.mark.parametrize(("threads", "width"), [(1, 8), (4096, 8), (16_384, 32), (2**20, 128)])
 def test_blocks_widen_once_every_scheduler_has_one(threads, width):
     assert cuda.block_width(threads, cores=132) == width
+
+
+def test_lowered_for_a_gpu_a_rollout_is_one_call_and_no_loop():
+    envs, key = jaxenvs.make_vec("CartPole-v1", 8), jax.random.key(0)
+    policy = jaxenvs.random_policy(envs)
+    run = jax.jit(lambda start: jaxenvs.rollout(envs, policy, start, key, 9, fused=True))
+    traced = run.trace(envs.reset(key))
+    with mock.patch.object(cuda, "launcher") as launcher:
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert launcher.call_args.args[1] == 8
+    assert (text.count("stablehlo.custom_call"), text.count("stablehlo.while")) == (1, 0)
+    with pytest.raises(jaxenvs.UsageError, match="on tpu"):
+        traced.lower(lowering_platforms=("tpu",))
