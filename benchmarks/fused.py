@@ -21,6 +21,7 @@ from jaxenvs.fused import launch
 from jaxenvs.fused.launch import cuda
 
 KEY = jax.random.key(0)
+ACTOR = nn.Sequential([nn.Dense(64), nn.tanh, nn.Dense(64), nn.tanh, nn.Dense(2)])
 PLAIN = "a plain scan"
 
 
@@ -49,12 +50,26 @@ def check(report: Report, env_id: str, num_envs: int) -> bool:
     return not wrong
 
 
+def act(params: Any, key: jax.Array, ts: jaxenvs.VecTimeStep) -> jax.Array:
+    return jax.random.categorical(key, ACTOR.apply(params, ts.obs))
+
+
+def check_population(report: Report) -> bool:
+    envs, keys = jaxenvs.make_vec("CartPole-v1", 8), jax.random.split(KEY, 4)
+
+    def lengths(fused: bool, key: jax.Array) -> jax.Array:
+        policy = jax.tree_util.Partial(act, ACTOR.init(key, jnp.zeros(4)))
+        return jaxenvs.evaluate(envs, policy, key, 16, max_steps=30, fused=fused).lengths
+
+    with jax.default_matmul_precision("highest"):  # As in a kernel.
+        runs = (jax.jit(jax.vmap(functools.partial(lengths, fused))) for fused in (True, False))
+        agrees = np.array_equal(*(run(keys) for run in runs))
+    report.add("evaluate of 4 networks, fused against unfused", agrees=agrees)
+    return agrees
+
+
 def network(report: Report, num_envs: int, steps: int) -> None:
     envs = jaxenvs.make_vec("CartPole-v1", num_envs)
-    actor = nn.Sequential([nn.Dense(64), nn.tanh, nn.Dense(64), nn.tanh, nn.Dense(2)])
-
-    def act(params: Any, key: jax.Array, ts: jaxenvs.VecTimeStep) -> jax.Array:
-        return jax.random.categorical(key, actor.apply(params, ts.obs))
 
     def plain(params: Any, start: Any, key: jax.Array) -> Any:
         def step(start: Any, key: jax.Array) -> Any:
@@ -70,7 +85,7 @@ def network(report: Report, num_envs: int, steps: int) -> None:
 
     runs = {PLAIN: plain, "rollout": functools.partial(ours, False)}
     runs["fused rollout"] = functools.partial(ours, True)
-    args = actor.init(KEY, jnp.zeros(4)), envs.reset(KEY), KEY
+    args = ACTOR.init(KEY, jnp.zeros(4)), envs.reset(KEY), KEY
     rates = side_by_side(
         {name: Compiled(run, *args) for name, run in runs.items()}, num_envs * steps
     )
@@ -93,6 +108,7 @@ def main() -> bool:
     args = arguments(__doc__).parse_args()
     report, ids = Report(args.json), jaxenvs.registered_ids()
     agreed = [check(report, env_id, 100) for env_id in ids[: 1 if args.quick else None]]
+    agreed.append(check_population(report))
     if args.quick or jax.default_backend() == "gpu":
         size = (4, 2) if args.quick else (4096, 256)
         network(report, *size)

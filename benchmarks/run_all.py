@@ -30,7 +30,7 @@ def main() -> int:
         print(f"\n===== {name} =====", flush=True)
         script, *flags = name.split()
         python = SUITES_PYTHON if name == "resets" and SUITES_PYTHON.exists() else sys.executable
-        output = summary.parent / "bench" / f"{name.replace(' -', '')}.json"
+        output = summary.with_suffix("") / f"{name.replace(' -', '')}.json"
         command = [python, HERE / f"{script}.py", *flags, "--json", output]
         cores = {"JAX_NUM_CPU_DEVICES": str(count_cores())} if "--mesh" in flags else {}
         failed = subprocess.call(command + ["--quick"] * args.quick, env=os.environ | cores)
@@ -39,7 +39,7 @@ def main() -> int:
     summary.write_text(json.dumps(results, indent=2) + "\n")
     failures = [name for name, result in results.items() if result == "failed"]
     print(
-        f"\nWrote {summary}, and plots in {summary.parent / 'bench'}. Failed: {failures or 'none'}"
+        f"\nWrote {summary}, and plots in {summary.with_suffix('')}. Failed: {failures or 'none'}"
     )
     return bool(failures)
 

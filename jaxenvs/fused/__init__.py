@@ -57,7 +57,8 @@ def scan(
     firsts, paths = jax.tree.leaves(carry), jax.tree.leaves_with_path(like)
     rows = {id(leaf) for leaf in jax.tree.leaves(rows_of(carry)) if leaf.shape[:1] == (num_envs,)}
     has_rows = [id(leaf) in rows for leaf in firsts]
-    names = [jax.tree_util.keystr(path[1:], simple=True, separator=".") for path, _ in paths]
+    dotted = (jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in paths)
+    names = [f"the array {name.lstrip('0123456789.')}".strip() for name in dotted]
     job = Scan(traced, firsts, jax.tree.leaves(xs), length, num_envs, has_rows, names)
     program, inputs, results = to_program(job)
 

@@ -21,6 +21,8 @@ from jaxenvs.lean.packing import Packer
 from jaxenvs.numerics import jaxprs
 
 _UNROLL = 4
+# A `vmap` that is yet to come multiplies every size, so there memory is held to a few steps' worth.
+_LONGEST_TRANSFORMED_BLOCK = 64
 # Past either, a step hides the loop's own cost, and copies of it would only slow compiling.
 _LONGEST_UNROLLED, _MOST_ENVS_UNROLLED = 4_000, 2**17
 
@@ -30,6 +32,7 @@ class Settings(NamedTuple):
 
     num_envs: int
     is_sharded: bool = False
+    is_transformed: bool = True  # Under a caller's `jit`, `vmap` or the like.
     unroll: int | None = None
 
 
@@ -48,10 +51,12 @@ def scan(
     if jax.config.values["jax_disable_jit"] or not len(keys) or _has_typed_sharding(carry):
         return lax.scan(step, carry, keys, unroll=settings.unroll or 1)
     carry, traced, results = jaxprs.trace_step(step, carry, keys)
-    noise = Noise(traced, len(keys))
+    longest = _LONGEST_TRANSFORMED_BLOCK if settings.is_transformed else len(keys)
+    noise = Noise(traced, len(keys), longest)
+    packs = is_accelerated() and noise.block <= longest
 
     def run_block(firsts: list[Any], keys: jax.Array) -> tuple[list[Any], list[Any]]:
-        return _run(noise.rest, firsts, noise.draw(keys), len(keys), settings)
+        return _run(noise.rest, firsts, noise.draw(keys), len(keys), packs, settings)
 
     if noise.block == len(keys):
         finals, ys = run_block(jax.tree.leaves(carry), keys)
@@ -67,11 +72,16 @@ def _has_typed_sharding(tree: PyTree) -> bool:
 
 
 def _run(
-    step: ClosedJaxpr, firsts: list[Any], xs: list[Any], length: int, settings: Settings
+    step: ClosedJaxpr,
+    firsts: list[Any],
+    xs: list[Any],
+    length: int,
+    packs: bool,
+    settings: Settings,
 ) -> tuple[list[Any], list[Any]]:
     # Nothing would tell XLA how to shard an array that is filled with a constant.
     layout = Layout(step, firsts, fills=not settings.is_sharded)
-    packer = Packer(layout.stored_types, length, settings.num_envs, enabled=is_accelerated())
+    packer = Packer(layout.stored_types, length, settings.num_envs, enabled=packs)
 
     def lean_step(held: PyTree, x: list[jax.Array]) -> tuple[PyTree, PyTree]:
         held, stored = layout.after(jaxpr_as_fun(step)(*layout.before(held), *x))

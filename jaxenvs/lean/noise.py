@@ -49,11 +49,12 @@ class Noise:
     """A step whose last argument is its key, in two parts.
 
     Attributes:
-        block: the steps to draw for at one time. It divides their number.
+        block: the steps to draw for at one time. It divides their number, and is no
+            more than `longest` unless nothing is drawn.
         rest: the step, with a row of each array that `draw` gives in place of the key.
     """
 
-    def __init__(self, step: ClosedJaxpr, length: int) -> None:
+    def __init__(self, step: ClosedJaxpr, length: int, longest: int) -> None:
         self._calls: list[_Call] = []
         self._key = _Value(step.in_avals[-1], _Needs.KEY)
         carry = [_Value(aval, _Needs.STATE) for aval in step.in_avals[:-1]]
@@ -62,9 +63,10 @@ class Noise:
         ahead = [value for call in self._calls_for(self._drawn) for value in call.outputs]
         sizes = [memory.size_of(value.aval) for value in ahead if value.needs]
         drawn = max(1, memory.size_of([value.aval for value in self._drawn]), *sizes)
-        self.block = _choose_block(length, drawn, memory.size_of(step.out_avals[len(carry) :]))
+        stored = memory.size_of(step.out_avals[len(carry) :])
+        self.block = _choose_block(length, longest, drawn, stored)
         if not (ahead and self.block):
-            self._drawn, self.block, self.rest = [self._key], length, step
+            self._drawn, self.block, self.rest = [self._key], self.block or length, step
             return
         given = [*carry, *self._drawn]
 
@@ -132,11 +134,12 @@ class Noise:
         return [known.get(value, value.constant) for value in wanted]
 
 
-def _choose_block(length: int, drawn_bytes: int, stored_bytes: int) -> int:
+def _choose_block(length: int, longest: int, drawn_bytes: int, stored_bytes: int) -> int:
     """0 if no block is worth it."""
-    if length * drawn_bytes <= MOST_BYTES:
+    if length <= longest and length * drawn_bytes <= MOST_BYTES:
         return length if length > 1 else 0
-    blocks = range(min(MOST_BYTES // (drawn_bytes + stored_bytes), 2**16), _SHORTEST_BLOCK - 1, -1)
+    most = min(MOST_BYTES // (drawn_bytes + stored_bytes), longest, 2**16)
+    blocks = range(most, _SHORTEST_BLOCK - 1, -1)
     return next((block for block in blocks if not length % block), 0)
 
 

@@ -21,6 +21,7 @@ class Engine(NamedTuple):
 
     fused: bool
     unroll: int | None
+    is_transformed: bool  # Under a caller's `jit`, `vmap` or the like.
     is_nested: bool  # In a caller's `jit`.
     is_small: bool = False
 
@@ -36,8 +37,8 @@ class Engine(NamedTuple):
             )
         if fused:
             kernels.check_batch(envs)
-        is_nested = not outermost.is_outermost() and trees.is_tracing()
-        return cls(bool(fused), turn, is_nested)
+        is_transformed = not outermost.is_outermost()
+        return cls(bool(fused), turn, is_transformed, is_transformed and trees.is_tracing())
 
     def sized(self, envs: VecEnv, start: PyTree, policy: PyTree) -> Self:
         """For a loop over these arrays."""
@@ -58,7 +59,8 @@ class Engine(NamedTuple):
         """`jax.lax.scan`. `rows_of(carry)` is the batch's state and time step."""
         if self.fused:
             return kernels.scan(step, carry, keys, len(keys), envs.num_envs, rows_of)
-        settings = lean.Settings(envs.num_envs, envs.mesh is not None, self.unroll)
+        is_sharded = envs.mesh is not None
+        settings = lean.Settings(envs.num_envs, is_sharded, self.is_transformed, self.unroll)
         return lean.scan(step, carry, keys, settings)
 
     def scan_splitting(

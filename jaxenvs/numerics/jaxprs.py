@@ -9,10 +9,17 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxpr_as_fun, jaxprs_in_params
+from jax.extend.core import (
+    ClosedJaxpr,
+    Jaxpr,
+    JaxprEqn,
+    Literal,
+    jaxpr_as_fun,
+    jaxprs_in_params,
+    mapped_aval,
+)
 from jaxtyping import PyTree
 
 from jaxenvs.numerics.threefry import is_key
@@ -78,9 +85,7 @@ def trace_step(
     def trace(carry: PyTree) -> tuple[ClosedJaxpr, PyTree]:
         return jax.make_jaxpr(lambda *args: step(*args), return_shape=True)(carry, x)
 
-    x = jax.eval_shape(
-        lambda: jax.tree.map(lambda leaf: jnp.zeros_like(leaf, shape=leaf.shape[1:]), xs)
-    )
+    x = jax.tree.map(lambda leaf: mapped_aval(len(leaf), 0, jax.typeof(leaf)), xs)
     traced, results = trace(carry)
     count = len(jax.tree.leaves(carry))
     structures = map(jax.tree.structure, (carry, results[0]))

@@ -233,6 +233,7 @@ ROUNDED = {
     **_named("add sub mul div rem max min atan2 pow nextafter", "f", 2),
     **_named("clamp", "f", 3),
     "masked": lambda p: p("f") * p("b"),
+    "masked by rows": lambda p: p.matrix("f") * p("b")[:3, None],
     "lgamma": lambda p: lax.lgamma(jnp.abs(p.tame()) + 3),
     "log2": _on(jnp.log2, "f"),
     "inverse square": lambda p: p.tame() ** -2,

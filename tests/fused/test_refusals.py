@@ -30,6 +30,7 @@ POLICIES = {
     "cumsum.*mixes the rows": lambda key, ts: ts.obs.cumsum(0),
     "dot_general.*mixes the rows": lambda key, ts: jnp.ones((3, 3)) @ ts.obs,
     "gather.*mixes the rows": lambda key, ts: ts.obs[ts.episode_length],
+    "scan.*mixes the rows": lambda key, ts: jax.lax.map(jnp.sin, ts.obs),
     "digamma.*no such operation": lambda key, ts: jax.lax.digamma(ts.obs),
     "bfloat16": lambda key, ts: ts.obs.astype("bfloat16").astype("float32"),
     "pure_callback": lambda key, ts: jax.pure_callback(abs, ts.obs, ts.obs),
@@ -93,7 +94,9 @@ def test_a_state_that_is_too_large():
             count, ts = super().step(state["count"], action)
             return {"count": count, "world": state["world"] + 1.0}, ts
 
-    with pytest.raises(jaxenvs.UsageError, match=rf"{THIS_FILE}.*90,000 of them in \S*world"):
+    with pytest.raises(
+        jaxenvs.UsageError, match=rf"{THIS_FILE}.*90,000 of them in the array \S*world"
+    ):
         trace(make_vec(Large(), 2))
 
 

@@ -87,6 +87,42 @@ def test_noise_in_blocks_or_left_in_the_loop(steps, monkeypatch):
     assert loop.params["length"] in {96: (32, 3), 97: (97,)}[steps]
 
 
+@pytest.mark.parametrize("steps", [10_000, 10_007])
+def test_under_vmap_memory_does_not_grow_with_the_steps(steps, layout):
+    envs = make_vec(Wanderer(), 8)
+
+    def endings(key):
+        policy = Partial(noisy, 0.5)
+        return rollout(envs, policy, envs.reset(key), key, steps, has_aux=True)[1].terminated
+
+    compiled = jax.jit(jax.vmap(jax.jit(endings))).lower(jax.random.split(KEY, 100)).compile()
+    one_word_a_step = 4 * 100 * 8 * steps
+    assert compiled.memory_analysis().temp_size_in_bytes < 2 * one_word_a_step
+
+
+def test_a_long_loop_in_a_callers_jit(layout):
+    envs = make_vec(Wanderer(), 2)
+    args = envs, lambda key, ts: noisy(0.5, key, ts), envs.reset(KEY), KEY, 100
+    runs = (functools.partial(run, *args, has_aux=True) for run in (rollout, plain_rollout))
+    assert_same(*(jax.jit(run)() for run in runs))
+
+
+def test_inside_shard_map_with_a_policy_that_holds_weights():
+    envs, weights = make_vec(Wanderer(), 2, max_episode_steps=4), jnp.eye(2)
+
+    def policy(key, ts):
+        return noisy(0.5, key, ts)[0] @ weights
+
+    def run(keys):
+        traj = rollout(envs, policy, envs.reset(keys[0]), keys[0], 3)[1]
+        return traj.reward[0], evaluate(envs, policy, keys[0], 2, progress=False).returns
+
+    mesh, seeds = jax.sharding.Mesh(jax.devices()[:2], ("seeds",)), jax.P("seeds")
+    keys = jax.random.split(KEY, 2)
+    found = jax.jit(jax.shard_map(run, mesh=mesh, in_specs=seeds, out_specs=seeds))(keys)
+    assert_same(jax.tree.map(lambda both: both[2:], found), jax.jit(run)(keys[1:]))
+
+
 def test_keys_that_draw_other_numbers_under_vmap():
     def policy(key, ts):
         key = jax.random.wrap_key_data(jnp.tile(jax.random.key_data(key), 2), impl="rbg")

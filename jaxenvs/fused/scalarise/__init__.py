@@ -73,8 +73,9 @@ class _Attempt:
             graph.memory(value, aval, Site(name))
             for value, aval, name in zip(scan.carry, avals, scan.names, strict=False)
         ]
+        site = Site("the key")
         xs = [
-            control.row(graph.memory(x, jax.typeof(x), Site("the key")), control.turn(loop), aval)
+            control.row(graph.memory(x, jax.typeof(x), site), control.turn(loop), aval, site)
             for x, aval in zip(scan.xs, avals[count:], strict=True)
         ]
         held, finals, ys = control.run_body(
@@ -110,7 +111,8 @@ class _Attempt:
     async def _own_row(self, rule: Any, at: Position) -> Node:
         if at[0] != Index.of(self._env):
             why = "it mixes the rows of different envs, and each has a thread of its own"
-            raise MixesEnvs.at(at[0].origin or Site("this step"), why, "Treat each row alone")
+            remedy = "Treat each row alone, as jax.vmap does"
+            raise MixesEnvs.at(at[0].origin or Site("this step"), why, remedy)
         return await rule(at)
 
     def _check_size(self, written: dict[int, Array], axes: Sequence[Any], count: int) -> None:

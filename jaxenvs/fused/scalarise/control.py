@@ -7,6 +7,7 @@ from typing import Any
 from jaxenvs.fused.program import BOOL, INT32, Loop, Node
 from jaxenvs.fused.scalarise.arrays import Array, Operation, Scope
 from jaxenvs.fused.scalarise.indices import Index, Position
+from jaxenvs.fused.scalarise.refusals import Site
 
 
 def counted(parent: Loop | None, turns: int) -> Loop:
@@ -77,9 +78,9 @@ async def _element(array: Array, at: Position) -> Node:
     return await array.at(at)
 
 
-def row(array: Array, index: Index, aval: Any) -> Array:
+def row(array: Array, index: Index, aval: Any, site: Site) -> Array:
     """`array[index]`."""
-    return Array(aval, lambda at: _element(array, (index, *at)), array.site)
+    return Array(aval, lambda at: _element(array, (index, *at)), site)
 
 
 def _scan(op: Operation) -> list[Array]:
@@ -91,7 +92,8 @@ def _scan(op: Operation) -> list[Array]:
     consts, firsts = op.inputs[: end - num_carry], op.inputs[end - num_carry : end]
     loop = counted(op.scope.loop, length)
     now = turn(loop).times(-1).plus(length - 1) if op.params["reverse"] else turn(loop)
-    xs = [row(x, now, aval) for x, aval in zip(op.inputs[end:], body.in_avals[end:], strict=True)]
+    stacked = zip(op.inputs[end:], body.in_avals[end:], strict=True)
+    xs = [row(x, now, aval, op.site) for x, aval in stacked]
     _, finals, ys = run_body(
         op.scope, loop, firsts, lambda held: op.scope.inline(body, [*consts, *held, *xs], loop=loop)
     )

@@ -29,9 +29,11 @@ async def _plain(op: Operation, at: Position) -> Node:
         name = "round_to_even"
     if name in ("pow", "mul"):  # An int exponent, or a product with `out_dtype`.
         args = [op.graph.convert(arg, op.dtype) for arg in args]
-    if name == "mul" and op.dtype.kind == "f":  # To XLA, even a NaN times a false flag is 0.
-        for one, other in (args, args[::-1]):
-            if one.op == "convert_element_type" and one.args[0].dtype == bool:
+    if name == "mul" and op.dtype.kind == "f":
+        for array, one, other in zip(op.inputs, args, args[::-1], strict=True):
+            # To XLA even a NaN times a false flag is 0, unless the flags have been moved or spread.
+            is_fresh = array.site.operation.startswith(one.op) and array.shape == op.shape
+            if is_fresh and one.op == "convert_element_type" and one.args[0].dtype == bool:
                 return op.graph.select(one.args[0], other, op.graph.constant(0, op.dtype))
     if not has_operation(name, args[0].dtype):
         raise Refusal.at(op.site, f"a kernel does not have it for {args[0].dtype}")
