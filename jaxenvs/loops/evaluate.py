@@ -64,7 +64,7 @@ def evaluate(
             would have returned is in `error.result`.
 
     Examples:
-        >>> import jaxenvs
+        >>> import jax, jaxenvs
         >>> envs = jaxenvs.make_vec("MountainCar-v0", 2, max_episode_steps=5)
         >>> policy = jaxenvs.random_policy(envs)
         >>> evaluate(envs, policy, jax.random.key(0), episodes=3, progress=False)

@@ -49,7 +49,6 @@ class Pool:
         """Vectors that share a dtype of one of these kinds."""
         dtype = self.one_of(*sorted({x.dtype.name for x in self.values if x.dtype.kind in kinds}))
         options = [x for x in self.values if x.dtype == dtype]
-        # The first two differ, since XLA may take x / x for 1 even where x is 0.
         return [*self._rng.sample(options, 2), *self._rng.choices(options, k=2)][:count]
 
     def __call__(self, kinds="biuf"):
@@ -98,8 +97,11 @@ def _slices_in_a_loop(p):
     return p.index() + lax.fori_loop(-2, 6, move, x)
 
 
-def _on_one_device():
-    return jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:1], ("one",)), jax.P())
+def _constrained(p):
+    """Beside an array with a mesh, JAX reshards one that has none."""
+    sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:1], ("one",)), jax.P())
+    x, y = p.some("iu", 2)
+    return lax.with_sharding_constraint(x, sharding).at[p.index()].add(y)
 
 
 def _collatz(n):
@@ -133,8 +135,10 @@ _TABLE = np.arange(60, dtype="int32").reshape(5, 12) ** 2 % 17
 EXACT = {
     **_named("eq ne lt le gt ge max min", "biu", 2),
     **_named("eq ne lt le gt ge", "f", 2),
-    **_named("add sub mul div rem", "i", 2),
-    **_named("add sub mul div rem", "u", 2),
+    **_named("add sub mul rem", "i", 2),
+    **_named("add sub mul rem", "u", 2),
+    # Reversed, since XLA may take x / x for 1 even where x is 0.
+    **{f"div, {k}": _on(lambda x, y: lax.div(x, y[::-1]), k, 2) for k in "iu"},
     **_named("bitwise_and bitwise_or bitwise_xor", "biu", 2),
     **_named("shift_left shift_right_logical shift_right_arithmetic", "i", 2),
     **_named("shift_left shift_right_logical shift_right_arithmetic", "u", 2),
@@ -155,7 +159,7 @@ EXACT = {
     "select_n": lambda p: lax.select_n(p.index() % 3, *p.some("biuf", 3)),
     "copies": lambda p: checkpoint_name(lax.optimization_barrier(jnp.copy(p())), "name"),
     "device_put": lambda p: jax.device_put(p()),
-    "constraint": lambda p: lax.with_sharding_constraint(p(), _on_one_device()),
+    "constraint": _constrained,
     "transpose": lambda p: p.matrix().T,
     "reshape": lambda p: p.matrix().reshape(p.one_of((2, 6), (6, 2), (2, 3, 2)))[1],
     "reshape in order": lambda p: lax.reshape(p.matrix(), (2, 6), dimensions=(1, 0)),

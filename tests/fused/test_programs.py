@@ -56,6 +56,6 @@ def test_the_programs_leave_out_no_operation():
     inside_others = {"iota_2x32_shape", "threefry2x32", "round_to_even"}
     of_newer_jax = {"call_hi_primitive", "log2", "one_minus_square"}
     if "call_hi_primitive" in used:
-        of_newer_jax = {"le_to", "lt_to"}  # Inside its `searchsorted`.
+        of_newer_jax = {"le_to", "lt_to", "dynamic_slice"}  # It writes these in other ways.
     left_out = {*equations.RULES, *equations.ARRAY_RULES} - used
     assert left_out == {"pvary", *inside_others, *of_newer_jax}  # `pvary` needs a `shard_map`.

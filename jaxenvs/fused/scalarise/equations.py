@@ -21,7 +21,7 @@ _CALLS = {
 }
 _COPIES = (
     *("copy", "stop_gradient", "optimization_barrier", "device_put", "sharding_constraint"),
-    *("pvary", "name", "random_clone"),
+    *("reshard", "pvary", "name", "random_clone"),
 )
 
 # From an operation and a position to that element.
