@@ -278,5 +278,7 @@ def _run(seed, names, inputs):
     for name in names:
         results[name] = OPERATIONS[name](pool)
         if name in EXACT:
-            pool.values += [x for x in jax.tree.leaves(results[name]) if x.shape == (WIDTH,)]
+            # Without the barrier, XLA aborts as it simplifies some pairs of operations.
+            leaves = lax.optimization_barrier(jax.tree.leaves(results[name]))
+            pool.values += [x for x in leaves if x.shape == (WIDTH,)]
     return results
