@@ -234,10 +234,12 @@ _UNARY = """sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh exp exp2
     sqrt rsqrt cbrt erf erfc erf_inv logistic square"""
 ROUNDED = {
     **_named(_UNARY, "f"),
-    **_named("add sub mul div rem max min atan2 pow nextafter", "f", 2),
-    **_named("clamp", "f", 3),
-    "masked": lambda p: p("f") * p("b"),
+    **_named("add sub div rem max min atan2 pow nextafter", "f", 2),
+    # Reversed, so that neither is a mask that has just been made: the next two cases have those.
+    "product": _on(lambda x, y: x[::-1] * y[::-1], "f", 2),
+    "masked": lambda p: p("f")[::-1] * p("b"),
     "masked by rows": lambda p: p.matrix("f") * p("b")[:3, None],
+    **_named("clamp", "f", 3),
     "lgamma": lambda p: lax.lgamma(jnp.abs(p.tame()) + 3),
     "log2": _on(jnp.log2, "f"),
     "inverse square": lambda p: p.tame() ** -2,
