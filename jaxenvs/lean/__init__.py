@@ -31,9 +31,9 @@ class Settings(NamedTuple):
     """What a loop knows beyond its step."""
 
     num_envs: int
-    is_sharded: bool = False
-    is_transformed: bool = True  # Under a caller's `jit`, `vmap` or the like.
-    unroll: int | None = None
+    is_sharded: bool
+    is_transformed: bool  # Under a caller's `jit`, `vmap` or the like.
+    unroll: int | None
 
 
 def is_accelerated() -> bool:

@@ -52,11 +52,11 @@ class Run(struct.PyTreeNode):
     records: tuple[Shaped[Array, "envs largest_quota"], ...]  # Returns, lengths and cuts.
 
 
-def start(envs: VecEnv, key: jax.Array, carry: tuple[PyTree, ...], plan: Plan) -> Run:
+def start(envs: VecEnv, key: jax.Array, carry: tuple[PyTree, ...], episodes: int) -> Run:
     """Reset the batch."""
     reset_key, policy_key = jax.random.split(key)
     state, ts = envs.reset(reset_key)
-    width = int(quotas(envs.task_ids, plan.episodes).max())
+    width = int(quotas(envs.task_ids, episodes).max())
     blanks = (jnp.zeros((envs.num_envs, width), dtype) for dtype in (jnp.float32, jnp.int32, bool))
     records = placement.place(envs.mesh, tuple(blanks), 0)
     finished = placement.place(envs.mesh, jnp.zeros(envs.num_envs, jnp.int32), 0)
@@ -140,9 +140,9 @@ def _restart(
     return state, trees.where(stuck | (restarted.first & ~ts.first), restarted, ts)
 
 
-def finish(envs: VecEnv, run: Run, plan: Plan) -> Evaluation:
+def finish(envs: VecEnv, run: Run, episodes: int) -> Evaluation:
     """Put the records in order."""
-    quota = quotas(envs.task_ids, plan.episodes)
+    quota = quotas(envs.task_ids, episodes)
     env_ids, slots = np.nonzero(np.arange(quota.max()) < quota[:, None])
     records, flags = placement.replicate((run.records, run.play.faults), envs.mesh)
     returns, lengths, cut = (rows[env_ids, slots] for rows in records)

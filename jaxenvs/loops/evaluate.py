@@ -80,18 +80,19 @@ def evaluate(
     key = as_key(key)
     if not envs.capabilities.can_snapshot:
         key = reset_order.after_earlier_steps(key)
-    run = jit_for(envs, start, "plan")(key, () if carry is None else (carry,), plan=plan)
+    carries = () if carry is None else (carry,)
+    run = jit_for(envs, start, "episodes")(key, carries, episodes=plan.episodes)
     policy = policies.as_pytree(policy, run.key, run.play.ts, *run.play.carry)
     run = bundles.closed(run)
     plan = plan._replace(engine=engine.sized(envs, run.play, policy))
-    compiled, finished = plan.engine.jit(envs, advance), jit_for(envs, finish, "plan")
+    compiled, finished = plan.engine.jit(envs, advance), jit_for(envs, finish, "episodes")
 
     if trees.is_traced((run, policy)):
         if video is not None:
             raise UsageError(
                 "evaluate cannot record a video under a transformation. Call it directly."
             )
-        return finished(compiled(policy, run, None, plan=plan)[0], plan=plan)
+        return finished(compiled(policy, run, None, plan=plan)[0], episodes=plan.episodes)
 
     recorder = VideoRecorder(envs, quotas(envs.task_ids, plan.episodes), enabled=video is not None)
     if recorder.is_recording:
@@ -112,7 +113,7 @@ def evaluate(
             # Processes that share a mesh must agree on the steps, so they cannot go by the clock.
             elif envs.mesh is not None or time.perf_counter() - started < _SECONDS_BETWEEN_UPDATES:
                 chunks = min(2 * chunks, 2**12)
-    result = finished(run, plan=plan)
+    result = finished(run, episodes=plan.episodes)
     if video is not None:
         result = result.replace(video=save_video(recorder.frames, video, fps=fps))
     faults.raise_any(result.fault, repr(envs), ignore=faults.Fault.RESTARTED, result=result)

@@ -12,7 +12,7 @@ from jaxenvs.core.errors import Error, import_extra
 from jaxenvs.fused.emit import KERNEL_NAME
 
 _SCHEDULERS_IN_A_CORE = 4
-NARROWEST_BLOCK, _WIDEST_BLOCK = 8, 128
+_NARROWEST_BLOCK, _WIDEST_BLOCK = 8, 128
 
 
 class Binary(NamedTuple):
@@ -41,7 +41,7 @@ def launcher(source: str, threads: int) -> Callable[[Any, Sequence[Any]], None]:
 
 def block_width(threads: int, cores: int) -> int:
     """Narrow while schedulers would idle: a warp waits whenever any of its envs resets."""
-    width = NARROWEST_BLOCK
+    width = _NARROWEST_BLOCK
     while width < _WIDEST_BLOCK and width * cores * _SCHEDULERS_IN_A_CORE < threads:
         width *= 2
     return width

@@ -91,7 +91,7 @@ class Prefetch(Select):
         self, start: Start, kept: Prefetched, rows: Any, mask: jax.Array, inputs: Inputs
     ) -> tuple[Prefetched, Any]:
         def refill() -> Prefetched:
-            label = inputs[1] ^ self._checksum
+            label = inputs[1] ^ self._checksum  # Passed in, it would cost every step a kernel.
             return varying.alike(Prefetched(jax.vmap(start)(*inputs)[0], label))
 
         is_spent = kept.episode != inputs[1] ^ self._checksum
