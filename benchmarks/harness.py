@@ -3,7 +3,6 @@
 import argparse
 import importlib.metadata
 import json
-import os
 import platform
 import statistics
 import time
@@ -12,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import jax
+
+from jaxenvs.adapters.host.cores import usable_cores
 
 _PACKAGES = (
     *("jaxenvs", "jax", "numpy", "gymnasium", "gymnax", "envpool", "ale-py", "mujoco"),
@@ -82,11 +83,6 @@ class Report:
             self._path.write_text(json.dumps(self.data, indent=2) + "\n")
 
 
-def count_cores() -> int | None:
-    """Those that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-
-
 def _machine() -> dict[str, Any]:
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
@@ -99,7 +95,7 @@ def _machine() -> dict[str, Any]:
             continue
     return {
         "cpu": models[0] if models else platform.processor(),
-        "cores": count_cores(),
+        "cores": usable_cores(),
         "platform": jax.default_backend(),
         "device": jax.devices()[0].device_kind,
         "python": platform.python_version(),

@@ -74,9 +74,11 @@ def ours(envs: jaxenvs.VecEnv, actions: Any, **options: Any) -> Compiled:
     return Compiled(lambda *args: jax.lax.scan(step, *args), state, actions, **options)
 
 
-def rollouts(envs: jaxenvs.VecEnv, steps: int) -> dict[str, Any]:
-    key, policy, contenders = jax.random.key(0), jaxenvs.random_policy(envs), {}
+def rollouts(spec: jaxenvs.Spec, steps: int) -> dict[str, Any]:
+    key, contenders = jax.random.key(0), {}
     for fields, keep in {"all fields": None, "four fields": four_fields}.items():
+        envs = jaxenvs.make_vec(spec)  # A used batch has traced its step, and compiles sooner.
+        policy = jaxenvs.random_policy(envs)
         run = functools.partial(jaxenvs.rollout, envs, policy, steps=steps, keep=keep)
         contenders[f"rollout, {fields}"] = Called(run, envs.reset(key), key)
         if jax.default_backend() == "gpu":
@@ -120,7 +122,7 @@ def compare(
         if envs.mesh is not None:
             actions = jax.device_put(actions, jax.NamedSharding(envs.mesh, jax.P(None, "envs")))
             peers["gymnax, sharded and unsplit too"] = peer(env_id, actions, mesh=envs.mesh)
-        own = {OURS: ours(envs, actions, **UNSPLIT if mesh else {}), **rollouts(envs, steps)}
+        own = {OURS: ours(envs, actions, **UNSPLIT if mesh else {}), **rollouts(envs.spec, steps)}
         rates = side_by_side(own | peers, num_envs * steps, repeats)
         figures = {f"{name} vs gymnax": ratio(rates, name, PEER) for name in own}
         if len(peers) > 1:

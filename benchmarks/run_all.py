@@ -6,7 +6,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from harness import arguments, count_cores
+from harness import arguments
+
+from jaxenvs.adapters.host.cores import usable_cores
 
 HERE = Path(__file__).parent
 # A script's name, and its flags.
@@ -32,7 +34,7 @@ def main() -> int:
         python = SUITES_PYTHON if name == "resets" and SUITES_PYTHON.exists() else sys.executable
         output = summary.with_suffix("") / f"{name.replace(' -', '')}.json"
         command = [python, HERE / f"{script}.py", *flags, "--json", output]
-        cores = {"JAX_NUM_CPU_DEVICES": str(count_cores())} if "--mesh" in flags else {}
+        cores = {"JAX_NUM_CPU_DEVICES": str(usable_cores())} if "--mesh" in flags else {}
         failed = subprocess.call(command + ["--quick"] * args.quick, env=os.environ | cores)
         results[name] = "failed" if failed else json.loads(output.read_text())
     summary.parent.mkdir(parents=True, exist_ok=True)
