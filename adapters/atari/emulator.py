@@ -12,10 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxenvs.core.errors import import_extra
-
 from .fire_reset import UNPREDICTABLE, StickyDraws
-from .options import Options
+from .settings import Settings
 
 INFO_KEYS = ("lives", "frame_number", "episode_frame_number")
 MAX_REPLAY = 30_000  # Steps: more than the longest game at the default settings.
@@ -27,8 +25,10 @@ _RESET = -1  # In a replay's log, in place of an action.
 class Frame(NamedTuple):
     """What an emulator shows after a step or a reset."""
 
-    obs: np.ndarray
-    info: dict[str, int]
+    obs: np.ndarray  # A stack of one.
+    lives: int
+    frame_number: int
+    episode_frame_number: int
     score: int = 0
     game_over: bool = False
     out_of_frames: bool = False
@@ -44,22 +44,22 @@ class Emulator:
         actions: the console's action at each place of the game's set.
     """
 
-    def __init__(self, rom: str, options: Options) -> None:
-        self._pool = import_extra("ale_py", "atari").ALEVectorInterface(
+    def __init__(self, rom: str, settings: Settings) -> None:
+        self._pool = _ale_py().ALEVectorInterface(
             rom_path=_rom_path(rom),
             num_envs=1,
             num_threads=1,
-            frame_skip=options.frameskip,
-            stack_num=options.stack_num,
-            img_height=options.img_height,
-            img_width=options.img_width,
-            grayscale=options.grayscale,
-            maxpool=options.maxpool,
-            noop_max=options.noop_max,
-            use_fire_reset=options.use_fire_reset,
-            repeat_action_probability=options.repeat_action_probability,
-            full_action_space=options.full_action_space or options.continuous,
-            max_episode_steps=options.max_num_frames_per_episode,
+            frame_skip=settings.frameskip,
+            stack_num=1,
+            img_height=settings.img_height,
+            img_width=settings.img_width,
+            grayscale=settings.grayscale,
+            maxpool=settings.maxpool,
+            noop_max=settings.noop_max,
+            use_fire_reset=settings.use_fire_reset,
+            repeat_action_probability=settings.repeat_action_probability,
+            full_action_space=settings.full_action_space or settings.continuous,
+            max_episode_steps=settings.max_num_frames_per_episode,
             # Each of these would lose something: the score, the rest of the game, the last info.
             reward_clipping=False,
             episodic_life=False,
@@ -67,8 +67,8 @@ class Emulator:
         )
         self.actions = [action.value for action in self._pool.get_action_set()]
         self._num_actions = len(self.actions)
-        self._stickiness = options.repeat_action_probability
-        fires = options.use_fire_reset and FIRE in self.actions and rom not in UNPREDICTABLE
+        self._stickiness = settings.repeat_action_probability
+        fires = settings.use_fire_reset and FIRE in self.actions and rom not in UNPREDICTABLE
         self._may_miss_fire = fires and 0 < self._stickiness < 1
         self._draws: StickyDraws | None = None
         self._is_busy = False  # Set before each call, since a Ctrl-C lands just after one.
@@ -81,14 +81,14 @@ class Emulator:
             self._draws = StickyDraws(seed, self._stickiness)
         for _ in range(_MAX_STARTS):
             frame, seed = self._start(seed), None
-            counts = frame.info["frame_number"], frame.info["episode_frame_number"]
+            counts = frame.frame_number, frame.episode_frame_number
             if self._draws is None or self._draws.fire_landed(*counts):
                 break
         return frame
 
     def _start(self, seed: int | None) -> Frame:
         obs, info = self._pool.reset([0], [-1 if seed is None else seed])
-        return Frame(obs[0], {key: info[key].item() for key in INFO_KEYS})
+        return Frame(obs[0], *_counts(info))
 
     def send(self, action: int, paddle_strength: float) -> None:
         """Start a step, and return at once."""
@@ -103,13 +103,16 @@ class Emulator:
             raise RuntimeError("No step was sent to this emulator.")
         self._is_busy = False
         obs, score, game_over, out_of_frames, info = self._pool.recv()
-        values = {key: info[key].item() for key in INFO_KEYS}
-        return Frame(obs[0], values, score.item(), game_over.item(), out_of_frames.item())
+        return Frame(obs[0], *_counts(info), score.item(), game_over.item(), out_of_frames.item())
 
     def step(self, action: int, paddle_strength: float) -> Frame:
         """`send`, then `recv`."""
         self.send(action, paddle_strength)
         return self.recv()
+
+
+def _counts(info: dict[str, np.ndarray]) -> tuple[int, int, int]:
+    return info["lives"].item(), info["frame_number"].item(), info["episode_frame_number"].item()
 
 
 class Replay:
@@ -119,8 +122,8 @@ class Replay:
     and a twin without preprocessing catches up when somebody wants to look.
     """
 
-    def __init__(self, rom: str, options: Options, seed: int) -> None:
-        self._rom, self._options, self._seed = rom, options, seed
+    def __init__(self, rom: str, settings: Settings, seed: int) -> None:
+        self._rom, self._settings, self._seed = rom, settings, seed
         self._log: array.array[float] | None = array.array("f")  # Pairs: action, paddle strength.
         self._twin: Emulator | None = None
 
@@ -143,9 +146,10 @@ class Replay:
             return None
         if self._twin is None:
             height, width = screen_size(self._rom)
-            raw: dict[str, Any] = {"grayscale": False, "maxpool": False, "stack_num": 1}
-            options = dataclasses.replace(self._options, img_height=height, img_width=width, **raw)
-            self._twin = Emulator(self._rom, options)
+            raw = dataclasses.replace(
+                self._settings, img_height=height, img_width=width, grayscale=False, maxpool=False
+            )
+            self._twin = Emulator(self._rom, raw)
             self._frame = self._twin.reset(self._seed)
         for action, strength in zip(map(int, log[::2]), log[1::2], strict=True):
             is_reset = action == _RESET
@@ -157,11 +161,18 @@ class Replay:
 @functools.cache
 def screen_size(rom: str) -> tuple[int, int]:
     """The height and width of a game's screen. Most are 210 by 160."""
-    console = import_extra("ale_py", "atari").ALEInterface()
+    console = _ale_py().ALEInterface()
     console.loadROM(str(_rom_path(rom)))
     return tuple(console.getScreenDims())
 
 
 @functools.cache
 def _rom_path(rom: str) -> Path:
-    return import_extra("ale_py.roms", "atari").get_rom_path(rom)
+    return _ale_py().roms.get_rom_path(rom)
+
+
+def _ale_py() -> Any:
+    """`rom_name` has named the extra, if it is missing. Workers load this module without that."""
+    import ale_py.roms
+
+    return ale_py

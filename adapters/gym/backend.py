@@ -60,9 +60,9 @@ def make_backend(
     isolates = os.name == "posix" and (timeout is not None or on_error == "restart")
 
     with contextlib.ExitStack() as on_failure:
-        pool = Workers(label)
+        pool = Workers(label, timeout=timeout and float(timeout))
         on_failure.callback(pool.close)
-        builder = Builder(pool, resolved, num_envs, timeout, forms)
+        builder = Builder(pool, resolved, num_envs, forms)
         traits = builder.build(workers, isolates, probe_steps)
         global_streams.set_states(pool.built)  # As if env 0 had been built in the user's own code.
 

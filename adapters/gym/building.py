@@ -8,15 +8,13 @@ from collections.abc import Sequence
 
 import cloudpickle
 import gymnasium
-import numpy as np
 
 from jaxenvs.core import memory, spaces
 from jaxenvs.core.errors import EnvError, EnvWarning
 
 from ..host import cores, schema, shipping
 from ..host.info_writing import Form, Path
-from ..host.runners import LocalRunner, Runner, WorkerRunner
-from ..host.shared_buffers import open_shared_file
+from ..host.runners import LocalRunner, Runner
 from ..host.stepping import SPARE
 from ..host.workers import Workers
 from . import factories, info_probe
@@ -42,10 +40,9 @@ class Builder:
         pool: Workers,
         source: factories.Source,
         num_envs: int,
-        timeout: float | None,
         forms: list[tuple[Path, Form]],
     ) -> None:
-        self._pool, self._source, self._num_envs, self._timeout = pool, source, num_envs, timeout
+        self._pool, self._source, self._num_envs = pool, source, num_envs
         self.forms = forms
         self.everyone: list[Traits] = []
 
@@ -157,12 +154,7 @@ class Builder:
             return
         self._check_memory(count, None)
         make = functools.partial(in_worker, shipping.pack_factory(self._source.factory), _specs())
-        setup = shipping.pack_setup(make, LIGHT_MODULES, spins=count <= cores.usable_cores())
-        if pool.descriptor is None:
-            pool.descriptor = open_shared_file()
-        timeout = self._timeout and float(self._timeout)
-        for core in cores.cores_for(count)[len(pool.runners) :]:
-            pool.runners.append(WorkerRunner([], setup, pool.descriptor, timeout, core))
+        pool.start(count, shipping.pack_setup(make, LIGHT_MODULES))
 
     def _build_envs(self, workers: int) -> None:
         """Share the rows out, and build their envs side by side."""
@@ -170,9 +162,7 @@ class Builder:
         runners = self._pool.runners
         if not runners:
             return
-        shares = [rows.tolist() for rows in np.array_split(np.arange(self._num_envs), len(runners))]
-        for runner, rows in zip(runners, shares, strict=True):
-            runner.rows = rows
+        shares = self._pool.share_out(self._num_envs)
         # One env shows the size of the whole, before the others take any memory.
         self.everyone += self._build_on(runners, [rows[:1] for rows in shares])
         self._check_memory(0, self.everyone[0])

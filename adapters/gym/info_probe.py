@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from jaxenvs.core import spaces
-from jaxenvs.core.errors import EnvError, UsageError
+from jaxenvs.core.errors import EnvError
 
 from ..host.info_writing import Form, Path
-from ..host.runners import LocalRunner, Runner, WorkerLostError
+from ..host.runners import LocalRunner, Runner
 from ..host.stepping import SPARE
+from ..host.worker_runner import WorkerLostError
 from ..host.workers import Workers
 from .sources import Traits
 
@@ -35,17 +36,7 @@ class InfoProbe:
 def collect_traits(pool: Workers, runner: Runner) -> list[Traits]:
     """Collect the calls up to one of "build". Unsupported spaces and failures are refused."""
     name = pool.name
-    try:
-        replies = [runner.collect() for _ in range(len(runner.pending))]
-    except WorkerLostError as lost:
-        raise EnvError(f"A worker {lost} while it built {name}. Try workers=0.") from None
-    for _, _, kind, text in pool.hear([event for _, events in replies for event in events]):
-        if kind == "RefusalError":
-            raise UsageError(text)
-        if kind == "TypeError":
-            raise UsageError(f"{name} could not be built. Check its keywords.\n{text}")
-        raise EnvError(f"{name} could not be built:\n{text}")
-    traits = [Traits(*one) for one in replies[-1][0]]
+    traits = [Traits(*one) for one in pool.collect_built(runner, " Try workers=0.")]
     for one in traits[:1]:
         spaces.layout(one.observation_space, f"The observation_space of {name}")
         spaces.layout(one.action_space, f"The action_space of {name}")

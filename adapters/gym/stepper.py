@@ -8,12 +8,13 @@ from typing import Any
 
 import gymnasium
 
-from ..host.stepping import SPARE, RefusalError, Stepper
+from ..host.serial_stepper import SerialStepper
+from ..host.stepping import SPARE, RefusalError
 from . import attributes, counting, diagnosis, drawing, old_api, shared_state, side_effects, sources
 from .spare_env import SpareEnv
 
 
-class GymStepper(Stepper):
+class GymStepper(SerialStepper):
     """Steps the envs that a factory makes."""
 
     announce_limit = staticmethod(sources.announce_limit)

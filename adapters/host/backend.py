@@ -5,7 +5,7 @@ import copy
 import functools
 import sys
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -24,6 +24,7 @@ from jaxenvs.numerics import threefry
 from .bridge import Bridge, HostFunction
 from .packing import Packing
 from .protocol import HostEnvs
+from .readiness import first_ready
 from .session import STAMP, Session
 
 _RESUMED = np.uint32(1)  # Parts the seeds of a resumed run from those of a native env's episodes.
@@ -83,66 +84,107 @@ class CallbackBackend(Backend):
     def rows(self, rows: np.ndarray) -> None:
         self._session.envs.rows = rows
 
-    def reset(self, seeds: jax.Array, constants: PyTree) -> tuple[jax.Array, View]:
-        inputs, like = [_as_block(seeds)], [STAMP, *self._results.blocks]
-        stamp, *blocks = self._bridge.call(self._session.reset, inputs, like)
+    def reset(self, seeds: jax.Array, constants: PyTree) -> tuple[PyTree, View]:
+        reporter = self._session.reporter
+        stamp, *blocks = self._bridge.call(
+            self._session.reset, [_as_block(seeds)], [STAMP, *reporter.like()], reporter.rare
+        )
         return stamp, _view(self._results.unpack(blocks))
 
-    def reset_where(self, state: jax.Array | _Vetted, mask: jax.Array) -> tuple[jax.Array, View]:
-        stamp, *blocks = self._call(self._session.reset_where, state, _blocks_of(mask))
-        return stamp, _view(self._results.unpack(blocks))
+    def reset_where(self, state: PyTree, mask: jax.Array) -> tuple[PyTree, View]:
+        stamp, results = self._fetch(self._session.reset_where, state, _blocks_of(mask))
+        return stamp, _view(results)
 
-    def step(self, state: jax.Array | _Vetted, command: Command) -> tuple[jax.Array, Outcome]:
+    def step(self, state: PyTree, command: Command) -> tuple[PyTree, Outcome]:
         step = functools.partial(self._session.step, command.autoreset)
-        stamp, *blocks = self._call(step, state, self._pack(command))
-        return stamp, _outcome(self._results.unpack(blocks))
+        stamp, results = self._fetch(step, state, self._pack(command))
+        return stamp, _outcome(results)
 
-    def send(self, state: jax.Array | _Vetted, command: Command) -> jax.Array:
+    def send(self, state: PyTree, command: Command) -> PyTree:
         send = functools.partial(self._session.send, command.autoreset)
-        return self._call(send, state, self._pack(command), has_results=False)[0]
+        return self._call(send, state, self._pack(command))[0]
 
-    def recv(self, state: jax.Array | _Vetted, mask: jax.Array) -> tuple[jax.Array, Outcome]:
-        stamp, *blocks = self._call(self._session.recv, state, _blocks_of(mask))
-        return stamp, _outcome(self._results.unpack(blocks))
+    def recv(self, state: PyTree, mask: jax.Array) -> tuple[PyTree, Outcome]:
+        stamp, results = self._fetch(self._session.recv, state, _blocks_of(mask))
+        return stamp, _outcome(results)
 
-    def refuse(self, state: jax.Array, culprits: jax.Array, why: Callable[[int], str]) -> _Vetted:
+    def recv_rows(self, state: PyTree, env_ids: jax.Array) -> tuple[PyTree, Outcome]:
+        blocks = [env_ids.astype(jnp.uint32)]
+        stamp, results = self._fetch(self._session.recv_rows, state, blocks, env_ids)
+        return stamp, _outcome(results)
+
+    def first_ready(
+        self,
+        state: PyTree,
+        places: jax.Array,
+        count: int,
+        others: Sequence[tuple[Backend, PyTree]] = (),
+    ) -> jax.Array:
+        parts = [
+            (one, own) for one, own in ((self, state), *others) if isinstance(one, CallbackBackend)
+        ]
+        if len(parts) <= len(others):
+            return super().first_ready(state, places, count)
+        wait = functools.partial(first_ready, [(one._session, one.rows) for one, _ in parts])
+        inputs = [places.astype(jnp.uint32), *(one._stamp_of(own) for one, own in parts)]
+        (env_ids,) = self._bridge.call(wait, inputs, [jax.ShapeDtypeStruct((count,), np.uint32)])
+        return env_ids.astype(jnp.int32)
+
+    def _stamp_of(self, state: PyTree) -> jax.Array:
+        return state
+
+    def refuse(self, state: PyTree, culprits: jax.Array, why: Callable[[int], str]) -> PyTree:
         numbers = jnp.arange(1, len(culprits) + 1, dtype=jnp.uint32)
         return _Vetted(state, numbers.max(where=culprits, initial=0), why)
 
-    def save(self, state: jax.Array) -> dict[str, jax.Array]:
-        like = jax.ShapeDtypeStruct((2 * self.num_envs + 1,), np.uint32)
-        (words,) = self._bridge.call(self._session.save, [state], [like])
-        return {"seed": words[:-1].reshape(-1, 2), "calls": state[1]}
+    def save(self, state: PyTree) -> dict[str, jax.Array]:
+        stamp, like = (
+            self._stamp_of(state),
+            jax.ShapeDtypeStruct((2 * self.num_envs + 1,), np.uint32),
+        )
+        (words,) = self._bridge.call(self._session.save, [stamp], [like])
+        return {"seed": words[:-1].reshape(-1, 2), "calls": stamp[1]}
 
-    def load(self, saved: dict[str, jax.Array]) -> jax.Array:
+    def load(self, saved: dict[str, jax.Array]) -> PyTree:
         words = threefry.block(*saved["seed"].T, _RESUMED, saved["calls"])
         return self._bridge.call(self._session.load, [_as_block(jnp.stack(words, -1))], [STAMP])[0]
 
     def _pack(self, command: Command) -> list[jax.Array]:
         return self._commands.pack((command.action, command.active, command.at_limit))
 
+    def _fetch(
+        self, fn: HostFunction, state: PyTree, blocks: list[jax.Array], env_ids: Any = None
+    ) -> tuple[jax.Array, dict[str, Any]]:
+        """The next stamp, and the results of all envs, or of some."""
+        reporter = self._session.reporter
+        like = reporter.like(None if env_ids is None else len(env_ids))
+        stamp, *blocks = self._call(fn, state, blocks, like, reporter.rare)
+        return stamp, self._results.unpack(blocks, env_ids)
+
     def _call(
         self,
         fn: HostFunction,
         state: jax.Array | _Vetted,
         blocks: list[jax.Array],
-        has_results: bool = True,
+        like: Sequence[jax.ShapeDtypeStruct] = (),
+        rare: Sequence[int] = (),
     ) -> list[jax.Array]:
         """The next stamp, and the results' blocks."""
         stamp, culprit, why = state if isinstance(state, _Vetted) else (state, jnp.uint32(0), str)
         admitted = functools.partial(self._session.admit, fn, why)
-        like = [STAMP, *self._results.blocks] if has_results else [STAMP]
         with jax.named_scope(self.tasks[0].name):
-            return self._bridge.call(admitted, [jnp.append(stamp, culprit), *blocks], like)
+            inputs = [jnp.append(stamp, culprit), *blocks]
+            return self._bridge.call(admitted, inputs, [STAMP, *like], rare)
 
-    def take(self, state: jax.Array, indices: np.ndarray) -> tuple[Self, jax.Array]:
-        kept, seeds = self._session.take(np.asarray(state), np.asarray(indices, np.intp))
+    def take(self, state: PyTree, indices: np.ndarray) -> tuple[Self, PyTree]:
+        stamp = np.asarray(self._stamp_of(state))
+        kept, seeds = self._session.take(stamp, np.asarray(indices, np.intp))
         heir = copy.copy(self)
         heir._adopt(kept)
         return heir, jnp.asarray(heir._session.adopt(seeds))
 
-    def render(self, state: jax.Array, index: int) -> np.ndarray:
-        return self._session.render(np.asarray(state), index)
+    def render(self, state: PyTree, index: int) -> np.ndarray:
+        return self._session.render(np.asarray(self._stamp_of(state)), index)
 
     def access(self, accesses: Mapping[int, Access]) -> dict[int, Any]:
         _finish_dispatched_calls()

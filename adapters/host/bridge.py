@@ -5,22 +5,26 @@ and with it every later callback in the thread. Callers order calls by passing o
 next.
 """
 
+import functools
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import io_callback
 
 from jaxenvs.core.errors import UsageError
 
+from . import pinned
 from .host_call import host_call
 from .interrupts import listener, raise_after_callback
 from .thread_states import keep_thread_state
 
+Spans = Sequence[tuple[int, int, int]]  # An output's index, a start and a stop.
 # `fn(inputs, outputs)` reads one list of vectors and fills the other. It must not use JAX.
-HostFunction = Callable[[list[np.ndarray], list[np.ndarray]], None]
+HostFunction = Callable[[list[np.ndarray], list[np.ndarray]], Spans | None]
 
 # Reading an `io_callback` argument of over 100 kB waits for XLA's thread pool, and can deadlock.
 _PIECE_BYTES = 2**16
@@ -44,24 +48,45 @@ class Bridge:
             )
 
     def call(
-        self, fn: HostFunction, inputs: Sequence[jax.Array], like: Sequence[jax.ShapeDtypeStruct]
+        self,
+        fn: HostFunction,
+        inputs: Sequence[jax.Array],
+        like: Sequence[jax.ShapeDtypeStruct],
+        rare: Sequence[int] = (),
     ) -> list[jax.Array]:
-        """Traced: run `fn` once, even if its results are unused. All arrays are vectors."""
+        """Traced: run `fn` once, even if its results are unused. All arrays are vectors.
 
-        def fast(*inputs: jax.Array) -> list[jax.Array]:
-            return _call_in_place(fn, inputs, like)
+        The outputs whose indices are in `rare` hold values only in the spans that `fn` returns.
+        """
+        run, in_place = functools.partial(_run, fn), _find_buffer_callback()
+
+        def on_cpu(*inputs: jax.Array) -> list[jax.Array]:
+            def callback(_: Any, outputs: Any, *inputs: Any) -> None:
+                _run(fn, list(map(np.asarray, inputs)), list(map(np.asarray, outputs)))
+
+            return in_place(callback, list(like), has_side_effect=True)(*inputs)
+
+        def on_gpu(*inputs: jax.Array) -> list[jax.Array]:
+            return pinned.call_pinned(in_place, run, inputs, like, rare)
 
         def portable(*inputs: jax.Array) -> list[jax.Array]:
-            return _call_portably(fn, inputs, like)
+            return _call_portably(run, inputs, like, rare)
 
         def call(*inputs: jax.Array) -> list[jax.Array]:
-            if self._forced == "portable" or _find_buffer_callback() is None:
+            if self._forced == "portable" or in_place is None:
                 return portable(*inputs)
             if jax.default_backend() == "cpu":
-                return fast(*inputs)
+                return on_cpu(*inputs)
+            if pinned.find_driver() is not None:
+                return jax.lax.platform_dependent(
+                    *inputs, cpu=on_cpu, cuda=on_gpu, default=portable
+                )
             if self._forced == "fast":
-                raise UsageError("JAXENVS_CALLBACK is 'fast', which needs the CPU. Unset it.")
-            return jax.lax.platform_dependent(*inputs, cpu=fast, default=portable)
+                raise UsageError(
+                    "JAXENVS_CALLBACK is 'fast', which needs the CPU, or an NVIDIA GPU and "
+                    "pip install 'jaxenvs[cuda]'. Install that, or unset the variable."
+                )
+            return jax.lax.platform_dependent(*inputs, cpu=on_cpu, default=portable)
 
         listener.renew()
         return host_call(call, *inputs)
@@ -75,31 +100,47 @@ def _find_buffer_callback() -> Any:
     return buffer_callback
 
 
-def _run(fn: HostFunction, inputs: list[np.ndarray], outputs: list[np.ndarray]) -> None:
+def _run(fn: HostFunction, inputs: list[np.ndarray], outputs: list[np.ndarray]) -> Spans | None:
     try:
         keep_thread_state()
         listener.enter_callback()
-        fn(inputs, outputs)
+        return fn(inputs, outputs)
     except (KeyboardInterrupt, SystemExit) as error:  # Perhaps from the user's own signal handler.
         raise_after_callback(error)
         raise
 
 
-def _call_in_place(fn: HostFunction, inputs: Sequence[jax.Array], like: Any) -> list[jax.Array]:
-    def callback(_: Any, outputs: Any, *inputs: Any) -> None:
-        _run(fn, list(map(np.asarray, inputs)), list(map(np.asarray, outputs)))
+def _call_portably(
+    fn: HostFunction, inputs: Sequence[jax.Array], like: Any, rare: Sequence[int]
+) -> list[jax.Array]:
+    """A callback's results have a fixed size, so the rare ones come by a second, when they must."""
+    usual = [index for index in range(len(like)) if index not in rare]
+    waiting: list[list[np.ndarray]] = []
 
-    return _find_buffer_callback()(callback, list(like), has_side_effect=True)(*inputs)
-
-
-def _call_portably(fn: HostFunction, inputs: Sequence[jax.Array], like: Any) -> list[jax.Array]:
     def cut(vector: jax.Array) -> list[jax.Array]:
         size = _PIECE_BYTES // vector.dtype.itemsize
         return [vector[start : start + size] for start in range(0, len(vector), size)]
 
     def callback(*inputs: list[jax.Array]) -> list[np.ndarray]:
         outputs = [np.empty(one.shape, one.dtype) for one in like]
-        _run(fn, [np.concatenate(list(map(np.asarray, pieces))) for pieces in inputs], outputs)
-        return outputs
+        spans = fn([np.concatenate(list(map(np.asarray, pieces))) for pieces in inputs], outputs)
+        if not rare:
+            return outputs
+        waiting[:] = [[outputs[index] for index in rare]] if spans else []
+        return [*(outputs[index] for index in usual), np.array(bool(spans))]
 
-    return io_callback(callback, list(like), *map(cut, inputs))
+    if not rare:
+        return io_callback(callback, list(like), *map(cut, inputs))
+    flag = jax.ShapeDtypeStruct((), bool)
+    first, *rest, has_more = io_callback(
+        callback, [*(like[index] for index in usual), flag], *map(cut, inputs)
+    )
+    # The first output passes through, so that the next call, which takes it, waits for this.
+    shapes = [like[index] for index in (usual[0], *rare)]
+    first, *more = jax.lax.cond(
+        has_more,
+        lambda: io_callback(lambda first: [first, *waiting.pop()], shapes, first),
+        lambda: [first, *(jnp.zeros(one.shape, one.dtype) for one in shapes[1:])],
+    )
+    by_index = dict(zip((*usual, *rare), (first, *rest, *more), strict=True))
+    return [by_index[index] for index in range(len(like))]

@@ -2,13 +2,12 @@
 
 import collections
 import contextlib
-import os
 import select
 import socket
 import struct
-import time
 
-_SPIN_SECONDS = 0.002
+RING = b""  # The message that says: look at the board.
+REPORT = b"R"  # Starts a message about a step. Any other is a pickle, and starts with 0x80.
 _LENGTH = struct.Struct("!Q")
 _READ_BYTES = 2**16
 
@@ -29,10 +28,14 @@ class Channel:
         end.set_inheritable(False)
         self.inbox: collections.deque[bytearray] = collections.deque()
         self.outbox = bytearray()
-        self._socket, self._partial, self._last_wait = end, bytearray(), 0.0
+        self._socket, self._partial = end, bytearray()
         self._readable, self._either = select.poll(), select.poll()
         self._readable.register(end, select.POLLIN)
         self._either.register(end, select.POLLIN | select.POLLOUT)
+
+    def fileno(self) -> int:
+        """The socket's descriptor."""
+        return self._socket.fileno()
 
     def post(self, message: bytes) -> None:
         """Begin to send a message. What does not fit stays in `outbox`."""
@@ -51,7 +54,7 @@ class Channel:
             return False
         if self.outbox:
             self._write()
-        self._read()
+        self.read()
         return True
 
     def _write(self) -> None:
@@ -62,7 +65,8 @@ class Channel:
         except (BrokenPipeError, ConnectionResetError):  # The next read says so.
             self.outbox.clear()
 
-    def _read(self) -> None:
+    def read(self) -> None:
+        """Take in what has come, with no wait. It raises as `exchange` does."""
         try:
             data = self._socket.recv(_READ_BYTES)
         except BlockingIOError:
@@ -91,20 +95,6 @@ class Channel:
         while not self.inbox:
             self.exchange(None)
         return self.inbox.popleft()
-
-    def receive_eagerly(self) -> bytearray:
-        """Speed trick: in a tight loop of steps, stay on the core rather than sleep.
-
-        Waking takes as long as a cheap step, and the kernel tends to wake every worker on the
-        sender's core. After one long wait it sleeps at once, so a slow learner loses no CPU time.
-        """
-        start = time.perf_counter()
-        if self._last_wait < _SPIN_SECONDS and not self.inbox:
-            while not self.exchange(0) and time.perf_counter() - start < _SPIN_SECONDS:
-                os.sched_yield()
-        message = self.receive()
-        self._last_wait = time.perf_counter() - start
-        return message
 
     def hang_up(self) -> None:
         """End the connection, even if a forked process holds a copy of the socket."""

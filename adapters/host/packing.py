@@ -34,6 +34,7 @@ class Packing:
 
     Attributes:
         blocks: the shape and dtype of each block. None is empty.
+        large: the blocks that hold one large leaf each.
         nbytes: the memory that they need on the host.
     """
 
@@ -41,6 +42,7 @@ class Packing:
         self._leaves, self._structure = flatten(like)
         self._places: dict[int, _Place] = {}  # By leaf. An empty leaf has none.
         self.blocks: list[jax.ShapeDtypeStruct] = []
+        self.large: list[int] = []
         shared: dict[Any, int] = {}
         # The widest dtypes go first, so that every leaf is aligned.
         for index, leaf in sorted(enumerate(self._leaves), key=lambda x: -x[1].dtype.itemsize):
@@ -50,6 +52,8 @@ class Packing:
             block = len(self.blocks)
             if nbytes < _LARGE:
                 block = shared.setdefault(unit, block)
+            else:
+                self.large.append(block)
             if block == len(self.blocks):
                 self.blocks.append(jax.ShapeDtypeStruct((0,), unit))
             start = self.blocks[block].size
@@ -87,18 +91,27 @@ class Packing:
             parts[place.block].append(jax.lax.bitcast_convert_type(value, unit).ravel())
         return [jnp.concatenate(part) for part in parts]
 
-    def unpack(self, blocks: list[jax.Array]) -> PyTree:
-        """Traced: the tree that `blocks` hold."""
+    def unpack(self, blocks: list[jax.Array], rows: jax.Array | None = None) -> PyTree:
+        """Traced: the tree that `blocks` hold, or some rows of it, which large ones hold alone."""
 
         def read(index: int, leaf: Any) -> jax.Array:
             if index not in self._places:
-                return jnp.zeros(leaf.shape, leaf.dtype)
-            block, start, stop = self._places[index]
-            units = blocks[block][start:stop]
-            if leaf.dtype == bool:
-                return units.reshape(leaf.shape).astype(bool)
-            width = leaf.dtype.itemsize // units.dtype.itemsize
-            units = units.reshape((*leaf.shape, width) if width > 1 else leaf.shape)
-            return jax.lax.bitcast_convert_type(units, leaf.dtype)
+                whole = jnp.zeros(leaf.shape, leaf.dtype)
+            elif (place := self._places[index]).block in self.large:
+                shape = leaf.shape if rows is None else (len(rows), *leaf.shape[1:])
+                return _from_units(blocks[place.block], shape, leaf.dtype)
+            else:
+                units = blocks[place.block][place.start : place.stop]
+                whole = _from_units(units, leaf.shape, leaf.dtype)
+            return whole if rows is None else whole[rows]
 
         return self._structure.unflatten([read(*x) for x in enumerate(self._leaves)])
+
+
+def _from_units(units: jax.Array, shape: tuple[int, ...], dtype: np.dtype[Any]) -> jax.Array:
+    if dtype == np.bool_:
+        return units.reshape(shape).astype(bool)
+    width = dtype.itemsize // units.dtype.itemsize
+    return jax.lax.bitcast_convert_type(
+        units.reshape((*shape, width) if width > 1 else shape), dtype
+    )

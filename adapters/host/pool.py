@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 import warnings
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -16,15 +16,16 @@ from jaxenvs.core.errors import EnvError, EnvWarning, UsageError
 from jaxenvs.core.faults import name_envs
 from jaxenvs.core.trees import describe
 
+from .dispatch import BoardDispatcher
 from .protocol import HostEnvs
 from .remote_attributes import RemoteAttributes
-from .runners import LocalRunner, Runner, WorkerLostError, stop_all
+from .runners import LocalRunner, Runner, stop_all
 from .shared_buffers import SharedBuffers
 from .spills import Spills
 from .stepping import SPARE, Event
+from .worker_runner import WorkerLostError
 from .workers import Workers
 
-_MOST_PENDING = 64  # More could fill both directions of a socket, and then both ends would wait.
 _TRIES = 3
 _MOST_FAILED_EPISODES = 50
 
@@ -41,6 +42,8 @@ class WorkerPool(HostEnvs):
         self._notices = spills.notices
         self._limit_was_noted = False
         self._attributes = RemoteAttributes()
+        self._dispatcher = workers.dispatcher(buffers)
+        self._everyone = np.ones(self.results.num_envs, bool)
         for slot, runner in enumerate(workers.runners):
             runner.attach(buffers, slot, workers.own_limit)
         for runner in workers.runners:
@@ -56,6 +59,7 @@ class WorkerPool(HostEnvs):
     def reset(self, seeds: np.ndarray) -> None:
         # 31 bits, since envs hand seeds on to `np.random.seed` and to C code.
         self._seeds[:] = seeds[:, 0] >> 1
+        self._dispatcher.drain()
         for runner in self._workers.runners:
             self._post_repairs(runner)
         for runner in self._workers.runners:
@@ -84,23 +88,18 @@ class WorkerPool(HostEnvs):
     def send(
         self, actions: PyTree, active: np.ndarray, at_limit: np.ndarray, autoreset: bool
     ) -> None:
-        for runner in self._workers.runners:
-            while len(runner.pending) >= _MOST_PENDING:
-                self._settle(runner)
         self._post_steps(actions, active, at_limit, autoreset, active)
         self._warn()
 
     def recv(self, mask: np.ndarray) -> None:
-        for runner in self._workers.runners:
-            while any(mask[arguments[0]].any() for _, arguments in runner.pending):
-                self._settle(runner)
+        self._finish_steps(mask)
         self._warn()
 
     def _step(
         self, actions: PyTree, active: np.ndarray, at_limit: np.ndarray, autoreset: bool
     ) -> None:
         self._post_steps(actions, active, at_limit, autoreset, slice(None))
-        self._settle_all()
+        self._finish_steps(active)
         self._warn()
 
     def _post_steps(
@@ -115,28 +114,32 @@ class WorkerPool(HostEnvs):
         for column, leaf in zip(self._action_columns, leaves, strict=True):
             column[idle] = leaf[idle]
         self._buffers.at_limit[idle] = at_limit[idle]
-        if self.results.restarted is not None:
-            active = (
-                active & ~self.results.restarted
-            )  # The action was meant for the env that failed.
-        is_active = active.tolist()
-        for runner in self._workers.runners:
-            if rows := runner.rows if all(is_active) else [r for r in runner.rows if is_active[r]]:
-                runner.post("step", rows, autoreset)
+        if self.results.restarted is not None:  # Such an action was meant for the env that failed.
+            active = active & ~self.results.restarted
+        self._dispatcher.post(active, autoreset)
+
+    def _watched(self) -> BoardDispatcher | None:
+        return self._dispatcher if isinstance(self._dispatcher, BoardDispatcher) else None
+
+    def _finish_steps(self, mask: np.ndarray) -> None:
+        dispatcher = self._dispatcher
+        while runners := dispatcher.wait(mask):
+            for runner in runners:
+                if failed := self._collect(runner, dispatcher.collect):
+                    self._replace(runner, failed)
 
     def _settle_all(self) -> None:
+        """Collect every runner's calls, and replace the envs that they show to have failed."""
         for runner in self._workers.runners:
-            while runner.pending:
-                self._settle(runner)
+            if failed := self._collect_all(runner):
+                self._replace(runner, failed)
 
-    def _settle(self, runner: Runner) -> None:
-        """Collect one reply, and replace the envs that it shows to have failed."""
-        failed = self._collect(runner)
-        if not failed:
-            return
+    def _replace(self, runner: Runner, failed: dict[int, str]) -> None:
         if self.results.restarted is None:
             self._raise_any(failed)
-        failed |= self._collect_all(runner)
+        own, dispatcher = np.isin(np.arange(self.results.num_envs), runner.rows), self._dispatcher
+        while dispatcher.wait(own):
+            failed |= self._collect(runner, dispatcher.collect)
         self._count_failures(failed)
         causes = dict(failed)
         for _ in range(_TRIES):
@@ -166,25 +169,27 @@ class WorkerPool(HostEnvs):
                 raise EnvError(f"{_MOST_FAILED_EPISODES} episodes in a row failed. Now {cause}")
 
     def _raise_any(self, failed: dict[int, str]) -> None:
-        if not failed:
-            return
-        advice = "Call reset to go on."
+        if failed:
+            raise EnvError(f"{_summary(failed)}\nCall reset to go on.{self._advice()}")
+
+    def _advice(self) -> str:
+        advice = ""
         if self.results.restarted is None:
             advice += " To replace an env that fails, pass on_error='restart' to make_vec."
         if self._workers.descriptor is None:
             advice += " If the env must stay on one thread, pass workers=1."
-        raise EnvError(f"{_summary(failed)}\n{advice}")
+        return advice
 
     def _collect_all(self, runner: Runner) -> dict[int, str]:
         failed: dict[int, str] = {}
         while runner.pending:
-            failed |= self._collect(runner)
+            failed |= self._collect(runner, lambda runner: runner.collect()[1])
         return failed
 
-    def _collect(self, runner: Runner) -> dict[int, str]:
-        """Take in one reply: the rows whose envs are lost, each with the cause."""
+    def _collect(self, runner: Runner, collect: Callable[[Runner], list[Event]]) -> dict[int, str]:
+        """Take in one call's events: the rows whose envs are lost, each with the cause."""
         try:
-            _, events = runner.collect()
+            events = collect(runner)
         except WorkerLostError as lost:
             return dict.fromkeys(runner.rows, self._describe_loss(runner, lost))
         failed: dict[int, str] = {}
@@ -218,7 +223,7 @@ class WorkerPool(HostEnvs):
                 "factory, or pass an id to make_vec."
             )
 
-    def take(self, indices: np.ndarray) -> "WorkerPool":
+    def take(self, indices: np.ndarray) -> Self:
         new_rows = {old: new for new, old in enumerate(indices.tolist())}
         kept = [one for one in self._workers.runners if any(row in new_rows for row in one.rows)]
         stop_all([runner for runner in self._workers.runners if runner not in kept])
@@ -228,7 +233,7 @@ class WorkerPool(HostEnvs):
             self._collect_all(runner)  # A worker that is lost here is reported at its next step.
             runner.rows = [new_rows[row] for row in runner.rows if row in new_rows]
         workers = dataclasses.replace(self._workers, runners=kept)
-        heir = WorkerPool(
+        heir = type(self)(
             workers, self._buffers.take(indices, len(kept)), self._spilled.take(new_rows)
         )
         heir._seeds[:], heir._attributes = self._seeds[indices], self._attributes.take(new_rows)
@@ -241,6 +246,7 @@ class WorkerPool(HostEnvs):
         frame, failures = self._call("render", runner, "render", index)
         if failures:
             raise EnvError(f"{self._name([index])} could not render:\n{failures[0][-1]}")
+        frame = self._instead_of_picture(index) if frame is None else frame
         if frame is None or frame.ndim != 3 or frame.shape[2] != 3 or frame.dtype != np.uint8:
             raise UsageError(
                 f"{self._name([index])} rendered {describe(frame)}, not a uint8 RGB image. "
@@ -248,6 +254,9 @@ class WorkerPool(HostEnvs):
             )
         self._warn()
         return frame
+
+    def _instead_of_picture(self, index: int) -> np.ndarray | None:
+        return None
 
     def _call(self, doing: str, runner: Runner, *call: Any) -> tuple[Any, list[Event]]:
         """The result and the failures of a call that is outside any callback."""
@@ -261,7 +270,7 @@ class WorkerPool(HostEnvs):
         return result, self._workers.hear(events)
 
     def _access(self, task: str, accesses: Mapping[int, Access]) -> dict[int, Any]:
-        self._settle_all()
+        self._finish_steps(self._everyone)
         results: dict[int, Any] = {}
         for runner in self._workers.runners:
             own = {row: accesses[row] for row in runner.rows if row in accesses}
@@ -282,7 +291,7 @@ class WorkerPool(HostEnvs):
     def _release_buffers(self) -> None:
         """A mapping goes with its last view, and compiled code may hold this pool for long."""
         self.results = self.results.take(np.zeros(0, np.intp))
-        del self._buffers, self._action_columns
+        del self._buffers, self._action_columns, self._dispatcher
 
 
 def _next_seed(seed: int) -> int:

@@ -226,6 +226,10 @@ class HostEnvs(abc.ABC):
         """As `Backend.access`."""
         raise attributes.refusal(task, next(iter(accesses.values())))
 
+    def _watched(self) -> Any:
+        """The `BoardDispatcher` that tells which steps have ended, if any can."""
+        return None
+
     def _spills(self) -> list[Spill]:
         """As `Backend.spills`. It must work after `close` and `take` too."""
         return []

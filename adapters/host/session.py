@@ -1,8 +1,10 @@
 """The host's side of a batch: it admits only the latest state, and one call at a time."""
 
+import contextlib
 import os
 import threading
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import jax
@@ -11,10 +13,11 @@ import numpy as np
 from jaxenvs.core.attributes import Access
 from jaxenvs.core.errors import UsageError
 
-from .bridge import HostFunction
+from .bridge import HostFunction, Spans
 from .interrupts import listener
 from .packing import Packing
 from .protocol import HostEnvs
+from .reporting import Reporter
 
 # A host state is a stamp: a random name for the run since `reset`, and a count of its calls.
 STAMP = jax.ShapeDtypeStruct((2,), np.uint32)
@@ -48,10 +51,14 @@ class Session:
     The methods that take `inputs` and `outputs` are host functions. Each list starts with a stamp,
     but for the inputs of `reset` and `load`, and goes on with blocks of a command, of a mask or of
     the results.
+
+    Attributes:
+        received_at: when `recv` last gave each env, by `time.monotonic`.
     """
 
     def __init__(self, envs: HostEnvs, name: str, commands: Packing) -> None:
         self.envs, self._name = envs, name
+        self.reporter, self.received_at = Reporter(envs.results), np.zeros(envs.results.num_envs)
         self._command_blocks, self._command = commands.views()
         self._stamp: list[int] | None = None
         self._seeds: dict[int, np.ndarray] = {}  # Of the latest runs, by name.
@@ -67,19 +74,19 @@ class Session:
     def reset(self, inputs: Arrays, outputs: Arrays) -> None:
         with self._lock:
             self._advance(outputs, self.envs.reset, self._begin(inputs[0]))
-            self._mark_reported(slice(None))
+            self._report(outputs)
 
     def admit(
         self, fn: HostFunction, why: Callable[[int], str], inputs: Arrays, outputs: Arrays
-    ) -> None:
-        """Run one of the next four, if the stamp is live and the word after it names no culprit."""
+    ) -> Spans | None:
+        """Run one of the next five, if the stamp is live and the word after it names no culprit."""
         with self._lock:
             listener.check()
             *stamp, culprit = inputs[0].tolist()
             self._check_live(stamp)
             if culprit:
                 raise UsageError(why(culprit - 1))
-            fn(inputs, outputs)
+            return fn(inputs, outputs)
 
     def reset_where(self, inputs: Arrays, outputs: Arrays) -> None:
         seeds, self._due_seeds = self._due_seeds, None
@@ -87,19 +94,35 @@ class Session:
             self._advance(outputs, self.envs.reset_where, _mask(inputs))
         else:
             self._advance(outputs, self.envs.reset, seeds)
-        self._mark_reported(slice(None))
+        self._report(outputs)
 
-    def step(self, autoreset: bool, inputs: Arrays, outputs: Arrays) -> None:
-        self._advance(outputs, self.envs._step, *self._read_command(inputs), autoreset)
-        self._mark_reported(slice(None))
+    def step(self, autoreset: bool, inputs: Arrays, outputs: Arrays) -> Spans:
+        actions, active, at_limit = self._read_command(inputs)
+        self._advance(outputs, self.envs._step, actions, active, at_limit, autoreset)
+        return self._report(outputs, active)
 
     def send(self, autoreset: bool, inputs: Arrays, outputs: Arrays) -> None:
         self._advance(outputs, self.envs.send, *self._read_command(inputs), autoreset)
 
-    def recv(self, inputs: Arrays, outputs: Arrays) -> None:
-        mask = _mask(inputs)
+    def recv(self, inputs: Arrays, outputs: Arrays) -> Spans:
+        return self._receive(outputs, _mask(inputs))
+
+    def recv_rows(self, inputs: Arrays, outputs: Arrays) -> Spans:
+        mask, env_ids = np.zeros(len(self.received_at), bool), inputs[1].astype(np.intp)
+        mask[env_ids] = True
+        return self._receive(outputs, mask, env_ids)
+
+    def _receive(self, outputs: Arrays, mask: np.ndarray, env_ids: Any = None) -> Spans:
         self._advance(outputs, self.envs.recv, mask)
-        self._mark_reported(mask)
+        self.received_at[mask] = time.monotonic()
+        return self._report(outputs, mask, env_ids, told=mask)
+
+    @contextlib.contextmanager
+    def holding(self, stamp: np.ndarray) -> Iterator[None]:
+        """Keep other calls out, if the stamp is live."""
+        with self._lock:
+            self._check_live(stamp.tolist())
+            yield
 
     def save(self, inputs: Arrays, outputs: Arrays) -> None:
         """Give the seeds of a stamp's run. That run may be over, and the envs closed."""
@@ -115,8 +138,7 @@ class Session:
 
     def render(self, stamp: np.ndarray, index: int) -> np.ndarray:
         """Outside any callback: one env's picture."""
-        with self._lock:
-            self._check_live(stamp.tolist())
+        with self.holding(stamp):
             return self.envs.render(index)
 
     def access(self, accesses: Mapping[int, Access]) -> dict[int, Any]:
@@ -127,8 +149,7 @@ class Session:
 
     def take(self, stamp: np.ndarray, indices: np.ndarray) -> tuple[HostEnvs, np.ndarray]:
         """Outside any callback: give some envs away, with their seeds, and end."""
-        with self._lock:
-            self._check_live(stamp.tolist())
+        with self.holding(stamp):
             kept, self._ended = self.envs.take(indices), _TAKEN
             return kept, self._seeds[int(stamp[0])][indices]
 
@@ -159,19 +180,22 @@ class Session:
         return seeds.copy()
 
     def _advance(self, outputs: Arrays, method: Callable[..., None], *arguments: object) -> None:
-        """Call the envs, then report the next stamp and, if `outputs` has room, the results."""
+        """Call the envs, then report the next stamp."""
         assert self._stamp is not None
         run, count = self._stamp
         self._stamp, self._has_failed = None, True
         method(*arguments)
         self._stamp, self._has_failed = [run, (count + 1) & 0xFFFFFFFF], False
         outputs[0][0], outputs[0][1] = self._stamp
-        for index, block in enumerate(self.envs.results.blocks if len(outputs) > 1 else (), 1):
-            outputs[index][...] = block
 
-    def _mark_reported(self, rows: np.ndarray | slice) -> None:
-        if self.envs.results.restarted is not None:
-            self.envs.results.restarted[rows] = False
+    def _report(
+        self, outputs: Arrays, stepped: Any = None, env_ids: Any = None, told: Any = slice(None)
+    ) -> Spans:
+        results = self.envs.results
+        spans = self.reporter.write(results, outputs, stepped, env_ids)
+        if results.restarted is not None:
+            results.restarted[told] = False
+        return spans
 
     def _read_command(self, inputs: Arrays) -> tuple[object, np.ndarray, np.ndarray]:
         for index, block in enumerate(self._command_blocks, 1):

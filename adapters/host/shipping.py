@@ -9,7 +9,7 @@ import cloudpickle
 
 from jaxenvs.core.errors import UsageError
 
-_HOST_MODULES = ("channel", "info_writing", "stepping", "writing")
+_HOST_MODULES = ("channel", "info_writing", "serial_stepper", "stepping", "writing")
 LIGHT_MODULES = tuple(f"{__package__}.{name}" for name in _HOST_MODULES)
 
 
@@ -33,17 +33,14 @@ def pack_factory(factory: Callable[[], object]) -> bytes:
         ) from error
 
 
-def pack_setup(
-    make_stepper: Callable[..., object], light_modules: tuple[str, ...], *, spins: bool
-) -> bytes:
+def pack_setup(make_stepper: Callable[..., object], light_modules: tuple[str, ...]) -> bytes:
     """A worker's first message.
 
     Args:
         make_stepper: is called in the worker, with the function that unpickles there.
         light_modules: those of the adapter that the worker can load without `jaxenvs`.
-        spins: whether the worker has a core to itself, and so may spin while it waits.
     """
-    setup = {"make_stepper": pickle.dumps(make_stepper), "spins": spins}
+    setup: dict[str, object] = {"make_stepper": pickle.dumps(make_stepper)}
     setup |= {"light_modules": LIGHT_MODULES + light_modules, "modules": _own_modules()}
     return pickle.dumps(setup | {"path": list(map(str, sys.path))})
 

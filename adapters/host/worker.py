@@ -1,4 +1,4 @@
-"""The script that a worker process runs: `python worker.py SOCKET MEMORY PARENT`.
+"""The script that a worker process runs: `python worker.py [BELL] SOCKET MEMORY PARENT`.
 
 Importing `jaxenvs` would import JAX, which takes seconds and much memory. So this is run by its
 path, and loads the few modules that it needs under another package's name.
@@ -76,10 +76,11 @@ def _leave_with(parent: int) -> None:
 
 
 def _serve() -> None:
-    connection, _Unpickler.descriptor, parent = map(int, sys.argv[1:])
+    *bell, connection, _Unpickler.descriptor, parent = map(int, sys.argv[1:])
     del sys.argv[1:]  # An env may parse them.
     threading.Thread(target=_leave_with, args=(parent,), daemon=True).start()
-    os.set_inheritable(_Unpickler.descriptor, False)
+    for descriptor in (*bell, _Unpickler.descriptor):
+        os.set_inheritable(descriptor, False)
     package = sys.modules[_PACKAGE] = types.ModuleType(_PACKAGE)
     package.__path__ = [os.path.dirname(os.path.dirname(os.path.abspath(__file__)))]
     end = socket.socket(fileno=connection)
@@ -87,16 +88,11 @@ def _serve() -> None:
     setup = pickle.loads(channel.receive())
     sys.path[:] = setup["path"]
     sys.meta_path.append(_ParentsModules(setup["modules"]))
-    import cloudpickle
-
     _Unpickler.light_modules = setup["light_modules"]
     stepper = _load(setup["make_stepper"])(_load)
-    receive = channel.receive_eagerly if setup["spins"] else channel.receive
+    serving = importlib.import_module(f"{_PACKAGE}.host.serving")
     try:
-        while True:
-            method, arguments = _load(receive())
-            dump = cloudpickle.dumps if method == "build" else pickle.dumps  # For custom spaces.
-            channel.send(dump(stepper.call(method, arguments)))
+        serving.Server(stepper, channel, bell[0] if bell else None, _load).run()
     finally:
         stepper.close()
         end.close()

@@ -3,12 +3,19 @@
 import dataclasses
 import os
 import warnings
+from typing import Any
 
-from jaxenvs.core.errors import EnvWarning
+import numpy as np
 
-from . import global_streams, surroundings
-from .runners import Runner, stop_all
+from jaxenvs.core.errors import EnvError, EnvWarning, UsageError
+
+from . import cores, global_streams, surroundings
+from .board import Board
+from .dispatch import BoardDispatcher, Dispatcher, LocalDispatcher
+from .runners import LocalRunner, Runner, stop_all
+from .shared_buffers import SharedBuffers, open_shared_file
 from .stepping import Event
+from .worker_runner import WorkerLostError, WorkerRunner
 
 _MOST_NOTICES = 256
 
@@ -20,6 +27,8 @@ class Workers:
     name: str
     runners: list[Runner] = dataclasses.field(default_factory=list)
     descriptor: int | None = None  # Of the shared memory's file, if there are workers.
+    bell: int | None = None  # An eventfd that wakes them all.
+    timeout: float | None = None
     own_limit: int | None = None  # Warn if the envs stop here while the batch would go on.
     is_probed: bool = True
     generators: set[str] = dataclasses.field(default_factory=set)  # Global ones that envs use.
@@ -29,10 +38,48 @@ class Workers:
     _origin: global_streams.States = dataclasses.field(default_factory=global_streams.get_states)
     _float_errors: object = dataclasses.field(default_factory=surroundings.float_errors)
 
+    def start(self, count: int, setup: bytes) -> None:
+        """Bring the workers up to this many. `setup` is from `shipping.pack_setup`."""
+        if self.descriptor is None:
+            self.descriptor = open_shared_file()
+            self.bell = os.eventfd(0) if hasattr(os, "eventfd") else None
+        shared = tuple(one for one in (self.bell, self.descriptor) if one is not None)
+        for core in cores.cores_for(count)[len(self.runners) :]:
+            self.runners.append(WorkerRunner(setup, shared, self.timeout, core))
+
+    def share_out(self, num_envs: int) -> list[list[int]]:
+        """Give each runner a run of rows."""
+        shares = [rows.tolist() for rows in np.array_split(np.arange(num_envs), len(self.runners))]
+        for runner, rows in zip(self.runners, shares, strict=True):
+            runner.rows = rows
+        return shares
+
+    def dispatcher(self, buffers: SharedBuffers) -> Dispatcher:
+        """What has these runners step."""
+        if self.runners and isinstance(self.runners[0], LocalRunner):
+            return LocalDispatcher(self.runners[0])
+        workers = [runner for runner in self.runners if isinstance(runner, WorkerRunner)]
+        return BoardDispatcher(workers, Board(buffers.board), self.bell, self.timeout)
+
     def prepare(self, runner: Runner) -> None:
         """Post the call that brings a runner up to date with this process."""
         streams = self._origin, self.generators, self.is_probed
         runner.post("prepare", surroundings.snapshot(), self._float_errors, *streams)
+
+    def collect_built(self, runner: Runner, advice: str = "") -> list[tuple[Any, ...]]:
+        """Collect the calls up to one of "build": the new envs' traits, or else an error."""
+        name = self.name
+        try:
+            replies = [runner.collect() for _ in range(len(runner.pending))]
+        except WorkerLostError as lost:
+            raise EnvError(f"A worker {lost} while it built {name}.{advice}") from None
+        for _, _, kind, text in self.hear([event for _, events in replies for event in events]):
+            if kind == "RefusalError":
+                raise UsageError(text)
+            if kind == "TypeError":
+                raise UsageError(f"{name} could not be built. Check its keywords.\n{text}")
+            raise EnvError(f"{name} could not be built:\n{text}")
+        return replies[-1][0]
 
     def hear(self, events: list[Event]) -> list[Event]:
         """Take in the events that concern all envs, and give the others."""
@@ -75,10 +122,10 @@ class Workers:
                 surroundings.repeat_warning(*notice)
 
     def close(self) -> None:
-        """Stop the runners and close the file."""
+        """Stop the runners and close the files."""
         try:
             stop_all(self.runners)
         finally:
-            if self.descriptor is not None:
-                os.close(self.descriptor)
-            self.runners, self.descriptor = [], None
+            for descriptor in {self.descriptor, self.bell} - {None}:
+                os.close(descriptor)  # type: ignore[arg-type]
+            self.runners, self.descriptor, self.bell = [], None, None

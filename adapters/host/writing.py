@@ -3,7 +3,7 @@
 import contextlib
 import numbers
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -239,17 +239,30 @@ def _fix(value: Any) -> str:
     return "Fix the env."
 
 
-def action_reader(columns: Any, space: Any) -> Callable[[int], Any]:
-    """A function from a row to its action, in the space's dtypes. The env may keep or alter it."""
+def action_reader(columns: Any, space: Any) -> Callable[[int, int], Sequence[Any]]:
+    """A function from a run of rows to their actions, in the space's dtypes.
+
+    They are copies, which an env may keep or alter.
+    """
     if type(columns) is dict:
-        named = {key: action_reader(columns[key], part) for key, part in space.spaces.items()}
-        return lambda row: {key: read(row) for key, read in named.items()}
+        read = action_reader(tuple(columns[key] for key in space.spaces), space.spaces.values())
+        return lambda *run: [dict(zip(space.spaces, one, strict=True)) for one in read(*run)]
     if type(columns) is tuple:
-        readers = list(map(action_reader, columns, space.spaces))
-        return lambda row: tuple(read(row) for read in readers)
-    copy = columns.astype(space.dtype)
-    if copy.dtype != columns.dtype and copy.dtype.kind == "f":
-        inside = np.minimum(np.maximum(copy, space.low), space.high)
-        # A bound that has no exact form in float32 comes as its nearest, which may lie outside.
-        np.copyto(copy, inside, where=inside.astype(columns.dtype) == columns)
-    return (lambda row: copy[row, ...]) if isinstance(space, spaces.Box) else list(copy).__getitem__
+        readers = list(map(action_reader, columns, space))
+        if not readers:
+            return lambda start, stop: [()] * (stop - start)
+        return lambda *run: list(zip(*(read(*run) for read in readers), strict=True))
+    dtype = space.dtype
+    is_widened = dtype != columns.dtype and dtype.kind == "f"
+    is_scalar_box = isinstance(space, spaces.Box) and not space.shape
+
+    def read_leaf(start: int, stop: int) -> Sequence[Any]:
+        given = columns[start:stop]
+        copy = given.astype(dtype)
+        if is_widened:
+            inside = np.minimum(np.maximum(copy, space.low), space.high)
+            # A bound that has no exact form in float32 comes as its nearest, which may lie outside.
+            np.copyto(copy, inside, where=inside.astype(given.dtype) == given)
+        return [copy[row, ...] for row in range(len(copy))] if is_scalar_box else copy
+
+    return read_leaf

@@ -7,16 +7,17 @@ Every array here has one row for each of the backend's envs.
 import abc
 import dataclasses
 import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from gymnasium import Space
 from jaxtyping import PyTree
 
-from jaxenvs.core import attributes, memory
+from jaxenvs.core import attributes, memory, trees
 from jaxenvs.core.attributes import Access
 from jaxenvs.core.capabilities import Capabilities
 from jaxenvs.core.goal import Goals
@@ -169,6 +170,28 @@ class Backend(abc.ABC):
     def recv(self, state: PyTree, mask: jax.Array) -> tuple[PyTree, Outcome]:
         """Wait for any steps in flight among `mask`. Only the rows in `mask` are read."""
         raise NotImplementedError
+
+    def recv_rows(self, state: PyTree, env_ids: jax.Array) -> tuple[PyTree, Outcome]:
+        """`recv` for these distinct envs, with a row for each of them alone."""
+        state, outcome = self.recv(state, jnp.zeros(self.num_envs, bool).at[env_ids].set(True))
+        return state, trees.rows(outcome, env_ids)
+
+    def first_ready(
+        self,
+        state: PyTree,
+        places: jax.Array,
+        count: int,
+        others: Sequence[tuple["Backend", PyTree]] = (),
+    ) -> jax.Array:
+        """The first `count` envs to finish, once they have. If that is unknown, the first sent.
+
+        Args:
+            state: it stays live.
+            places: for each env of the whole batch, its place in the queue from 1, or 0 if idle.
+            count: how many to name.
+            others: the other parts of a mixed batch, each with its state.
+        """
+        return jnp.lexsort((places, places == 0))[:count].astype(jnp.int32)
 
     def refuse(self, state: PyTree, culprits: jax.Array, why: Callable[[int], str]) -> PyTree:
         """`state` for one next call, which raises `why(index)` if any of the bools is true."""

@@ -191,13 +191,15 @@ class VecEnv(Compiles, abc.ABC):
 
     @abc.abstractmethod
     def recv(
-        self, state: PyTree, batch_size: int
+        self, state: PyTree, batch_size: int, order: str = "sent"
     ) -> tuple[PyTree, VecTimeStep, Int32[Array, " batch_size"]]:
-        """Host batches: wait for the envs that were sent longest ago.
+        """Host batches: wait for some of the envs that were sent.
 
         Args:
             state: what this batch last returned.
             batch_size: how many to wait for.
+            order: "sent" gives those sent longest ago, so that a run repeats exactly. "ready"
+                gives the first to finish.
 
         Returns:
             The next state, a time step of `batch_size` rows, and the env of each row.

@@ -14,6 +14,7 @@ from jaxenvs.core.info import bundles
 from jaxenvs.core.keys import as_key
 from jaxenvs.core.timestep import Transition, VecTimeStep
 from jaxenvs.core.vec_env import VecEnv, jit_for
+from jaxenvs.loops import groups as grouping
 from jaxenvs.loops import policies
 from jaxenvs.loops.engine import Engine
 from jaxenvs.numerics import varying
@@ -47,6 +48,7 @@ def rollout(
     keep: Callable[[Transition], PyTree] | None = None,
     unroll: int | None = None,
     fused: bool = False,
+    groups: int = 1,
 ) -> tuple[Start, Transition | Any]:
     """Run a policy for `steps` steps, in one compiled loop.
 
@@ -64,6 +66,8 @@ def rollout(
             an accelerator.
         fused: run all the steps as one kernel, with a GPU thread for each env. What cannot be
             served in that way is refused.
+        groups: for a host batch, step it in this many parts, so that the envs of one run while
+            the policy acts for another. The policy then sees the rows of one part at a time.
 
     Returns:
         The next `start`, and a `Transition` with leading axes `[steps, num_envs]`.
@@ -92,8 +96,10 @@ def rollout(
             "(state, ts, carry)."
         )
     key, steps = as_key(key), whole_number("steps", steps, minimum=0)
-    policy = policies.as_pytree(policy, key, *start[1:])
-    engine = Engine.choose(envs, fused=fused, unroll=unroll).sized(envs, start, policy)
+    groups = grouping.check(envs, groups, start[2:])
+    # The policy of each group, which may have been traced for its number of rows.
+    each = _as_pytrees(policy, key, start[1:], groups if steps else 1)
+    engine = Engine.choose(envs, fused=fused, unroll=unroll).sized(envs, start, each)
     plan = _Plan(steps, has_aux, bundles.is_wide(start[1].info), engine)
     if keep is not None:
         if not callable(keep):
@@ -103,10 +109,10 @@ def rollout(
             )
         example = functools.partial(jit_for(envs, _transition, "plan").eval_shape, plan=plan)
         keep = policies.without_tracing(keep) or policies.by_tracing(
-            keep, example(policy, start, key)
+            keep, example(each, start, key)
         )
     run = engine.jit(envs, _rollout)
-    result, flags = plan.opened(run(policy, keep, plan.closed(start), key, plan=plan))
+    result, flags = plan.opened(run(each, keep, plan.closed(start), key, plan=plan))
     if not trees.is_traced(flags):
         faults.raise_any(flags, repr(envs), ignore=faults.Fault.RESTARTED, result=result)
     return result
@@ -121,31 +127,47 @@ def _step(
     return (state, next_ts, *carry), Transition.between(ts, actions, next_ts).replace(aux=aux)
 
 
-def _transition(envs: VecEnv, policy: Any, start: Any, key: jax.Array, plan: _Plan) -> Transition:
-    return _step(envs, policy, start, key, plan)[1]
+def _as_pytrees(policy: policies.Policy, key: jax.Array, seen: Any, groups: int) -> list[Any]:
+    if groups == 1:
+        return [policies.as_pytree(policy, key, *seen)]
+    ids = grouping.members(len(seen[0].first), groups)
+    by_size = {len(own): grouping.example(seen, own) for own in ids}
+    by_size = {size: policies.as_pytree(policy, key, *rows) for size, rows in by_size.items()}
+    return [by_size[len(own)] for own in ids]
+
+
+def _transition(envs: VecEnv, each: Any, start: Any, key: jax.Array, plan: _Plan) -> Transition:
+    if len(each) == 1:
+        return _step(envs, each[0], start, key, plan)[1]
+    _, traj = grouping.scan(envs, each, lambda step: step, plan.closed(start), key[None], plan)
+    return plan.opened(trees.rows(traj, 0))
 
 
 def _rollout(
     envs: VecEnv,
-    policy: policies.Policy,
+    each: list[policies.Policy],
     keep: Callable[[Transition], PyTree] | None,
     start: Start,
     key: jax.Array,
     plan: _Plan,
 ) -> tuple[tuple[Start, PyTree], jax.Array]:
+    kept_of = (lambda step: step) if keep is None else keep
+
     def advance(loop: Any, key: jax.Array) -> tuple[Any, PyTree]:
         start, flags = plan.opened(loop)
-        start, transition = _step(envs, policy, start, key, plan)
-        kept = transition if keep is None else keep(transition)
-        loop, kept = plan.closed(((start, flags | start[1].fault), kept))
+        start, transition = _step(envs, each[0], start, key, plan)
+        loop, kept = plan.closed(((start, flags | start[1].fault), kept_of(transition)))
         return varying.alike(loop), kept
 
     # The key may also have reset the envs, whose seeds are the keys that it splits into.
     key = jax.random.fold_in(key, _POLICY_STREAM)
-    first = start, jnp.zeros_like(start[1].fault)
-    first = varying.for_loop(first, lambda loop: advance(loop, key))
     keys = jax.random.split(key, plan.steps)
-    (end, flags), traj = plan.engine.scan(envs, advance, first, keys, lambda loop: loop[0][:2])
+    if len(each) > 1:
+        (end, flags), traj = grouping.scan(envs, each, kept_of, start, keys, plan)
+    else:
+        first = start, jnp.zeros_like(start[1].fault)
+        first = varying.for_loop(first, lambda loop: advance(loop, key))
+        (end, flags), traj = plan.engine.scan(envs, advance, first, keys, lambda loop: loop[0][:2])
     # Inside a caller's jit, XLA stores only the fields that are used. The keys always are.
     stores_all = plan.engine.fused or not plan.engine.is_nested
     stored = 8 * plan.steps + (memory.size_of(traj) if stores_all else 0)

@@ -15,7 +15,7 @@ from jaxtyping import PyTree
 from jaxenvs.core import attributes, faults, memory, spaces, trees
 from jaxenvs.core.attributes import Access
 from jaxenvs.core.backend import FEWER, Backend, Command, Spill, SpilledInfo
-from jaxenvs.core.errors import UsageError, whole_number
+from jaxenvs.core.errors import UsageError, check_choice, whole_number
 from jaxenvs.core.info import bundles
 from jaxenvs.core.keys import as_key
 from jaxenvs.core.spec import Spec
@@ -86,7 +86,7 @@ class Batch(VecEnv):
         self._jit_step = compile_over(self._step)
         self._jit_reset_where = compile_over(self._reset_where)
         self._jit_send = jax.jit(self._send)
-        self._jit_recv = jax.jit(self._recv, static_argnums=1)
+        self._jit_recv = jax.jit(self._recv, static_argnums=(1, 2))
 
     def __setattr__(self, name: str, value: object) -> None:
         if "_jit_recv" in vars(self):
@@ -234,20 +234,21 @@ class Batch(VecEnv):
         inner = self._backend.send(inner, self._command(state.stats, actions, chosen))
         return state.advanced(inner, queue=queue)
 
-    def recv(self, state: BatchState, batch_size: int) -> tuple[BatchState, VecTimeStep, jax.Array]:
+    def recv(
+        self, state: BatchState, batch_size: int, order: str = "sent"
+    ) -> tuple[BatchState, VecTimeStep, jax.Array]:
         self._check_overlap(state)
         size = whole_number("batch_size", batch_size, 1, self.num_envs)
-        state, ts, env_ids = self._opened(self._jit_recv(state, size))
+        check_choice("order", order, overlap.ORDERS)
+        state, ts, env_ids = self._opened(self._jit_recv(state, size, order))
         return state, endings.vouch_for(ts), env_ids
 
-    def _recv(self, state: BatchState, size: int) -> tuple[BatchState, VecTimeStep, jax.Array]:
+    def _recv(self, state: BatchState, *how: Any) -> tuple[BatchState, VecTimeStep, jax.Array]:
         assert state.queue is not None
-        queue, env_ids, chosen, misuse = state.queue.pop(size)
-        inner = self._backend.refuse(state.backend, misuse[None], lambda _: overlap.BAD_RECV)
-        inner, outcome = self._backend.recv(inner, chosen)
-        stats, ts = record_step(state.stats, outcome, state.stats.running(chosen), queue.bad_action)
-        stats = trees.where(chosen, stats, state.stats)
-        return state.advanced(inner, stats, queue), trees.rows(ts, env_ids), env_ids
+        parts, ts, env_ids = overlap.receive(
+            self._backend, state.backend, state.stats, state.queue, *how
+        )
+        return state.advanced(*parts), ts, env_ids
 
     def take(self, state: BatchState, indices: object) -> tuple["Batch", BatchState]:
         self._check_concrete(state, "take")

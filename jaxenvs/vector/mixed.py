@@ -156,6 +156,16 @@ class MixedBackend(Backend):
         states, outcomes = zip(*self._each("recv", state, masks), strict=True)
         return states, self._join_outcomes(outcomes)
 
+    def first_ready(
+        self,
+        state: PyTree,
+        places: jax.Array,
+        count: int,
+        others: Sequence[tuple[Backend, PyTree]] = (),
+    ) -> jax.Array:
+        (first, own), *rest = zip(self.parts, state, strict=True)
+        return first.first_ready(own, places, count, rest)
+
     def refuse(self, state: PyTree, culprits: jax.Array, why: Callable[[int], str]) -> PyTree:
         return self._each("refuse", state, [culprits] * len(state), [why] * len(state))
 

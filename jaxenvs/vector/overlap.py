@@ -1,5 +1,6 @@
-"""The one record of which envs are in flight. It lives in the state, so a run repeats exactly."""
+"""Steps in flight. The one record of them lives in the state, so that a run repeats exactly."""
 
+import inspect
 from typing import Any
 
 import jax
@@ -9,14 +10,19 @@ from flax import struct
 from jaxtyping import PyTree
 
 from jaxenvs.core import trees
+from jaxenvs.core.backend import Backend
 from jaxenvs.core.errors import UsageError
+from jaxenvs.core.timestep import VecTimeStep
+from jaxenvs.core.vec_env import VecEnv
 from jaxenvs.vector import guards
+from jaxenvs.vector.episode_stats import EpisodeStats, record_step
 
 BAD_SEND = (
     "send needs distinct env_ids from 0 to num_envs - 1, of envs that are not in flight. "
     "Send only the ids that recv gave, or any ids after reset."
 )
 BAD_RECV = "recv asked for more envs than are in flight. Call send first, or lower batch_size."
+ORDERS = ("sent", "ready")
 _IDLE = np.iinfo(np.int32).max
 
 
@@ -46,12 +52,47 @@ class Queue(struct.PyTreeNode):
         place = self.place.at[env_ids].set(places, mode="drop")
         return Queue(place, jnp.where(chosen, bad_action, self.bad_action)), misuse
 
-    def pop(self, count: int) -> tuple["Queue", jax.Array, jax.Array, jax.Array]:
-        """Remove the front: its ids, its mask, and whether it held fewer than `count`."""
-        env_ids = jnp.argsort(self.place)[:count].astype(jnp.int32)
-        chosen = self.place < count
-        place = jnp.where(chosen | (self.place == _IDLE), _IDLE, self.place - count)
-        return self.replace(place=place), env_ids, chosen, chosen.sum() < count
+    def front(self, count: int) -> jax.Array:
+        """The envs that were sent longest ago."""
+        return jnp.argsort(self.place)[:count].astype(jnp.int32)
+
+    def remove(self, env_ids: jax.Array) -> tuple["Queue", jax.Array]:
+        """Take distinct envs out, and close the gaps. Also says whether any was not in flight."""
+        taken = self.place[env_ids]
+        gaps = jnp.zeros_like(self.place).at[taken].set(1, mode="drop").cumsum()
+        place = jnp.where(self.in_flight, self.place - gaps.at[self.place].get(mode="clip"), _IDLE)
+        return self.replace(place=place.at[env_ids].set(_IDLE)), (taken == _IDLE).any()
+
+
+def receive(
+    backend: Backend, inner: PyTree, stats: EpisodeStats, queue: Queue, count: int, order: str
+) -> tuple[tuple[PyTree, EpisodeStats, Queue], VecTimeStep, jax.Array]:
+    """Traced: the work of `recv`. It gives the next `inner`, `stats` and `queue` first."""
+    if order == "ready":
+        env_ids = backend.first_ready(inner, jnp.where(queue.in_flight, queue.place + 1, 0), count)
+    else:
+        env_ids = queue.front(count)
+    queue, misuse = queue.remove(env_ids)
+    inner = backend.refuse(inner, misuse[None], lambda _: BAD_RECV)
+    inner, outcome = backend.recv_rows(inner, env_ids)
+    own, bad_action = trees.rows((stats, queue.bad_action), env_ids)
+    own, ts = record_step(own, outcome, own.running(jnp.ones(count, bool)), bad_action)
+    stats = jax.tree.map(lambda whole, part: whole.at[env_ids].set(part), stats, own)
+    return (inner, stats, queue), ts, env_ids
+
+
+def recv_in_order(envs: VecEnv, state: PyTree, count: int, order: str) -> Any:
+    """`envs.recv`, where a user's subclass may define it with no `order`."""
+    if order == "sent":
+        return envs.recv(state, count)
+    try:
+        inspect.signature(envs.recv).bind(state, count, order=order)
+    except TypeError:
+        raise UsageError(
+            f"{type(envs).__name__} overrides recv with no order. Define it as recv(self, state, "
+            'batch_size, order="sent"), and pass order on.'
+        ) from None
+    return envs.recv(state, count, order=order)
 
 
 def busy_message(method: str, tasks: np.ndarray, env: int) -> str:

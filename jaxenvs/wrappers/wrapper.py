@@ -21,6 +21,7 @@ from jaxenvs.core.timestep import VecTimeStep
 from jaxenvs.core.vec_env import SHORTHANDS, Forwarded, VecEnv, check_batch, layers
 from jaxenvs.numerics import placement
 from jaxenvs.vector import checkpoints, endings, guards
+from jaxenvs.vector.overlap import recv_in_order
 from jaxenvs.vector.take import as_indices
 from jaxenvs.wrappers import edits, hooks, overrides
 from jaxenvs.wrappers.protocol import Transformation
@@ -224,9 +225,11 @@ class Wrapper(VecEnv):
         inner = self.envs.send(inner, actions, env_ids)
         return state.replace(inner=inner) if self._has_state else inner
 
-    def recv(self, state: PyTree, batch_size: int) -> tuple[PyTree, VecTimeStep, jax.Array]:
+    def recv(
+        self, state: PyTree, batch_size: int, order: str = "sent"
+    ) -> tuple[PyTree, VecTimeStep, jax.Array]:
         self._refuse_bypass("step", "send", "recv")
-        inner, ts, env_ids = self.envs.recv(self._inner(state), batch_size)
+        inner, ts, env_ids = recv_in_order(self.envs, self._inner(state), batch_size, order)
         return *self._after(state, inner, ts, env_ids=env_ids), env_ids
 
     def take(self, state: PyTree, indices: Any) -> tuple[Self, PyTree]:

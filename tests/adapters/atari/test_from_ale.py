@@ -25,13 +25,13 @@ def mixed():
 @pytest.fixture
 def seeds(monkeypatch):
     """The seeds that ale-py is given, for each ROM in the order of its envs."""
-    given, reset = {}, backend._AtariEnvs.reset
+    given, reset = {}, backend._Games.reset
 
     def spy(self, words):
-        given[self._rom] = list(map(backend.emulator_seed, words))
         reset(self, words)
+        given[backend.rom_name(self._workers.name)] = self._seeds.tolist()
 
-    monkeypatch.setattr(backend._AtariEnvs, "reset", spy)
+    monkeypatch.setattr(backend._Games, "reset", spy)
     return given
 
 
@@ -172,13 +172,13 @@ def test_key_zero_is_a_seed_and_send_and_recv_give_the_frames_of_step(mixed):
 def test_a_mix_starts_every_game_before_it_waits_for_any(monkeypatch):
     calls = []
     for name in ("send", "recv"):
-        method = getattr(backend._AtariEnvs, name)
+        method = getattr(backend._Games, name)
 
         def spy(*arguments, name=name, method=method):
             calls.append(name)
             method(*arguments)
 
-        monkeypatch.setattr(backend._AtariEnvs, name, spy)
+        monkeypatch.setattr(backend._Games, name, spy)
     with jaxenvs.make_vec(["ALE/Pong-v5"] * 4) as envs:
         now = envs.reset(KEY)
         scan = jax.lax.scan(lambda now, x: (envs.step(now[0], x), None), now, np.zeros((3, 4), int))

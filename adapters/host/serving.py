@@ -1,0 +1,104 @@
+"""A worker's life: it answers calls from its socket, and takes steps from the board."""
+
+import functools
+import os
+import pickle
+import select
+import time
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import cloudpickle
+
+from .board import DONE, FAILED, REPORTED, Board
+from .channel import REPORT, RING, Channel
+from .stepping import Stepper
+
+_SPIN_SECONDS = 0.002
+
+
+class Server:
+    """Runs a stepper for the parent, until that hangs up.
+
+    Args:
+        bell: an eventfd that the parent writes to wake all its workers, or None.
+        load: unpickles a call.
+    """
+
+    def __init__(
+        self, stepper: Stepper, channel: Channel, bell: int | None, load: Callable[[Any], Any]
+    ) -> None:
+        self._stepper, self._channel, self._bell, self._load = stepper, channel, bell, load
+        self._board: Board | None = None
+        self._rows: list[int] = []
+        self._begun: list[int] = []  # Rows of the running order that are still marked busy.
+        self._last_wait = 0.0
+        self._poll: Callable[[int], list[tuple[int, int]]]
+        if bell is None:
+            poller = select.poll()
+            poller.register(channel, select.POLLIN)
+            self._poll = poller.poll
+        else:
+            # Nobody reads the bell, so that each write is an edge for every worker.
+            edges = select.epoll()
+            edges.register(channel, select.EPOLLIN)
+            edges.register(bell, select.EPOLLIN | select.EPOLLET)
+            self._poll = functools.partial(edges.poll, maxevents=2)
+
+    def run(self) -> NoReturn:
+        """Serve. It ends with an `EOFError`."""
+        inbox = self._channel.inbox
+        while True:
+            while inbox:
+                if (message := inbox.popleft()) != RING:
+                    self._answer(*self._load(message))
+            if self._board is not None and (orders := self._board.new_orders(self._rows)):
+                for rows, autoreset in orders:
+                    self._step(self._board, rows, autoreset)
+            if not inbox:
+                self._wait()
+
+    def _answer(self, method: str, arguments: tuple[Any, ...]) -> None:
+        if method == "attach":
+            self._rows, *rest = arguments
+            self._board, arguments = Board(rest[0]["board"]), tuple(rest)
+        elif method == "renumber":  # The memory is about to be laid out afresh.
+            self._board = None
+        dump = cloudpickle.dumps if method == "build" else pickle.dumps  # For custom spaces.
+        self._channel.send(dump(self._stepper.call(method, arguments)))
+
+    def _step(self, board: Board, rows: list[int], autoreset: bool) -> None:
+        self._begun = rows[::-1]
+        on_next = self._on_next if len(rows) > 1 else None
+        _, events = self._stepper.call("step", (rows, autoreset, on_next))
+        status = DONE
+        if events:
+            self._channel.send(REPORT + pickle.dumps((self._begun, events)))
+            status = FAILED if any(event[0] == "failure" for event in events) else REPORTED
+        if board.finish(self._begun, status) or status == FAILED:
+            self._channel.send(RING)
+
+    def _on_next(self, row: int) -> None:
+        """Release the row before this one. From an event on, the rows wait and share one report."""
+        if self._begun[-1] == row or self._board is None or self._stepper.events:
+            return
+        if self._board.finish([self._begun.pop()], DONE, then=row):
+            self._channel.send(RING)
+
+    def _wait(self) -> None:
+        """In a tight loop of steps, stay on the core rather than sleep.
+
+        Waking takes as long as a cheap step, and the kernel tends to wake every worker on the
+        sender's core. After one long wait it sleeps at once, so a slow learner loses no CPU time.
+        """
+        if self._board is None or not self._board.may_spin:
+            ready = self._poll(-1)
+        else:
+            start = time.perf_counter()
+            end = start + (_SPIN_SECONDS if self._last_wait < _SPIN_SECONDS else 0)
+            while not (ready := self._poll(0 if time.perf_counter() < end else -1)):
+                os.sched_yield()
+            self._last_wait = time.perf_counter() - start
+        for descriptor, _ in ready:
+            if descriptor != self._bell:
+                self._channel.read()
