@@ -1,5 +1,9 @@
-"""Atari in agent steps a second: against ale-py and EnvPool, mixed, paused, and overlapped."""
+"""Atari in agent steps a second: against ale-py and EnvPool, mixed, paused, and overlapped.
 
+Every side keeps the observations of all its steps.
+"""
+
+import functools
 import importlib
 import runpy
 import time
@@ -9,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from ale_py.vector_env import AtariVectorEnv
-from harness import Report, arguments, ratio, side_by_side
+from harness import Report, arguments, ratio, run_cases, serial_share, side_by_side
 
 import jaxenvs
 
@@ -49,16 +53,17 @@ class Player:
         advance = jax.jit(advance)
 
         def run():
-            self.now = advance(*self.now)
-            return self.now
+            self.now, kept = advance(*self.now)
+            return kept
 
         return run
 
     def scan(self, actions, active=None):
         def step(now, action):
-            return self.envs.step(now[0], action, active=active), None
+            now = self.envs.step(now[0], action, active=active)
+            return now, now[1].obs
 
-        return self.loop(lambda *now: jax.lax.scan(step, now, actions)[0])
+        return self.loop(lambda *now: jax.lax.scan(step, now, actions))
 
 
 def ale_pools(games, copies, actions):
@@ -68,9 +73,8 @@ def ale_pools(games, copies, actions):
         pool.reset(seed=0)
 
     def run():
-        for rows in actions.reshape(len(actions), len(pools), copies):
-            for pool, row in zip(pools, rows, strict=True):
-                pool.step(row)
+        steps = actions.reshape(len(actions), len(pools), copies)
+        return [pool.step(row)[0] for rows in steps for pool, row in zip(pools, rows, strict=True)]
 
     return run
 
@@ -85,12 +89,15 @@ def envpool_pong(actions):
     pool.reset()
     handle, _, _, xla_step = pool.xla()
 
-    def run():
-        for row in actions:
-            pool.step(row)
+    def step(handle, row):
+        handle, (obs, *_) = xla_step(handle, row)
+        return handle, obs
 
-    scan = jax.jit(lambda h: jax.lax.scan(lambda h, row: (xla_step(h, row)[0], None), h, actions))
-    return {"EnvPool": run, "EnvPool, in scan": lambda: scan(handle)}
+    scan = jax.jit(lambda handle: jax.lax.scan(step, handle, actions))
+    return {
+        "EnvPool": lambda: [pool.step(row)[0] for row in actions],
+        "EnvPool, in scan": lambda: scan(handle),
+    }
 
 
 def one_game(report, player, steps, repeats):
@@ -110,6 +117,13 @@ def one_game(report, player, steps, repeats):
     )
 
 
+def main_process(report, player, steps, repeats):
+    actions = random_actions(player.envs, steps)
+    count = player.envs.num_envs
+    share = serial_share(player.scan(actions), ale_pools(["pong"], count, actions), steps, repeats)
+    report.add(f"The main process in a step of {count} Pongs", **share)
+
+
 def pausing(report, player, steps, repeats):
     actions = random_actions(player.envs, steps)
     half = np.arange(player.envs.num_envs) % 2 == 0
@@ -122,36 +136,35 @@ def pausing(report, player, steps, repeats):
     )
 
 
-def overlap(report, player, steps, repeats):
+def with_a_network(report, player, steps, repeats):
     envs, count = player.envs, player.envs.num_envs
-    network, masks = runpy.run_path(str(EXAMPLE))["Network"](), jnp.asarray(envs.action_mask)
-    params = jax.jit(network.init)(jax.random.key(0), player.now[1].obs, masks)
-    keys = jax.random.split(jax.random.key(1), 2 * steps - 1)
+    network, key = runpy.run_path(str(EXAMPLE))["Network"](), jax.random.key(1)
+    legal = jnp.asarray(envs.action_mask[0])
+    params = jax.jit(network.init)(key, player.now[1].obs, legal[None])
 
-    def act(key, ts, env_ids):
-        return jax.random.categorical(key, network.apply(params, ts.obs, masks[env_ids])[0])
+    def act(key, obs):
+        return jax.random.categorical(key, network.apply(params, obs, legal[None])[0])
 
-    def in_turn(*now):
-        def step(now, key):
-            return envs.step(now[0], act(key, now[1], everyone)), None
+    def in_groups(groups):
+        policy, keep = lambda key, ts: act(key, ts.obs), lambda step: step.obs
+        return player.loop(
+            lambda *now: jaxenvs.rollout(envs, policy, now, key, steps, keep=keep, groups=groups)
+        )
 
-        return jax.lax.scan(step, now, keys[:steps])[0]
+    pool, compiled = AtariVectorEnv("pong", count, **ALE), jax.jit(act)
+    last, keys = pool.reset(seed=0)[0], list(jax.random.split(key, steps))
 
-    def overlapped(state, ts):
-        def half_step(state, key):
-            state, ts, env_ids = envs.recv(state, count // 2)
-            return envs.send(state, act(key, ts, env_ids), env_ids), None
+    def from_python():
+        nonlocal last
+        return [last := pool.step(np.asarray(compiled(one, last)))[0] for one in keys]
 
-        state = envs.send(state, act(keys[0], ts, everyone), everyone)
-        return envs.recv(jax.lax.scan(half_step, state, keys[1:])[0], count)[:2]
-
-    everyone = np.arange(count)
-    contenders = {"step": player.loop(in_turn), "send and recv": player.loop(overlapped)}
+    contenders = {"groups=2": in_groups(2), "groups=1": in_groups(1), "ale-py": from_python}
     rates = side_by_side(contenders, steps * count, repeats)
     report.add(
         f"Pong, {count} envs, with the example's network",
         rates,
-        gain_from_overlap=ratio(rates, "send and recv", "step"),
+        gain_from_groups=ratio(rates, "groups=2", "groups=1"),
+        over_ale_py=ratio(rates, "groups=2", "ale-py"),
     )
 
 
@@ -176,24 +189,42 @@ def many_envs(report, count, steps):
             {"jaxenvs": player.scan(random_actions(envs, steps))}, steps * count, 3
         )
         all_stepped = bool((player.now[1].episode_length == 4 * steps).all())
-    report.add(f"Pong, {count} envs", rates, seconds_to_start=seconds, all_stepped=all_stepped)
+    began = time.perf_counter()
+    AtariVectorEnv("pong", count, **ALE).reset(seed=0)
+    report.add(
+        f"Starting {count} Pongs",
+        rates,
+        seconds_to_start=seconds,
+        seconds_for_ale_py=time.perf_counter() - began,
+        all_stepped=all_stepped,
+    )
+
+
+def on_pong(report, count, steps, repeats, *cases):
+    with make("pong", count) as envs:
+        player = Player(envs)
+        for case in cases:
+            case(report, player, steps, repeats)
 
 
 def main():
     parser = arguments(__doc__)
+    parser.add_argument("cases", nargs="*", help="by default all")
     parser.add_argument(
         "--many", type=int, default=256, help="envs in the last, slowest case; 0 leaves it out"
     )
     args = parser.parse_args()
-    report = Report(args.json)
-    count, steps, repeats = (2, 3, 1) if args.quick else (16, 100, 7)
-    with make("pong", count) as envs:
-        player = Player(envs)
-        for case in (one_game, pausing, overlap):
-            case(report, player, steps, repeats)
-    four_games(report, max(1, count // 4), steps, repeats)
+    report, call = Report(args.json), functools.partial
+    few, more = [(2, 3, 1)] * 2 if args.quick else ((16, 100, 15), (64, 32, 11))
+    cases = {
+        "pong-16": call(on_pong, report, *few, one_game, pausing),
+        "pong-64": call(on_pong, report, *more, one_game, main_process),
+        "network": call(on_pong, report, *more, with_a_network),
+        "four-games": call(four_games, report, max(1, few[0] // 4), *few[1:]),
+    }
     if args.many:
-        many_envs(report, 3 if args.quick else args.many, min(steps, 8))
+        cases["start"] = call(many_envs, report, 3 if args.quick else args.many, min(few[1], 8))
+    run_cases(cases, args.cases)
 
 
 if __name__ == "__main__":

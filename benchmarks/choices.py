@@ -14,6 +14,7 @@ from harness import Report, arguments, side_by_side
 from native import Compiled, ours, random_actions
 
 import jaxenvs
+from jaxenvs.adapters.host import pinned
 from jaxenvs.numerics import trig
 
 
@@ -48,7 +49,7 @@ def sines(report: Report, count: int, steps: int) -> None:
 
 def callbacks(report: Report, steps: int) -> None:
     def run_on(path: str) -> Any:
-        if path == "fast" and jax.default_backend() != "cpu":
+        if path == "fast" and jax.default_backend() != "cpu" and pinned.find_driver() is None:
             return None
         with mock.patch.dict(os.environ, JAXENVS_CALLBACK=path):
             envs = jaxenvs.make_vec("CartPole-v1", 16, backend="gymnasium", workers=0)

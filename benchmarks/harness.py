@@ -32,6 +32,7 @@ def side_by_side(
     contenders: Mapping[str, Callable[[], Any] | None],
     work: float | Mapping[str, float],
     repeats: int = 7,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> dict[str, dict[str, float] | None]:
     """Each contender's work per second: the median, lowest and highest of alternating repeats.
 
@@ -41,11 +42,32 @@ def side_by_side(
     rates: dict[str, list[float]] = {name: [] for name in present}
     for _ in range(1 + repeats):
         for name, run in present.items():
-            start = time.perf_counter()
+            start = clock()
             jax.block_until_ready(run())
             amount = work[name] if isinstance(work, Mapping) else work
-            rates[name].append(amount / (time.perf_counter() - start))
+            rates[name].append(amount / (clock() - start))
     return {name: _summary(rates[name][1:]) if name in rates else None for name in contenders}
+
+
+def serial_share(
+    ours: Callable[[], Any], peer: Callable[[], Any], steps: int, repeats: int
+) -> dict[str, float]:
+    """What no number of cores can share out, in a step whose envs all run in workers.
+
+    That is the CPU time of this whole process, XLA's threads included. The envs' total is that of
+    a peer that takes the same steps in this process, since our workers' would count their waiting.
+    """
+    rates: Any = side_by_side({"ours": ours, "peer": peer}, steps, repeats, time.process_time)
+    own, total = (1e6 / rates[name]["median"] for name in ("ours", "peer"))
+    return {"own_microseconds": own, "envs_microseconds": total, "percent": 100 * own / total}
+
+
+def run_cases(cases: Mapping[str, Callable[[], Any]], names: list[str] | None) -> None:
+    """Run the cases that have these names, or all."""
+    if unknown := set(names or ()) - cases.keys():
+        raise SystemExit(f"No case is called {min(unknown)}. There are: {', '.join(cases)}.")
+    for name in names or cases:
+        cases[name]()
 
 
 def _summary(rates: list[float]) -> dict[str, float]:

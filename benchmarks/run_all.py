@@ -15,6 +15,7 @@ HERE = Path(__file__).parent
 BENCHMARKS = ["native", "native --mesh", "fused", "scaling", "choices", "host", "atari", "her"]
 BENCHMARKS += ["resets", "wide"]
 ON_A_GPU = ["fused", "native --headline", "choices"]
+ON_A_GPU += ["atari pong-64 network", "host cartpole hopper-64"]
 # Craftax is installed apart from the other peers.
 SUITES_PYTHON = HERE.parent / ".venv-suites" / "bin" / "python"
 
@@ -32,7 +33,7 @@ def main() -> int:
         print(f"\n===== {name} =====", flush=True)
         script, *flags = name.split()
         python = SUITES_PYTHON if name == "resets" and SUITES_PYTHON.exists() else sys.executable
-        output = summary.with_suffix("") / f"{name.replace(' -', '')}.json"
+        output = summary.with_suffix("") / f"{name.replace(' -', '').replace(' ', '-')}.json"
         command = [python, HERE / f"{script}.py", *flags, "--json", output]
         cores = {"JAX_NUM_CPU_DEVICES": str(usable_cores())} if "--mesh" in flags else {}
         failed = subprocess.call(command + ["--quick"] * args.quick, env=os.environ | cores)

@@ -23,7 +23,7 @@ from ..host.protocol import HostEnvs, HostResults
 from ..host.runners import LocalRunner
 from ..host.shared_buffers import SharedBuffers
 from ..host.spills import Spills
-from ..host.worker_runner import running_workers
+from ..host.worker_runner import census
 from ..host.workers import Workers
 from . import emulator
 from .emulator import INFO_KEYS, Emulator, screen_size
@@ -35,7 +35,9 @@ from .stepper import AtariStepper
 _LIGHT_MODULES = tuple(f"{__package__}.{name}" for name in ("settings", "stepper"))
 _EMULATOR_BYTES, _WORKER_BYTES = 1_300_000, 60_000_000
 _OBS_COPIES = 4  # The old stack and the new, and two in a time step.
-_FEWEST_FOR_WORKERS, _FEWEST_IN_A_WORKER = 8, 4
+_FEWEST_IN_A_WORKER = 4
+# With fewer envs times cores, the Python that workers would share out costs less than they do.
+_LEAST_FOR_WORKERS = 64
 
 
 def make_backend(source: str, num_envs: int, env_kwargs: Mapping[str, Any]) -> Backend:
@@ -72,11 +74,12 @@ def make_backend(source: str, num_envs: int, env_kwargs: Mapping[str, Any]) -> B
 
 def _count_workers(num_envs: int, threads: int) -> int:
     """Workers share out the Python round each emulator, and load their ROMs side by side."""
-    if num_envs < _FEWEST_FOR_WORKERS or os.name != "posix":
-        return 0
     usable = cores.usable_cores()
+    is_small = num_envs < 2 * _FEWEST_IN_A_WORKER or num_envs * usable < _LEAST_FOR_WORKERS
+    if is_small or usable == 1 or os.name != "posix":
+        return 0
     # Threads fill the cores anyway, so a mix of many games need not have a worker on each for each.
-    room = 2 * usable - running_workers()
+    room = 2 * usable - len(census.running)
     return max(1, min(num_envs // _FEWEST_IN_A_WORKER, usable, threads or usable, room))
 
 

@@ -19,14 +19,46 @@ from ..host.backend import CallbackBackend
 from ..host.protocol import HostEnvs
 
 _PAUSED, _STEPS, _STEPS_AND_RESETS = range(3)
+_EVERYONE = slice(None)  # It needs no gather.
+
+_Envs = jax.Array | slice
 
 
 class Stacks(struct.PyTreeNode):
-    """The state: a host's stamp, each env's observation, and what its latest step was to do."""
+    """The state. Each env's frames lie in a ring, so that a step writes one and moves none."""
 
     stamp: Any
-    frames: jax.Array
-    orders: jax.Array
+    ring: jax.Array
+    newest: jax.Array  # Its slot in the ring.
+    filled: jax.Array  # How many of the frames are of the present game.
+    orders: jax.Array  # What the step in flight is to do.
+
+    def _ids(self, env_ids: _Envs) -> jax.Array:
+        return jnp.arange(len(self.ring), dtype=np.int32) if isinstance(env_ids, slice) else env_ids
+
+    def pushed(
+        self, env_ids: _Envs, frame: jax.Array, is_new: jax.Array, starts_game: jax.Array
+    ) -> "Stacks":
+        """With a further frame for those of these envs where it `is_new`."""
+        depth, newest, filled = self.ring.shape[1], self.newest[env_ids], self.filled[env_ids]
+        newest = jnp.where(is_new, (newest + 1) % depth, newest)
+        filled = jnp.where(starts_game, 1, jnp.minimum(filled + is_new.astype(np.int32), depth))
+        slots = jnp.where(is_new, newest, depth)
+        return self.replace(
+            ring=self.ring.at[self._ids(env_ids), slots].set(
+                frame[:, 0], mode="drop", unique_indices=True
+            ),
+            newest=self.newest.at[env_ids].set(newest),
+            filled=self.filled.at[env_ids].set(filled),
+        )
+
+    def read(self, env_ids: _Envs, filled: jax.Array) -> jax.Array:
+        """The latest `filled` frames of these envs, oldest first, after zeros."""
+        depth = self.ring.shape[1]
+        ages = jnp.arange(depth - 1, -1, -1, dtype=np.int32)[None]
+        slots = (self.newest[env_ids][:, None] - ages) % depth
+        frames = self.ring.at[self._ids(env_ids)[:, None], slots].get(mode="promise_in_bounds")
+        return trees.zero_unless(ages < filled[:, None], frames)
 
 
 class StackingBackend(CallbackBackend):
@@ -43,18 +75,15 @@ class StackingBackend(CallbackBackend):
 
     def reset(self, seeds: jax.Array, constants: PyTree) -> tuple[Stacks, View]:
         stamp, view = super().reset(seeds, constants)
-        frames = self._first(view.obs)
-        return self._blank(stamp).replace(frames=frames), view.replace(obs=frames)
+        return _started(self._blank(stamp), view, jnp.ones(self.num_envs, bool))
 
     def reset_where(self, state: Stacks, mask: jax.Array) -> tuple[Stacks, View]:
         stamp, view = super().reset_where(state.stamp, mask)
-        frames = trees.where(mask, self._first(view.obs), state.frames)
-        return state.replace(stamp=stamp, frames=frames), view.replace(obs=frames)
+        return _started(state.replace(stamp=stamp), view, mask)
 
     def step(self, state: Stacks, command: Command) -> tuple[Stacks, Outcome]:
         stamp, outcome = super().step(state.stamp, command)
-        outcome = _stacked(outcome, state.frames, _orders(command))
-        return state.replace(stamp=stamp, frames=outcome.view.obs), outcome
+        return _stepped(state.replace(stamp=stamp), outcome, _EVERYONE, _orders(command))
 
     def send(self, state: Stacks, command: Command) -> Stacks:
         orders = jnp.where(command.active, _orders(command), state.orders)
@@ -62,24 +91,24 @@ class StackingBackend(CallbackBackend):
 
     def recv(self, state: Stacks, mask: jax.Array) -> tuple[Stacks, Outcome]:
         stamp, outcome = super().recv(state.stamp, mask)
-        outcome = _stacked(outcome, state.frames, jnp.where(mask, state.orders, _PAUSED))
-        return Stacks(stamp, outcome.view.obs, jnp.where(mask, _PAUSED, state.orders)), outcome
+        done = state.replace(stamp=stamp, orders=jnp.where(mask, _PAUSED, state.orders))
+        return _stepped(done, outcome, _EVERYONE, jnp.where(mask, state.orders, _PAUSED))
 
     def recv_rows(self, state: Stacks, env_ids: jax.Array) -> tuple[Stacks, Outcome]:
         stamp, outcome = super().recv_rows(state.stamp, env_ids)
-        outcome = _stacked(outcome, state.frames[env_ids], state.orders[env_ids])
-        frames = state.frames.at[env_ids].set(outcome.view.obs, unique_indices=True)
-        return Stacks(stamp, frames, state.orders.at[env_ids].set(_PAUSED)), outcome
+        done = state.replace(stamp=stamp, orders=state.orders.at[env_ids].set(_PAUSED))
+        return _stepped(done, outcome, env_ids, state.orders[env_ids])
 
     def refuse(self, state: Stacks, culprits: jax.Array, why: Callable[[int], str]) -> Stacks:
-        return state.replace(stamp=super().refuse(self._stamp_of(state), culprits, why))
+        stamp = super().refuse(self._stamp_of(state), culprits, why)
+        return state.replace(stamp=stamp)
 
     def load(self, saved: dict[str, jax.Array]) -> Stacks:
         return self._blank(super().load(saved))
 
     def take(self, state: Stacks, indices: np.ndarray) -> tuple[Self, Stacks]:
         heir, stamp = super().take(state, indices)
-        return heir, Stacks(stamp, state.frames[indices], state.orders[indices])
+        return heir, trees.rows(state.replace(stamp=None), indices).replace(stamp=stamp)
 
     def _stamp_of(self, state: Stacks) -> jax.Array:
         if not isinstance(state, Stacks):
@@ -90,25 +119,28 @@ class StackingBackend(CallbackBackend):
         return state.stamp
 
     def _blank(self, stamp: jax.Array) -> Stacks:
-        frames = jnp.zeros((self.num_envs, *self._shape), np.uint8)
-        return Stacks(stamp, frames, jnp.full(self.num_envs, _PAUSED, np.int8))
-
-    def _first(self, frame: jax.Array) -> jax.Array:
-        return _pushed(jnp.zeros((len(frame), *self._shape), frame.dtype), frame)
+        ring = jnp.zeros((self.num_envs, *self._shape), np.uint8)
+        return Stacks(stamp, ring, *(jnp.zeros(self.num_envs, np.int32) for _ in range(3)))
 
 
 def _orders(command: Command) -> jax.Array:
-    return command.active.astype(np.int8) * (_STEPS_AND_RESETS if command.autoreset else _STEPS)
+    return command.active.astype(np.int32) * (_STEPS_AND_RESETS if command.autoreset else _STEPS)
 
 
-def _pushed(frames: jax.Array, frame: jax.Array) -> jax.Array:
-    return jnp.concatenate([frames[:, 1:], frame], axis=1)
+def _started(state: Stacks, view: View, mask: jax.Array) -> tuple[Stacks, View]:
+    state = state.pushed(_EVERYONE, view.obs, mask, mask)
+    return state, view.replace(obs=state.read(_EVERYONE, state.filled))
 
 
-def _stacked(outcome: Outcome, frames: jax.Array, orders: jax.Array) -> Outcome:
-    is_new_game = (orders == _STEPS_AND_RESETS) & (outcome.terminated | outcome.truncated)
+def _stepped(
+    before: Stacks, outcome: Outcome, env_ids: _Envs, orders: jax.Array
+) -> tuple[Stacks, Outcome]:
+    starts_game = (orders == _STEPS_AND_RESETS) & (outcome.terminated | outcome.truncated)
     if outcome.life_lost is not None:
-        is_new_game &= ~outcome.life_lost
-    obs = _pushed(trees.zero_unless(~is_new_game, frames), outcome.view.obs)
-    view = outcome.view.replace(obs=trees.where(orders == _PAUSED, frames, obs))
-    return outcome.replace(view=view, next_obs=_pushed(frames, outcome.next_obs))
+        starts_game &= ~outcome.life_lost
+    state = before.pushed(env_ids, outcome.view.obs, orders != _PAUSED, starts_game)
+    view = outcome.view.replace(obs=state.read(env_ids, state.filled[env_ids]))
+    # A new game's first frame took the oldest slot, so the others still hold the last game's.
+    earlier = state.read(env_ids, before.filled[env_ids] + 1)[:, :-1]
+    next_obs = jnp.concatenate([earlier, outcome.next_obs], axis=1)
+    return state, outcome.replace(view=view, next_obs=next_obs)

@@ -18,6 +18,7 @@ from ..host.runners import LocalRunner, Runner
 from ..host.stepping import SPARE
 from ..host.workers import Workers
 from . import factories, info_probe
+from .info_probe import InfoProbe
 from .sources import Traits
 from .stepper import GymStepper, in_worker
 
@@ -61,9 +62,9 @@ class Builder:
         if first.is_numbered and self._num_envs and not must_move:
             self._build_numbered(runner, first, workers, probe_steps)
             return _common(self.everyone)
-        cost = self._probe(runner, probe_steps)
+        found = self._probe(runner, probe_steps)
         self._check_memory(0, first)
-        self._build_envs(self._choose_workers(workers, isolates, first, cost))
+        self._build_envs(self._choose_workers(workers, isolates, first, found))
         self._note_leftovers(first)
         return _common([first, *self.everyone])
 
@@ -85,18 +86,22 @@ class Builder:
                 f"unknown. Pass probe_steps=0, and name them in info_spec. {error}"
             )
             return
-        cost = self._probe(runner, probe_steps)
+        found = self._probe(runner, probe_steps)
         self._note_leftovers(spare)
-        if workers is None and cores.default_workers(self._num_envs, cores.usable_cores(), cost):
+        if workers is None and self._default_workers(found):
             self._pool.note(
                 "The factory counts its calls, so its envs run one after another in one process. "
                 "Pass workers=2 for a count in each worker, or workers=0 to accept it."
             )
 
-    def _probe(self, runner: Runner, steps: int | None) -> float | None:
+    def _probe(self, runner: Runner, steps: int | None) -> InfoProbe:
         found = info_probe.probe(self._pool, runner, steps, self._source.max_episode_steps)
         self.forms += found.forms
-        return found.step_seconds
+        return found
+
+    def _default_workers(self, found: InfoProbe | None) -> int:
+        costs = (None, 0) if found is None else (found.step_seconds, found.spread)
+        return cores.default_workers(self._num_envs, cores.usable_cores(), *costs)
 
     def _note_leftovers(self, spare: Traits) -> None:
         used = {path for one in self.everyone for path in one.logs}
@@ -121,11 +126,11 @@ class Builder:
         memory.check_fits(what, row * self._num_envs + workers * _WORKER_BYTES, remedy, host=True)
 
     def _choose_workers(
-        self, workers: int | None, isolates: bool, traits: Traits | None, cost: float | None
+        self, workers: int | None, isolates: bool, traits: Traits | None, found: InfoProbe | None
     ) -> int:
         if workers is not None:
             return workers
-        count = cores.default_workers(self._num_envs, cores.usable_cores(), cost)
+        count = self._default_workers(found)
         if isolates:
             return max(count, 1)
         if traits and traits.uses_jax:  # JAX work inside a callback can deadlock.

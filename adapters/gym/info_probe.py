@@ -27,10 +27,11 @@ _MOST_BYTES = 2**26  # Of one value. A column would hold as much for every env a
 
 @dataclasses.dataclass
 class InfoProbe:
-    """What a spare env showed."""
+    """What a spare env showed. `spread` is as `cores.default_workers` takes it."""
 
     forms: list[tuple[Path, Form]]
-    step_seconds: float | None
+    step_seconds: float | None = None
+    spread: float = 0
 
 
 def collect_traits(pool: Workers, runner: Runner) -> list[Traits]:
@@ -61,7 +62,13 @@ def probe(pool: Workers, runner: Runner, steps: int | None, limit: int | None) -
         if isinstance(runner, LocalRunner):  # The user's global generators must come back.
             runner.call("drop", [SPARE])
         raise
-    return InfoProbe(_worth_columns(forms), statistics.median(costs) if costs else None)
+    if not costs:
+        return InfoProbe(_worth_columns(forms))
+    usual = sorted(costs)[
+        : max(1, len(costs) * 19 // 20)
+    ]  # The slowest may be the machine's fault.
+    spread = statistics.pstdev(usual) / (statistics.fmean(usual) or 1)
+    return InfoProbe(_worth_columns(forms), statistics.median(costs), spread)
 
 
 def _worth_columns(forms: list[tuple[Path, Form]]) -> list[tuple[Path, Form]]:

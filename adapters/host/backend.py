@@ -24,7 +24,7 @@ from jaxenvs.numerics import threefry
 from .bridge import Bridge, HostFunction
 from .packing import Packing
 from .protocol import HostEnvs
-from .readiness import first_ready
+from .readiness import FirstReady
 from .session import STAMP, Session
 
 _RESUMED = np.uint32(1)  # Parts the seeds of a resumed run from those of a native env's episodes.
@@ -125,7 +125,7 @@ class CallbackBackend(Backend):
         ]
         if len(parts) <= len(others):
             return super().first_ready(state, places, count)
-        wait = functools.partial(first_ready, [(one._session, one.rows) for one, _ in parts])
+        wait = FirstReady([(one._session, one.rows) for one, _ in parts])
         inputs = [places.astype(jnp.uint32), *(one._stamp_of(own) for one, own in parts)]
         (env_ids,) = self._bridge.call(wait, inputs, [jax.ShapeDtypeStruct((count,), np.uint32)])
         return env_ids.astype(jnp.int32)

@@ -7,6 +7,7 @@ wakes it. So a step costs the parent the same system calls, however many workers
 
 import threading
 import time
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ import numpy as np
 # A row's status. With the last two its step is over, and a report of its events is on the socket.
 DONE, BUSY, REPORTED, FAILED = 0, 1, 2, 4
 _LATEST, _SPARE, _MAY_SPIN = range(3)
+# A ticket's low bits. `_BY_ROW`: each row is wanted as soon as it is done, and not all at once.
+_AUTORESET, _BY_ROW = 1, 2
 
 Cells = dict[str, np.ndarray]
 
@@ -30,7 +33,7 @@ def _fence() -> None:
 
 def layout(num_envs: int) -> dict[str, tuple[tuple[int], type]]:
     """The shape and dtype of each of a board's arrays. All start as zeros."""
-    by_row = {"status": np.uint8, "awaited": np.bool_, "tickets": np.int64, "ends": np.float64}
+    by_row = {"status": np.uint8, "awaited": np.uint8, "tickets": np.int64, "ends": np.float64}
     return {name: ((num_envs,), dtype) for name, dtype in by_row.items()} | {
         "header": ((3,), np.int64)
     }
@@ -41,12 +44,13 @@ class Board:
 
     Attributes:
         status: of each row.
+        awaited: 1 for each row that the parent is waiting for.
         ends: when each row's latest step ended, by `time.monotonic`.
     """
 
     def __init__(self, cells: Cells) -> None:
-        self.status, self.ends = cells["status"], cells["ends"]
-        self._cells = cells
+        self.status, self.awaited, self.ends = cells["status"], cells["awaited"], cells["ends"]
+        self._ticket_array, self._nobody = cells["tickets"], bytes(len(self.status))
         self._ends: Any
         # A memoryview reads and writes one number several times faster than an array.
         self._status, self._ends, self._awaited, self._tickets, self._header = (
@@ -54,19 +58,25 @@ class Board:
         )
         self._seen = self._header[_LATEST]
 
-    def order(self, rows: np.ndarray, autoreset: bool, may_spin: bool) -> None:
+    def order(
+        self, rows: np.ndarray | EllipsisType, autoreset: bool, by_row: bool, may_spin: bool
+    ) -> None:
         """For the parent: ask for a step of the rows in this mask."""
-        ticket = (self._header[_LATEST] | 1) + 1 + autoreset
-        self._cells["tickets"][rows], self.status[rows] = ticket, BUSY
+        ticket = (self._header[_LATEST] | 3) + 1 + _AUTORESET * autoreset + _BY_ROW * by_row
+        self._ticket_array[rows], self.status[rows] = ticket, BUSY
         self._header[_MAY_SPIN] = may_spin
         _fence()
         self._header[_LATEST] = ticket
 
-    def expect(self, rows: np.ndarray | bool, spare: int = 0) -> None:
+    def expect(self, mask: bytes, spare: int = 0) -> None:
         """For the parent: ask to be woken once at most `spare` of these rows are busy."""
         self._header[_SPARE] = spare
-        self._cells["awaited"][:] = rows
+        self._awaited[:] = mask
         _fence()
+
+    def expect_nothing(self) -> None:
+        """For the parent: rings that nobody waits for would fill the sockets."""
+        self._awaited[:] = self._nobody
 
     def statuses(self) -> int:
         """Every row's status, as the bytes of one number, which masks faster than an array."""
@@ -79,8 +89,8 @@ class Board:
         """Whether each worker has a core to itself."""
         return bool(self._header[_MAY_SPIN])
 
-    def new_orders(self, rows: list[int]) -> list[tuple[list[int], bool]]:
-        """For a worker: its rows in each order since it last asked, and whether they autoreset."""
+    def new_orders(self, rows: list[int]) -> list[tuple[list[int], bool, bool]]:
+        """For a worker: its rows in each order since it last asked, and that order's flags."""
         seen, latest = self._seen, self._header[_LATEST]
         if seen == latest:
             return []
@@ -90,7 +100,7 @@ class Board:
         for row in rows:
             if seen < (ticket := tickets[row]) <= latest:
                 orders.setdefault(ticket, []).append(row)
-        return [(orders[ticket], bool(ticket & 1)) for ticket in sorted(orders)]
+        return [(orders[one], one & _AUTORESET > 0, one & _BY_ROW > 0) for one in sorted(orders)]
 
     def finish(self, rows: list[int], status: int, then: int | None = None) -> bool:
         """For a worker that goes on to the row `then`: say whether it must wake the parent."""

@@ -6,6 +6,7 @@ next.
 """
 
 import functools
+import operator
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -28,6 +29,7 @@ HostFunction = Callable[[list[np.ndarray], list[np.ndarray]], Spans | None]
 
 # Reading an `io_callback` argument of over 100 kB waits for XLA's thread pool, and can deadlock.
 _PIECE_BYTES = 2**16
+_as_array = operator.methodcaller("__array__")  # `np.asarray` tries three other ways first.
 
 
 class Bridge:
@@ -62,7 +64,7 @@ class Bridge:
 
         def on_cpu(*inputs: jax.Array) -> list[jax.Array]:
             def callback(_: Any, outputs: Any, *inputs: Any) -> None:
-                _run(fn, list(map(np.asarray, inputs)), list(map(np.asarray, outputs)))
+                _run(fn, list(map(_as_array, inputs)), list(map(_as_array, outputs)))
 
             return in_place(callback, list(like), has_side_effect=True)(*inputs)
 

@@ -7,6 +7,8 @@ from pathlib import Path
 
 # A worker must be given about this much of each batch step, to repay the messages that it costs.
 _SECONDS_FOR_A_WORKER = 0.0005
+_UNEVEN = 0.25  # The spread of the time that one worker's envs take together.
+_WORKERS_ON_A_CORE = 2  # More gain a little, but each loads the env's libraries.
 
 
 def usable_cores() -> int:
@@ -56,9 +58,22 @@ def cores_for(workers: int) -> Sequence[int | None]:
     return cores if len(cores) == workers else [None] * workers
 
 
-def default_workers(num_envs: int, cores: int, step_seconds: float | None) -> int:
-    """As many workers as pay for themselves. One alone never does, since the parent waits."""
+def default_workers(
+    num_envs: int, cores: int, step_seconds: float | None, spread: float = 0
+) -> int:
+    """As many workers as pay for themselves. One alone never does, since the parent waits.
+
+    Every step waits for the slowest worker. If the envs' steps are uneven, two workers share
+    each core, so that the system can move one to a core that has run out of work.
+
+    Args:
+        spread: the standard deviation of a step's time, over its mean.
+    """
     count = min(num_envs, cores)
-    if step_seconds is not None:
-        count = min(count, int(num_envs * step_seconds / _SECONDS_FOR_A_WORKER))
+    if step_seconds is None:
+        return count if count > 1 else 0
+    paying = int(num_envs * step_seconds / _SECONDS_FOR_A_WORKER)
+    if count > 1 and spread / math.sqrt(num_envs / count) > _UNEVEN:
+        count = min(num_envs, _WORKERS_ON_A_CORE * cores)
+    count = min(count, paying)
     return count if count > 1 else 0

@@ -43,6 +43,7 @@ class WorkerPool(HostEnvs):
         self._limit_was_noted = False
         self._attributes = RemoteAttributes()
         self._dispatcher = workers.dispatcher(buffers)
+        self._local = next((one for one in workers.runners if isinstance(one, LocalRunner)), None)
         self._everyone = np.ones(self.results.num_envs, bool)
         for slot, runner in enumerate(workers.runners):
             runner.attach(buffers, slot, workers.own_limit)
@@ -88,7 +89,8 @@ class WorkerPool(HostEnvs):
     def send(
         self, actions: PyTree, active: np.ndarray, at_limit: np.ndarray, autoreset: bool
     ) -> None:
-        self._post_steps(actions, active, at_limit, autoreset, active)
+        active = self._write_orders(actions, active, at_limit, active)
+        self._dispatcher.post(active, autoreset, by_row=True)
         self._warn()
 
     def recv(self, mask: np.ndarray) -> None:
@@ -98,25 +100,27 @@ class WorkerPool(HostEnvs):
     def _step(
         self, actions: PyTree, active: np.ndarray, at_limit: np.ndarray, autoreset: bool
     ) -> None:
-        self._post_steps(actions, active, at_limit, autoreset, slice(None))
-        self._finish_steps(active)
+        active = self._write_orders(actions, active, at_limit, ...)
+        if self._local is None:
+            self._dispatcher.post(active, autoreset, by_row=False)
+            self._finish_steps(active)
+        # With no queue, since a cheap env's whole step takes microseconds.
+        elif (rows := active.nonzero()[0].tolist()) and (
+            events := self._local.step(rows, autoreset)
+        ):
+            self._replace(self._local, self._take_in(self._local, events))
         self._warn()
 
-    def _post_steps(
-        self,
-        actions: PyTree,
-        active: np.ndarray,
-        at_limit: np.ndarray,
-        autoreset: bool,
-        idle: np.ndarray | slice,
-    ) -> None:
+    def _write_orders(
+        self, actions: PyTree, active: np.ndarray, at_limit: np.ndarray, idle: Any
+    ) -> np.ndarray:
+        """Put the orders for the `idle` rows in memory, and give the mask of those to step."""
         leaves = [actions] if type(actions) is np.ndarray else jax.tree.leaves(actions)
         for column, leaf in zip(self._action_columns, leaves, strict=True):
             column[idle] = leaf[idle]
         self._buffers.at_limit[idle] = at_limit[idle]
-        if self.results.restarted is not None:  # Such an action was meant for the env that failed.
-            active = active & ~self.results.restarted
-        self._dispatcher.post(active, autoreset)
+        # An action that comes before a restart is reported was meant for the env that failed.
+        return active if self.results.restarted is None else active & ~self.results.restarted
 
     def _watched(self) -> BoardDispatcher | None:
         return self._dispatcher if isinstance(self._dispatcher, BoardDispatcher) else None
@@ -125,16 +129,16 @@ class WorkerPool(HostEnvs):
         dispatcher = self._dispatcher
         while runners := dispatcher.wait(mask):
             for runner in runners:
-                if failed := self._collect(runner, dispatcher.collect):
-                    self._replace(runner, failed)
+                self._replace(runner, self._collect(runner, dispatcher.collect))
 
     def _settle_all(self) -> None:
         """Collect every runner's calls, and replace the envs that they show to have failed."""
         for runner in self._workers.runners:
-            if failed := self._collect_all(runner):
-                self._replace(runner, failed)
+            self._replace(runner, self._collect_all(runner))
 
     def _replace(self, runner: Runner, failed: dict[int, str]) -> None:
+        if not failed:
+            return
         if self.results.restarted is None:
             self._raise_any(failed)
         own, dispatcher = np.isin(np.arange(self.results.num_envs), runner.rows), self._dispatcher
@@ -192,6 +196,9 @@ class WorkerPool(HostEnvs):
             events = collect(runner)
         except WorkerLostError as lost:
             return dict.fromkeys(runner.rows, self._describe_loss(runner, lost))
+        return self._take_in(runner, events)
+
+    def _take_in(self, runner: Runner, events: list[Event]) -> dict[int, str]:
         failed: dict[int, str] = {}
         for kind, row, *rest in events and self._workers.hear(events):
             if kind in ("text", "spill"):
@@ -291,7 +298,7 @@ class WorkerPool(HostEnvs):
     def _release_buffers(self) -> None:
         """A mapping goes with its last view, and compiled code may hold this pool for long."""
         self.results = self.results.take(np.zeros(0, np.intp))
-        del self._buffers, self._action_columns, self._dispatcher
+        del self._buffers, self._action_columns, self._dispatcher, self._local
 
 
 def _next_seed(seed: int) -> int:

@@ -26,6 +26,7 @@ class Reporter:
             for block in self._packing.large
             if any(np.may_share_memory(results.blocks[block], leaf) for leaf in finals)
         )
+        self._usual = [at for at in range(1, len(results.blocks) + 1) if at not in self.rare]
 
     def like(self, rows: int | None = None) -> list[jax.ShapeDtypeStruct]:
         """The outputs for all envs, or for this many."""
@@ -43,14 +44,13 @@ class Reporter:
         env_ids: np.ndarray | None = None,
     ) -> Spans:
         """Copy all rows, or those of `env_ids`. `stepped` masks the envs that may have ended."""
-        for index, block in enumerate(results.blocks, 1):
-            if index in self.rare:
-                continue
+        blocks = results.blocks
+        for index in self._usual:
             if env_ids is None or index - 1 not in self._packing.large:
-                outputs[index][...] = block
-            else:
+                outputs[index][...] = blocks[index - 1]
+            else:  # With "clip", NumPy copies through no buffer.
                 rows = outputs[index].reshape(len(env_ids), -1)
-                block.reshape(self._count, -1).take(env_ids, 0, rows, "clip")  # With no buffer.
+                blocks[index - 1].reshape(self._count, -1).take(env_ids, 0, rows, "clip")
         if not self.rare or stepped is None:
             return ()
         ended = (results.terminated | results.truncated) & stepped
@@ -59,7 +59,7 @@ class Reporter:
             return ()
         sources, spans = places if env_ids is None else env_ids[places], []
         for index in self.rare:
-            rows = results.blocks[index - 1].reshape(self._count, -1)
+            rows = blocks[index - 1].reshape(self._count, -1)
             width = rows.shape[1]
             outputs[index].reshape(-1, width)[places] = rows[sources]
             runs = np.split(places, (np.diff(places) > 1).nonzero()[0] + 1)

@@ -58,6 +58,10 @@ class LocalRunner(Runner):
         super().__init__(rows)
         self._stepper, stepper.alarm = stepper, listener.alarm
 
+    def step(self, rows: list[int], autoreset: bool) -> list[Event]:
+        """Step at once, with nothing pending."""
+        return self._stepper.call("step", (rows, autoreset))[1]
+
     def post_step(self, rows: list[int], autoreset: bool) -> None:
         """Queue a step. Envs that have threads of their own begin it at once."""
         self.pending.append(("step", (rows, autoreset)))

@@ -52,9 +52,9 @@ class Server:
             while inbox:
                 if (message := inbox.popleft()) != RING:
                     self._answer(*self._load(message))
-            if self._board is not None and (orders := self._board.new_orders(self._rows)):
-                for rows, autoreset in orders:
-                    self._step(self._board, rows, autoreset)
+            if self._board is not None:
+                for order in self._board.new_orders(self._rows):
+                    self._step(self._board, *order)
             if not inbox:
                 self._wait()
 
@@ -67,9 +67,9 @@ class Server:
         dump = cloudpickle.dumps if method == "build" else pickle.dumps  # For custom spaces.
         self._channel.send(dump(self._stepper.call(method, arguments)))
 
-    def _step(self, board: Board, rows: list[int], autoreset: bool) -> None:
+    def _step(self, board: Board, rows: list[int], autoreset: bool, by_row: bool) -> None:
         self._begun = rows[::-1]
-        on_next = self._on_next if len(rows) > 1 else None
+        on_next = self._on_next if by_row else None
         _, events = self._stepper.call("step", (rows, autoreset, on_next))
         status = DONE
         if events:

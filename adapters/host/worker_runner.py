@@ -10,7 +10,6 @@ import socket
 import subprocess
 import sys
 import time
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -32,12 +31,21 @@ _BUILD_SECONDS = 120  # The least that `timeout` allows for starting Python and 
 _CLOSE_SECONDS = 5
 _CLOSED = "The batch was closed during this call. Make a new one with make_vec."
 
-_running: weakref.WeakSet["WorkerRunner"] = weakref.WeakSet()
+
+class _Census:
+    """This process's workers, in all its batches.
+
+    Attributes:
+        running: those that are not stopped.
+        changes: goes up whenever one is started or lost.
+    """
+
+    def __init__(self) -> None:
+        self.running: set[int] = set()
+        self.changes = 0
 
 
-def running_workers() -> int:
-    """How many workers this process has, in all its batches."""
-    return len(_running)
+census = _Census()
 
 
 class WorkerLostError(Exception):
@@ -79,7 +87,7 @@ class WorkerRunner(Runner):
         self._setup, self._shared, self._timeout = setup, shared, timeout
         self._core, self._owner, self._is_stopped = core, os.getpid(), False
         self._start()
-        _running.add(self)
+        census.running.add(id(self))
 
     def _start(self) -> None:
         self._detach()
@@ -103,7 +111,12 @@ class WorkerRunner(Runner):
         if self._core is not None:
             with contextlib.suppress(OSError):
                 os.sched_setaffinity(self._process.pid, {self._core})
+        census.changes += 1
         self._send(self._setup)
+
+    def _note_loss(self) -> None:
+        self.is_lost = True
+        census.changes += 1
 
     def _detach(self) -> None:
         self._progress: list[int] | np.ndarray = [IDLE]
@@ -172,7 +185,7 @@ class WorkerRunner(Runner):
             self._channel.read()
             self._sort()
         except EOFError:
-            self.is_lost = True
+            self._note_loss()
         except BaseException:  # Ctrl-C may have cut a message short.
             self.hang_up()
             raise
@@ -192,7 +205,7 @@ class WorkerRunner(Runner):
         """
         sign, now = (int(self._progress[0]), last_end), time.monotonic()
         if self._process.poll() is not None:  # The socket stays open if the env forked.
-            self.is_lost = True
+            self._note_loss()
         elif self._last_sign is None or self._last_sign[0] != sign:
             self._last_sign = sign, now
         elif limit is not None and now - self._last_sign[1] >= limit:
@@ -277,13 +290,14 @@ class WorkerRunner(Runner):
 
     def hang_up(self) -> None:
         if self._hung_up_at is None and os.getpid() == self._owner:
-            self._hung_up_at, self.is_lost = time.monotonic(), True
+            self._hung_up_at = time.monotonic()
+            self._note_loss()
             self._channel.hang_up()
 
     def stop(self) -> None:
         if os.getpid() == self._owner:  # A forked child must leave its parent's workers alone.
             self._is_stopped = True
-            _running.discard(self)
+            census.running.discard(id(self))
             self._end()
             self._detach()
 

@@ -117,6 +117,23 @@ def _from_objects(value: Any) -> np.ndarray | None:
     return None
 
 
+class _VectorWriter(_LeafWriter):
+    """Speed trick: a memoryview checks a vector's dtype and length, and copies it, in one call."""
+
+    def __init__(self, column: np.ndarray, path: str) -> None:
+        super().__init__(column, None, path)
+        self._views = [row.data for row in self._rows]
+
+    def write(self, row: int, value: Any) -> None:
+        if type(value) is np.ndarray:
+            try:
+                self._views[row][:] = value
+                return
+            except (ValueError, TypeError, NotImplementedError):
+                pass
+        super().write(row, value)
+
+
 class _InsideWriter(_LeafWriter):
     """For a bound that rounds outwards in the column's dtype, as 0.1 does in float32."""
 
@@ -189,6 +206,8 @@ def obs_writer(columns: Any, space: Any, masks: Any = None, path: str = "obs") -
         return _BranchWriter(columns, space, masks, path)
     if moves := _inward_moves(space, columns.dtype):
         return _InsideWriter(columns, masks, path, moves)
+    if columns.ndim == 2 and columns.dtype == space.dtype and masks is None:
+        return _VectorWriter(columns, path)
     return _LeafWriter(columns, masks, path)
 
 

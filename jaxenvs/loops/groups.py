@@ -78,9 +78,8 @@ def scan(
         key, policy = jax.random.fold_in(key, index), each_policy[index]
         actions, carry, aux = policies.act(envs, policy, key, group.ts, group.carry, plan.has_aux)
         # A policy that ignores what it sees, as `random_policy` does, acts for the whole batch.
-        actions, aux = jax.tree.map(
-            lambda leaf: leaf[own] if jnp.shape(leaf)[:1] == (envs.num_envs,) else leaf,
-            (actions, aux),
+        actions = jax.tree.map(
+            lambda leaf: leaf[own] if jnp.shape(leaf)[:1] == (envs.num_envs,) else leaf, actions
         )
         _check_rows("The policy's aux", aux, len(own))
         return envs.send(state, actions, own), _Group(group.ts, carry, actions, aux)

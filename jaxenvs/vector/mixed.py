@@ -152,7 +152,8 @@ class MixedBackend(Backend):
 
     def recv(self, state: PyTree, mask: jax.Array) -> tuple[PyTree, Outcome]:
         arrays = [leaf for leaf in jax.tree.leaves(state) if isinstance(leaf, jax.Array)]
-        masks = self._split(mask & fusion.true_after(arrays))
+        stamps = [leaf for leaf in arrays if leaf.ndim <= 1]  # Frames would be costly to read.
+        masks = self._split(mask & fusion.true_after(stamps))
         states, outcomes = zip(*self._each("recv", state, masks), strict=True)
         return states, self._join_outcomes(outcomes)
 
