@@ -58,10 +58,10 @@ class Player:
 
         return run
 
-    def scan(self, actions, active=None):
+    def scan(self, actions, active=None, keeps=True):
         def step(now, action):
             now = self.envs.step(now[0], action, active=active)
-            return now, now[1].obs
+            return now, now[1].obs if keeps else now[1].reward
 
         return self.loop(lambda *now: jax.lax.scan(step, now, actions))
 
@@ -120,8 +120,11 @@ def one_game(report, player, steps, repeats):
 def main_process(report, player, steps, repeats):
     actions = random_actions(player.envs, steps)
     count = player.envs.num_envs
-    share = serial_share(player.scan(actions), ale_pools(["pong"], count, actions), steps, repeats)
-    report.add(f"The main process in a step of {count} Pongs", **share)
+    peer = ale_pools(["pong"], count, actions)
+    # With an accelerator, storing the observations is none of the CPU's work.
+    for keeps in (True, False):
+        share = serial_share(player.scan(actions, keeps=keeps), peer, steps, repeats)
+        report.add(f"The main process in a step of {count} Pongs, keeping={keeps}", **share)
 
 
 def pausing(report, player, steps, repeats):

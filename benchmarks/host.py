@@ -8,6 +8,7 @@ given for steps, and also for real transitions.
 import contextlib
 import functools
 import itertools
+import multiprocessing
 import time
 from collections.abc import Callable
 from typing import Any
@@ -20,7 +21,7 @@ import psutil
 from harness import Report, arguments, ratio, run_cases, serial_share, side_by_side
 from jax.experimental import io_callback
 from native import random_actions
-from timed_envs import Burner, Sleeper
+from timed_envs import Burner, Sleeper, step_alone
 
 import jaxenvs
 from jaxenvs.adapters.gym.crafter_env import make_crafter
@@ -98,6 +99,21 @@ def against_gymnasium(report: Report, env_id: str, count: int, steps: int, repea
         over_gymnasium_in_transitions=float(gain / (1 - fillers)),
         over_plain_callback=ratio(rates, OURS, PLAIN),
     )
+
+
+def ceiling(report: Report, env_id: str, count: int, steps: int, repeats: int) -> None:
+    """The most that workers could gain here: a process on each core, and none waits for another."""
+    cores = usable_cores()
+    space = gymnasium.make(env_id).action_space
+    actions = np.array([[space.sample() for _ in range(count)] for _ in range(steps)])
+    shares = [(env_id, share) for share in np.array_split(actions, cores, axis=1)]
+    with multiprocessing.get_context("spawn").Pool(cores) as pool:
+        contenders = {
+            "a process on each core": lambda: pool.starmap(step_alone, shares, chunksize=1),
+            SYNC: lambda: step_alone(env_id, actions),
+        }
+        rates = side_by_side(contenders, count * steps, repeats)
+    report.add(f"{env_id}, with nothing in series", rates, gain=ratio(rates, *contenders))
 
 
 def growth(report: Report, env_id: str, counts: tuple[int, int], work: int, repeats: int) -> None:
@@ -224,6 +240,7 @@ def main() -> None:
     cases = {
         "cartpole": call(against_gymnasium, report, "CartPole-v1", 16, steps=200, repeats=41),
         "hopper": call(against_gymnasium, report, "Hopper-v5", 16, steps=50, repeats=41),
+        "ceiling": call(ceiling, report, "Hopper-v5", 16, steps=50, repeats=41),
         # Few enough steps that no player dies: a new world takes as long as a thousand steps.
         "crafter": call(against_gymnasium, report, "Crafter-v1", 16, steps=12, repeats=3),
         "main-process": call(main_process, report, 64, workers=16, steps=50, repeats=9),

@@ -1,5 +1,6 @@
-"""Envs that only take time. Workers import this, so it does not import JAX."""
+"""Envs for timing. Workers import this, so it does not import JAX."""
 
+import functools
 import time
 
 import gymnasium
@@ -35,3 +36,17 @@ class Burner(Sleeper):
         end = time.thread_time() + seconds
         while time.thread_time() < end:
             pass
+
+
+@functools.cache
+def _pool(env_id, count):
+    pool = gymnasium.vector.SyncVectorEnv([lambda: gymnasium.make(env_id)] * count)
+    pool.reset(seed=0)
+    return pool
+
+
+def step_alone(env_id, actions):
+    """Take these steps in this process's own envs, and wait for nobody."""
+    pool = _pool(env_id, actions.shape[1])
+    for row in actions:
+        pool.step(row)

@@ -175,3 +175,41 @@ class Dreamer(gymnasium.Wrapper):
         if terminated or truncated:
             obs |= {f"log_achievement_{k}": count for k, count in info["achievements"].items()}
         return obs, reward, terminated, truncated, info
+
+
+class Gated(Fragile):
+    """An action from 4 on waits for the file of that name, so a test decides who finishes first."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self.folder, self.action_space = folder, gymnasium.spaces.Discrete(9)
+
+    def step(self, action):
+        while action >= 4 and not (self.folder / str(action)).exists():
+            time.sleep(0.002)
+        return super().step(action)
+
+
+class Noise(gymnasium.Env):
+    """Random images and endings, so that a frame in the wrong place shows."""
+
+    observation_space = gymnasium.spaces.Dict(
+        image=gymnasium.spaces.Box(0, 255, (80, 80), np.uint8),
+        depth=gymnasium.spaces.Box(0, 1, (40, 40), np.float32),
+        count=gymnasium.spaces.Discrete(1000),
+    )
+    action_space = gymnasium.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.draw(), {}
+
+    def step(self, action):
+        return self.draw(), float(action), self.np_random.random() < 0.3, False, {}
+
+    def draw(self):
+        return {
+            "image": self.np_random.integers(256, size=(80, 80), dtype=np.uint8),
+            "depth": self.np_random.random((40, 40), np.float32),
+            "count": self.np_random.integers(1000),
+        }

@@ -2,17 +2,16 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
 from gymnasium.spaces import Box
 from jaxtyping import PyTree
 
 from jaxenvs.core import trees
-from jaxenvs.core.backend import Command, Outcome, Task, View
+from jaxenvs.core.backend import Command, Outcome, Stamped, Task, View
 from jaxenvs.core.errors import UsageError
 
 from ..host.backend import CallbackBackend
@@ -24,10 +23,9 @@ _EVERYONE = slice(None)  # It needs no gather.
 _Envs = jax.Array | slice
 
 
-class Stacks(struct.PyTreeNode):
+class Stacks(Stamped):
     """The state. Each env's frames lie in a ring, so that a step writes one and moves none."""
 
-    stamp: Any
     ring: jax.Array
     newest: jax.Array  # Its slot in the ring.
     filled: jax.Array  # How many of the frames are of the present game.

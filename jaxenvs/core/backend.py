@@ -79,6 +79,12 @@ class Outcome(struct.PyTreeNode):
     life_lost: jax.Array | None = None  # Done, but the game goes on. Needs `has_lives`.
 
 
+class Stamped(struct.PyTreeNode):
+    """The base of a host backend's state that keeps arrays on the device, beside its stamp."""
+
+    stamp: Any
+
+
 class SpilledInfo(NamedTuple):
     """An info value that did not fit the batch's columns. `step` is 0 for a reset's."""
 

@@ -9,6 +9,7 @@ import jax
 from flax import serialization, struct
 from jaxtyping import PyTree
 
+from jaxenvs.core.backend import Stamped
 from jaxenvs.core.errors import EnvWarning, UsageError
 from jaxenvs.core.keys import Seeded
 from jaxenvs.vector import reset_order
@@ -53,8 +54,25 @@ class HostBatchState(BatchState, Seeded):
 _FIELDS = [field.name for field in dataclasses.fields(BatchState)]
 
 
+def _stamps_alone(backend: PyTree) -> PyTree:
+    """What a raw tree holds of a host backend's state, and has held in every release."""
+    if type(backend) is tuple:  # Of a mixed batch's parts.
+        return tuple(map(_stamps_alone, backend))
+    return backend.stamp if isinstance(backend, Stamped) else backend
+
+
+def _is_for_orbax() -> bool:
+    # Orbax has no hook for a container, and `jit` flattens it too: only the caller tells.
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return any(name.startswith("orbax.") for name in callers)
+
+
 def _flatten(state: BatchState) -> tuple[tuple[PyTree, ...], None]:
-    return (state.backend, state.ledger, state.queue), None
+    backend = state.backend
+    parts = backend if type(backend) is tuple else (backend,)
+    if any(isinstance(part, Stamped) for part in parts) and _is_for_orbax():
+        backend = _stamps_alone(backend)
+    return (backend, state.ledger, state.queue), None
 
 
 def _warn() -> None:
@@ -67,20 +85,22 @@ def _warn() -> None:
 
 
 def _flatten_with_keys(state: BatchState) -> tuple[list[tuple[object, PyTree]], None]:
-    # Orbax has no hook for a container, and `jit` asks for the keys too: only the caller tells.
-    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
-    if any(name.startswith("orbax.") for name in callers):
+    if _is_for_orbax():
         _warn()
-    return [(jax.tree_util.GetAttrKey(name), getattr(state, name)) for name in _FIELDS], None
+    return list(zip(map(jax.tree_util.GetAttrKey, _FIELDS), _flatten(state)[0], strict=True)), None
+
+
+def _raw(state: BatchState) -> BatchState:
+    return BatchState(_stamps_alone(state.backend), state.ledger, state.queue)
 
 
 def _to_flax(state: BatchState) -> dict[str, PyTree]:
     _warn()
-    return serialization.to_state_dict(BatchState(**vars(state)))
+    return serialization.to_state_dict(_raw(state))
 
 
 def _from_flax(state: BatchState, saved: dict[str, PyTree]) -> HostBatchState:
-    return HostBatchState(**vars(serialization.from_state_dict(BatchState(**vars(state)), saved)))
+    return HostBatchState(**vars(serialization.from_state_dict(_raw(state), saved)))
 
 
 jax.tree_util.register_pytree_with_keys(
