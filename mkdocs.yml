@@ -69,6 +69,7 @@ nav:
       - how-to/wrappers.md
       - how-to/write-a-wrapper.md
       - how-to/evaluation.md
+      - how-to/replay.md
       - how-to/goals-and-her.md
       - how-to/checkpoints.md
       - how-to/specs.md
@@ -89,6 +90,7 @@ nav:
           - Overview: reference/api/index.md
           - jaxenvs: reference/api/jaxenvs.md
           - jaxenvs.wrappers: reference/api/wrappers.md
+          - jaxenvs.replay: reference/api/replay.md
           - jaxenvs.her: reference/api/her.md
           - jaxenvs.numerics: reference/api/numerics.md
           - jaxenvs.adapters: reference/api/adapters.md

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 __path__ = pkgutil.extend_path(__path__, __name__)
 __version__ = "0.1.0"
 
-from jaxenvs import her, moved, numerics, wrappers
+from jaxenvs import her, moved, numerics, replay, wrappers
 from jaxenvs.check import check_env
 from jaxenvs.core.backend import Task
 from jaxenvs.core.capabilities import Capabilities
@@ -71,6 +71,7 @@ __all__ = [
     "register_backend",
     "registered_ids",
     "rekey",
+    "replay",
     "rollout",
     "sample",
     "save_video",

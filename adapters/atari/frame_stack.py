@@ -70,6 +70,7 @@ class StackingBackend(CallbackBackend):
         self._shape = depth, *(task.observation_space.shape or ())[1:]
         stacked = Box(0, 255, self._shape, np.uint8)
         self.tasks = (dataclasses.replace(task, observation_space=stacked),)
+        self.capabilities = self.capabilities.replace(stacked_frames=depth)
 
     def reset(self, seeds: jax.Array, constants: PyTree) -> tuple[Stacks, View]:
         stamp, view = super().reset(seeds, constants)

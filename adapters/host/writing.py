@@ -122,7 +122,7 @@ class _VectorWriter(_LeafWriter):
 
     def __init__(self, column: np.ndarray, path: str) -> None:
         super().__init__(column, None, path)
-        self._views = [row.data for row in self._rows]
+        self._views: list[Any] = [row.data for row in self._rows]
 
     def write(self, row: int, value: Any) -> None:
         if type(value) is np.ndarray:

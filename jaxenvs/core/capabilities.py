@@ -20,6 +20,8 @@ class Capabilities:
         goal_obstacle: why this batch's goals are not the env's own, as such a clause; or None.
         copies_goal: other parts of an observation are computed from the desired goal, so
             hindsight could not replace it.
+        stacked_frames: how many of an env's latest frames an observation holds, oldest first, on
+            its first axis. It is 1 for anything but such a stack.
 
     Examples:
         >>> import jaxenvs
@@ -37,8 +39,9 @@ class Capabilities:
     relabel_obstacle: str | None = None
     goal_obstacle: str | None = None
     copies_goal: bool = False
+    stacked_frames: int = 1
 
-    def replace(self, **changes: bool | str | None) -> Self:
+    def replace(self, **changes: int | str | None) -> Self:
         """A copy with other values.
 
         Args:

@@ -81,7 +81,7 @@ def expand_like(rows: ArrayLike, leaf: ArrayLike) -> jax.Array:
     return jnp.reshape(rows, jnp.shape(rows) + (1,) * (jnp.ndim(leaf) - jnp.ndim(rows)))
 
 
-def rows(tree: Tree, indices: ArrayLike | slice | tuple[ArrayLike, ...] | None) -> Tree:
+def rows(tree: Tree, indices: ArrayLike | slice | tuple[ArrayLike | slice, ...] | None) -> Tree:
     """Index every leaf along its first axis."""
     return jax.tree.map(lambda leaf: leaf[indices], tree)
 

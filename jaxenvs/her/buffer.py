@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Int32, PRNGKeyArray
 
 from jaxenvs.core import memory, trees
 from jaxenvs.core.compiles import Compiles
-from jaxenvs.core.errors import UsageError, check_choice, whole_number
+from jaxenvs.core.errors import UsageError, whole_number
 from jaxenvs.core.goal import PairFunction
 from jaxenvs.core.info import Info
 from jaxenvs.core.keys import as_key
@@ -17,7 +17,7 @@ from jaxenvs.core.timestep import Transition
 from jaxenvs.core.vec_env import VecEnv
 from jaxenvs.her.audit import steps_of
 from jaxenvs.her.hindsight import Hindsight
-from jaxenvs.her.strategies import STRATEGIES, choose_goals
+from jaxenvs.her.strategies import Strategy, check_strategy, choose_goals
 from jaxenvs.numerics import placement, threefry
 from jaxenvs.numerics.fusion import once
 from jaxenvs.replay import devices, transitions
@@ -35,11 +35,14 @@ class Buffer(Compiles):
             and overwrites its own oldest.
         strategy: where a transition's new goal comes from. "future" takes what it or a later
             transition of its episode achieved, "final" what the last one did, and "episode" what
-            any did. Only stored transitions count.
+            any did. "geometric" is "future", with each further step `gamma` times as likely. Or a
+            function `(key, step, length) -> step` of one row, which counts from its episode's
+            oldest stored row. Only stored transitions count.
         relabel_ratio: the chance that a sampled row gets a new goal.
         reward_fn: `(achieved_goal, desired_goal, info) -> reward` for one pair, in JAX. It
             replaces the env's `compute_reward`.
         terminated_fn: the same for `compute_terminated`.
+        gamma: for "geometric". By default 0.99.
 
     Attributes:
         capacity: the transitions that it can hold, after rounding.
@@ -54,17 +57,20 @@ class Buffer(Compiles):
         (8, 20)
     """
 
+    gamma: float | None = None  # For a buffer that was pickled before it had one.
+
     def __init__(
         self,
         envs: VecEnv,
         capacity: int,
-        strategy: str = "future",
+        strategy: Strategy = "future",
         relabel_ratio: float = 0.8,
         *,
         reward_fn: PairFunction | None = None,
         terminated_fn: PairFunction | None = None,
+        gamma: float | None = None,
     ) -> None:
-        check_choice("strategy", strategy, STRATEGIES)
+        self.gamma = check_strategy(strategy, gamma)
         if not isinstance(relabel_ratio, int | float | np.number) or not 0 <= relabel_ratio <= 1:
             raise UsageError(
                 f"relabel_ratio must be a number from 0 to 1, not {relabel_ratio!r}. "
@@ -107,15 +113,7 @@ class Buffer(Compiles):
             UsageError: if the env's own functions do not give the rewards or endings in `traj`.
                 Under `jit` that is an `EnvWarning`.
         """
-        self._ring.check(stored)
-        axes = transitions.leading_axes(traj)
-        if axes[-1] != self._ring.num_envs:
-            raise UsageError(
-                f"The transitions have the leading axes {axes}, but the last must be the buffer's "
-                f"{self._ring.num_envs} envs, each in its own column. To add only some, set valid "
-                "to false in the other columns."
-            )
-        transitions.check_ranges(traj, self._ring.like)
+        axes = self._ring.check_addition(stored, traj)
         stored, traj = trees.detached((stored, traj.replace(aux=None)))
         stored = self._jit_add(stored, traj)
         if self.relabel_ratio and self._hindsight.audit.fields and 0 not in axes:
@@ -179,9 +177,11 @@ class Buffer(Compiles):
             env -= devices.first_env(ring.mesh, len(sizes))
             rows, episode = ring.read(stored, env, slot)
             source = once(
-                choose_goals(stored.episodes, self.strategy, env, slot, episode, goal_bits)
+                choose_goals(
+                    stored.episodes, self.strategy, self.gamma, env, slot, episode, goal_bits
+                )
             )
-            goals = ring.read_next_obs(stored, env, source, "achieved_goal")
+            goals = ring.read_part(stored, env, source, lambda row: row.next_obs["achieved_goal"])
             rows, goals = devices.pool(ring.mesh, env < len(sizes), (rows, goals))
 
             valid = jnp.broadcast_to(all_sizes.any(), (batch_size,))

@@ -1,21 +1,19 @@
 """`relabel`: hindsight for a whole trajectory, with no buffer."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray, PyTree
 
 from jaxenvs.core import spaces, trees
-from jaxenvs.core.errors import UsageError, check_choice
+from jaxenvs.core.errors import UsageError
 from jaxenvs.core.goal import PairFunction
 from jaxenvs.core.keys import as_key
 from jaxenvs.core.timestep import Transition
 from jaxenvs.core.vec_env import VecEnv
 from jaxenvs.her.audit import steps_of
 from jaxenvs.her.hindsight import Hindsight
-from jaxenvs.her.strategies import STRATEGIES, choose_goals
+from jaxenvs.her.strategies import Strategy, check_strategy, choose_goals
 from jaxenvs.numerics import placement, threefry
 from jaxenvs.replay import devices, transitions
 from jaxenvs.replay.episodes import Episodes
@@ -25,10 +23,11 @@ def relabel(
     envs: VecEnv,
     traj: Transition,
     key: PRNGKeyArray,
-    strategy: str = "future",
+    strategy: Strategy = "future",
     *,
     reward_fn: PairFunction | None = None,
     terminated_fn: PairFunction | None = None,
+    gamma: float | None = None,
 ) -> Transition:
     """Give every valid, unfaulted row a goal that its own episode achieved.
 
@@ -36,11 +35,11 @@ def relabel(
         envs: the batch whose goal functions recompute `reward` and `terminated`.
         traj: `[T, N]` transitions, each column one env's steps in order. `N` is free.
         key: a random key.
-        strategy: "future", "final" or "episode", as for `Buffer`. An episode counts as far as
-            it lies within `traj`.
+        strategy: as for `Buffer`. An episode counts as far as it lies within `traj`.
         reward_fn: `(achieved_goal, desired_goal, info) -> reward` for one pair, in JAX. It
             replaces the env's `compute_reward`.
         terminated_fn: the same for `compute_terminated`.
+        gamma: for "geometric". By default 0.99.
 
     Returns:
         `traj` with new desired goals, rewards and `terminated` in the rows marked `relabeled`.
@@ -56,7 +55,7 @@ def relabel(
         >>> relabel(envs, traj, key, "final").reward[-1].tolist()  # The last step meets its goal.
         [0.0, 0.0]
     """
-    check_choice("strategy", strategy, STRATEGIES)
+    gamma = check_strategy(strategy, gamma)
     hindsight = Hindsight(envs, reward_fn, terminated_fn)
     axes = transitions.leading_axes(traj)
     if len(axes) != 2:
@@ -70,23 +69,24 @@ def relabel(
         return traj.replace(relabeled=jnp.zeros(axes, bool))
     mesh = None if envs.mesh is None or axes[-1] % envs.mesh.size else envs.mesh
     traj = placement.place(mesh, traj, 1)
-    goals, chosen = _draw_goals(traj.replace(aux=None), as_key(key), strategy, mesh)
+    # A function may read variables that have changed since, so it is traced each time.
+    draw = _draw_goals if callable(strategy) else _jit_draw_goals
+    goals, chosen = draw(traj.replace(aux=None), as_key(key), strategy, gamma, mesh)
     relabeled = hindsight.apply(traj, goals, chosen)
     if hindsight.audit.fields:
         hindsight.audit.check(steps_of(traj.replace(aux=None)), mesh)
     return relabeled
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
 def _draw_goals(
-    traj: Transition, key: jax.Array, strategy: str, mesh: Mesh | None
+    traj: Transition, key: jax.Array, strategy: Strategy, gamma: float | None, mesh: Mesh | None
 ) -> tuple[PyTree, jax.Array]:
     def draw(traj: Transition, key: jax.Array) -> tuple[PyTree, jax.Array]:
         steps, count = shape = traj.valid.shape
         time, env = (jax.lax.broadcasted_iota(jnp.uint32, shape, axis) for axis in (0, 1))
         episodes, slot, episode = Episodes.empty(count, steps).record(traj)
         bits, _ = threefry.block(*threefry.words(key), time, devices.first_env(mesh, count) + env)
-        goal_slot = choose_goals(episodes, strategy, env, slot, episode, bits)
+        goal_slot = choose_goals(episodes, strategy, gamma, env, slot, episode, bits)
         time_of_slot = jnp.zeros_like(time).at[slot, env].set(time, mode="drop")
         goal_time = time_of_slot.at[goal_slot, env].get(mode="clip")
         chosen = slot < steps
@@ -94,3 +94,6 @@ def _draw_goals(
         return trees.zero_unless(chosen, goals), chosen
 
     return placement.on_each_device(mesh, draw, (1, None), 1)(traj, key)
+
+
+_jit_draw_goals = jax.jit(_draw_goals, static_argnums=(2, 3, 4))

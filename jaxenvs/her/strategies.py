@@ -1,38 +1,88 @@
 """Goal strategies: which row of its episode a transition takes its new goal from."""
 
+import math
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from jaxenvs.core.errors import UsageError, check_choice
+from jaxenvs.core.trees import describe
+from jaxenvs.numerics import threefry
 from jaxenvs.numerics.multiply import top_word
-from jaxenvs.replay.episodes import Episodes, following
+from jaxenvs.replay.arguments import fraction
+from jaxenvs.replay.episodes import Episodes
 
-STRATEGIES = ("future", "final", "episode")
+Strategy = str | Callable[[jax.Array, jax.Array, jax.Array], Any]
+STRATEGIES = ("future", "final", "episode", "geometric")
+
+
+def check_strategy(strategy: Strategy, gamma: object) -> float | None:
+    """Refuse a strategy that cannot work, and give the `gamma` that it uses."""
+    if callable(strategy):
+        word = jax.ShapeDtypeStruct((1,), np.uint32)
+        jax.eval_shape(lambda *arguments: _ask(strategy, *arguments), word, word, word)
+    else:
+        check_choice("strategy", strategy, STRATEGIES)
+    if strategy == "geometric":
+        return 0.99 if gamma is None else fraction("gamma", gamma)
+    if gamma is not None:
+        raise UsageError('gamma= is for strategy="geometric". Pass that, or leave gamma out.')
+    return None
 
 
 def choose_goals(
     episodes: Episodes,
-    strategy: str,
+    strategy: Strategy,
+    gamma: float | None,
     env: jax.Array,
     slot: jax.Array,
     episode: jax.Array,
     bits: jax.Array,
 ) -> jax.Array:
     """For these rows, the slots that give their new goals. `bits` are random words."""
-    cursor = jax.tree.map(lambda values: values.at[env].get(mode="clip"), episodes.cursor)
-
-    def rows_since(entry: jax.Array) -> jax.Array:
-        return cursor.clock - episodes.bounds.at[env, entry].get(mode="clip")
-
-    def mirror(value: jax.Array) -> jax.Array:
-        """From a slot to the count of later rows in its ring, and back."""
-        latest = jnp.where(cursor.head > value, cursor.head, cursor.head + episodes.slots) - 1
-        return latest - value
-
-    later = rows_since(following(episode, episodes.slots + 1))
-    if strategy == "final":
-        return mirror(later)
-    if strategy == "future":
-        reach = mirror(slot) + 1
+    # A row's age is the count of later rows in its ring.
+    own, last = episodes.mirror(env, slot), episodes.rows_after(env, episode)
+    size = episodes.cursor.size.at[env].get(mode="clip")
+    oldest = jnp.minimum(episodes.rows_since(env, episode), size) - 1
+    if callable(strategy):
+        age = oldest - _ask(strategy, bits, oldest - own, oldest - last + 1)
+    elif strategy == "final":
+        age = last
+    elif strategy == "geometric" and gamma is not None and gamma < 1:
+        age = own - _geometric(bits, own - last + 1, gamma)
     else:
-        reach = jnp.minimum(rows_since(episode), cursor.size)
-    return mirror(later + top_word(bits, reach - later))
+        age = last + top_word(bits, (oldest if strategy == "episode" else own) - last + 1)
+    return episodes.mirror(env, age)
+
+
+def _geometric(bits: jax.Array, count: jax.Array, gamma: float) -> jax.Array:
+    """A number k below `count`, with a chance in proportion to `gamma ** k`."""
+    if not gamma:
+        return jnp.zeros_like(count)
+    rate, uniform = math.log(gamma), (bits >> 8).astype(np.float32) * 2.0**-24
+    steps = jnp.log1p(uniform * jnp.expm1(rate * count.astype(np.float32))) / rate
+    return jnp.minimum(steps.astype(np.uint32), count - 1)
+
+
+def _ask(strategy: Any, bits: jax.Array, step: jax.Array, length: jax.Array) -> jax.Array:
+    """The steps that a user's function picks, kept inside their episodes."""
+
+    def ask_one(word: jax.Array, step: jax.Array, length: jax.Array) -> jax.Array:
+        picked = strategy(threefry.wrap(word, step), step.astype(np.int32), length.astype(np.int32))
+        is_array = isinstance(picked, int | np.integer | np.ndarray | jax.Array)
+        if (
+            not is_array
+            or jnp.shape(picked)
+            or not jnp.issubdtype(jnp.result_type(picked), np.integer)
+        ):
+            raise UsageError(
+                f"A goal strategy must be a function (key, step, length) that returns one integer, "
+                f"the step whose result is the goal. This one returned {describe(picked)}."
+            )
+        inside = jnp.clip(jnp.asarray(picked).astype(np.int32), 0, length.astype(np.int32) - 1)
+        return inside.astype(np.uint32)
+
+    return jax.vmap(ask_one)(bits.ravel(), step.ravel(), length.ravel()).reshape(step.shape)

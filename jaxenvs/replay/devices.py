@@ -7,6 +7,7 @@ from jaxtyping import PyTree
 
 from jaxenvs.core import trees
 from jaxenvs.numerics import placement
+from jaxenvs.replay.rows import as_bits
 
 
 def first_env(mesh: Mesh | None, count: int) -> jax.Array:
@@ -24,5 +25,9 @@ def pool(mesh: Mesh | None, is_mine: jax.Array, rows: PyTree) -> PyTree:
     """In `on_each_device`: every row, each from the one device that has it."""
     if mesh is None:
         return rows
-    summed = placement.total(mesh, trees.zero_unless(is_mine, rows))
-    return jax.tree.map(lambda total, leaf: total.astype(leaf.dtype), summed, rows)
+    summed = placement.total(mesh, trees.zero_unless(is_mine, jax.tree.map(as_bits, rows)))
+    return jax.tree.map(_as_it_was, summed, rows)
+
+
+def _as_it_was(total: jax.Array, leaf: jax.Array) -> jax.Array:
+    return total.astype(bool) if leaf.dtype == bool else total.view(leaf.dtype)

@@ -59,10 +59,27 @@ class Episodes(struct.PyTreeNode):
         """The length of each ring."""
         return np.uint32(self.bounds.shape[-1] - 1)
 
-    def record(self, traj: Transition) -> tuple["Episodes", jax.Array, jax.Array]:
+    def mirror(self, env: jax.Array, value: jax.Array) -> jax.Array:
+        """From a slot to the count of later rows in its ring, and back."""
+        head = self.cursor.head.at[env].get(mode="clip")
+        return jnp.where(head > value, head, head + self.slots) - 1 - value
+
+    def rows_since(self, env: jax.Array, episode: jax.Array) -> jax.Array:
+        """How many rows were written from an episode's start on. Not all may be kept."""
+        clock = self.cursor.clock.at[env].get(mode="clip")
+        return clock - self.bounds.at[env, episode].get(mode="clip")
+
+    def rows_after(self, env: jax.Array, episode: jax.Array) -> jax.Array:
+        """How many rows follow an episode's last."""
+        return self.rows_since(env, following(episode, self.slots + 1))
+
+    def record(
+        self, traj: Transition, cut_before: Any = False, cut_after: Any = False
+    ) -> tuple["Episodes", jax.Array, jax.Array]:
         """Append `[T, N]` transitions: the new state, and each row's slot and episode.
 
-        A row that is not kept has the slot `slots`, just out of range.
+        A row that is not kept has the slot `slots`, just out of range. The two masks end
+        episodes where the flags of `traj` do not.
         """
         slots = self.slots
 
@@ -81,7 +98,7 @@ class Episodes(struct.PyTreeNode):
             return after, (cursor.clock, cursor.head, episode, starts)
 
         usable = usable_rows(traj)
-        flags = usable, traj.valid & traj.first, traj.valid & traj.done
+        flags = usable, traj.valid & traj.first | cut_before, traj.valid & traj.done | cut_after
         cursor = varying.alike(self.cursor, flags)
         cursor, (clock, slot, episode, starts) = lax.scan(advance, cursor, flags)
 

@@ -1,5 +1,8 @@
 """`Ring`: stored transitions, with a ring of slots for each env. Buffers are views of it."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -34,12 +37,12 @@ class Ring(Compiles):
     """The storage for one batch's transitions.
 
     Attributes:
-        like: the shapes and dtypes of one row.
+        like: the shapes and dtypes of one transition. By default, all that the batch gives.
         capacity: the rows that it can hold, which the envs share equally.
         nbytes: the memory that `init` will allocate.
     """
 
-    def __init__(self, envs: VecEnv, capacity: int) -> None:
+    def __init__(self, envs: VecEnv, capacity: int, like: Transition | None = None) -> None:
         if not 0 < envs.num_envs <= whole_number("capacity", capacity):
             raise UsageError(
                 f"capacity={capacity} cannot be shared by {envs.num_envs} envs. It counts the "
@@ -48,11 +51,19 @@ class Ring(Compiles):
         self._envs, self.num_envs, self.mesh = envs, envs.num_envs, envs.mesh
         self._slots = int(capacity) // envs.num_envs
         self.capacity = self._slots * envs.num_envs
-        self.like = transitions.row_layout(envs)
-        self._row = RowLayout(_stored_part(self.like, _EPISODE))
+        self.like = transitions.row_layout(envs) if like is None else like
+        self._row = RowLayout(_stored_part(self._row_like(), _EPISODE))
         self._layout = jax.eval_shape(lambda: self._empty(self.num_envs))
         self.nbytes = memory.size_of(self._layout)
         self._make_jits()
+
+    @property
+    def slots(self) -> int:
+        """The rows of each env."""
+        return self._slots
+
+    def _row_like(self) -> Transition:
+        return self.like
 
     def _make_jits(self) -> None:
         count = self.num_envs // (1 if self.mesh is None else self.mesh.size)
@@ -61,12 +72,16 @@ class Ring(Compiles):
 
     def init(self) -> BufferState:
         """Allocate an empty ring, sharded as the batch is."""
+        self.check_fits()
+        return self._jit_init()
+
+    def check_fits(self) -> None:
+        """Refuse a ring that the devices cannot hold."""
         remedy = (
             f"A row takes {self.nbytes // self.capacity:,} bytes: lower the capacity, or shrink "
             "the observations or infos."
         )
         memory.check_fits(f"capacity={self.capacity:_}", self.nbytes, remedy, mesh=self.mesh)
-        return self._jit_init()
 
     def _empty(self, count: int) -> BufferState:
         widths = self._row.widths
@@ -75,19 +90,28 @@ class Ring(Compiles):
 
     def append(self, stored: BufferState, rows: Transition) -> BufferState:
         """Traced: add `[T, N]` or `[N]` transitions, which have been fitted to `like`."""
+        if not rows.valid.size:
+            return stored
+
+        def append(stored: BufferState, rows: Transition) -> BufferState:
+            return self._append(stored, trees.rows(rows, None) if rows.valid.ndim == 1 else rows)
+
         in_axes = (0, rows.valid.ndim - 1)
-        return placement.on_each_device(self.mesh, self._append, in_axes, 0)(stored, rows)
+        return placement.on_each_device(self.mesh, append, in_axes, 0)(stored, rows)
 
     def _append(self, stored: BufferState, rows: Transition) -> BufferState:
-        rows = trees.rows(rows, None) if rows.valid.ndim == 1 else rows
         episodes, slot, episode = stored.episodes.record(rows)
+        return BufferState(self._written(stored, rows, slot, episode), episodes)
+
+    def _written(
+        self, stored: BufferState, rows: Transition, slot: jax.Array, episode: jax.Array
+    ) -> dict[str, jax.Array]:
         env = lax.broadcasted_iota(jnp.uint32, slot.shape, 1)
         packed = self._row.pack(_stored_part(rows, episode), slot.shape)
-        matrices = {
+        return {
             name: matrix.at[env, slot].set(packed[name], mode="drop")
             for name, matrix in stored.matrices.items()
         }
-        return BufferState(matrices, episodes)
 
     def read(
         self, stored: BufferState, env: jax.Array, slot: jax.Array
@@ -96,15 +120,15 @@ class Ring(Compiles):
         whole = {name: x.at[env, slot].get(mode="clip") for name, x in stored.matrices.items()}
         return unpack(self._row.columns, lambda name, a, b: whole[name][:, a:b], len(env))
 
-    def read_next_obs(
-        self, stored: BufferState, env: jax.Array, slot: jax.Array, key: str
+    def read_part(
+        self, stored: BufferState, env: jax.Array, slot: jax.Array, part: Callable[[Any], PyTree]
     ) -> PyTree:
-        """On one device: one key of these rows' `next_obs`, with no other column read."""
+        """On one device: the `part` of each of these rows, with no other column read."""
 
         def read(name: str, start: int, stop: int) -> jax.Array:
             return stored.matrices[name].at[env, slot, start:stop].get(mode="clip")
 
-        return unpack(self._row.columns[0].next_obs[key], read, len(env))
+        return unpack(part(self._row.columns[0]), read, len(env))
 
     def state_dict(self, stored: BufferState) -> StateDict:
         """See `her.Buffer.state_dict`."""
@@ -114,7 +138,7 @@ class Ring(Compiles):
         tree = {"stored": placement.gather(stored, self.mesh)}
         return state_dicts.write(_KIND, self._source() | self._settings(), tree)
 
-    def load_state_dict(self, saved: StateDict, *, strict: bool) -> BufferState:
+    def load_state_dict(self, saved: StateDict, *, strict: bool) -> Any:
         """See `her.Buffer.load_state_dict`."""
         remedy = "Make the buffer with the batch and the capacity that it was saved with."
         old, new = state_dicts.read_settings(saved, _KIND), self._settings()
@@ -144,18 +168,37 @@ class Ring(Compiles):
 
     def check(self, stored: object) -> None:
         """Refuse anything but a state of this ring."""
-        if not isinstance(stored, BufferState):
+        if type(stored) is not type(self._layout):
             raise UsageError(
                 f"Expected the state from buffer.init() or buffer.add(), not a "
                 f"{type(stored).__name__}. It comes first: stored = buffer.add(stored, traj)."
             )
-        found, wanted = (jax.tree.map(trees.describe, x.matrices) for x in (stored, self._layout))
-        if found != wanted:
-            raise UsageError(
-                f"This state holds {list(found.values())}, but this buffer's holds "
-                f"{list(wanted.values())}. Use the batch and capacity that it was made with; for "
-                "a stack of states, use jax.vmap."
+        forms = [
+            [(x.shape, x.dtype) for x in jax.tree.leaves(one)] for one in (stored, self._layout)
+        ]
+        if forms[0] != forms[1]:
+            found, wanted = (
+                [trees.describe(x) for x in jax.tree.leaves(one) if x.ndim > 2]
+                for one in (stored, self._layout)
             )
+            raise UsageError(
+                f"This state holds {found}, but this buffer's holds {wanted}. Use the batch, the "
+                "capacity and the settings that it was made with; for a stack of states, use "
+                "jax.vmap."
+            )
+
+    def check_addition(self, stored: object, traj: Transition) -> tuple[int, ...]:
+        """Refuse what `append` must not get and `fitted` lets pass. Gives the leading axes."""
+        self.check(stored)
+        axes = transitions.leading_axes(traj)
+        if axes[-1] != self.num_envs:
+            raise UsageError(
+                f"The transitions have the leading axes {axes}, but the last must be the buffer's "
+                f"{self.num_envs} envs, each in its own column. To add only some, set valid "
+                "to false in the other columns."
+            )
+        transitions.check_ranges(traj, self.like)
+        return axes
 
 
 def _stored_part(rows: Transition, episode: object) -> tuple[Transition, object]:

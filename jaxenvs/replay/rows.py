@@ -93,5 +93,12 @@ def unpack(columns: PyTree[Column], read: Reader, count: int) -> PyTree[Shaped[A
     return jax.tree.map(unpack_one, columns, is_leaf=_is_column)
 
 
+def as_bits(values: jax.Array) -> jax.Array:
+    """Floats as integers, which are equal only if their bits are, and add 0 without a change."""
+    if not jnp.issubdtype(values.dtype, jnp.floating):
+        return values
+    return lax.bitcast_convert_type(values, np.dtype(f"uint{8 * values.dtype.itemsize}"))
+
+
 def _positions(shape: tuple[int, ...]) -> jax.Array:
     return lax.broadcasted_iota(jnp.uint32, shape, len(shape) - 1)

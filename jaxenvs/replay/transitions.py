@@ -11,7 +11,14 @@ from jaxenvs.core import conform, spaces
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.info import Info, Ragged, Text, columns_of, describe_column, padding
 from jaxenvs.core.timestep import Transition
-from jaxenvs.core.trees import describe, is_traced, same_structure, with_axes, without_axes
+from jaxenvs.core.trees import (
+    describe,
+    is_traced,
+    same_shapes,
+    same_structure,
+    with_axes,
+    without_axes,
+)
 from jaxenvs.core.vec_env import VecEnv
 
 _REMEDY = "Pass the batch, with its wrappers, that gave the transitions."
@@ -54,10 +61,22 @@ def fitted(traj: Transition, like: Transition) -> Transition:
             value = _fit_info(value, wanted, axes, name)
         elif field.name == "obs_mask" and value is None:
             value = jax.tree.map(lambda leaf: jnp.ones(axes + leaf.shape, bool), wanted)
-        elif field.name in ("aux", "relabeled"):
+        elif field.name in ("aux", "relabeled") and wanted is None:
             value = None
+        elif field.name == "aux":
+            _check_aux(value, wanted, axes)
         fields[field.name] = cast(value, wanted, axes, name)
     return Transition(**fields)
+
+
+def _check_aux(aux: PyTree, like: PyTree, axes: tuple[int, ...]) -> None:
+    wanted = with_axes(like, *axes)
+    if not same_structure(aux, like) or not same_shapes(aux, wanted):
+        raise UsageError(
+            f"traj.aux is {jax.tree.map(describe, aux)}, but aux_example asks for "
+            f"{jax.tree.map(describe, wanted)}. Give the example of one env and one step, and "
+            "pass has_aux=True to rollout."
+        )
 
 
 def for_relabeling(traj: Transition, obs: PyTree[jax.ShapeDtypeStruct]) -> Transition:

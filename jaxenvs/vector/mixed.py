@@ -41,11 +41,13 @@ class MixedBackend(Backend):
         self.constants = tuple(part.constants for part in parts)
         self.row_bytes = sum(one.row_bytes * one.num_envs for one in parts) // max(self.num_envs, 1)
         able = [part.capabilities for part in parts]
+        depths = {one.stacked_frames for one in able}
         self.capabilities = Capabilities(
             can_overlap=all(one.can_overlap for one in able),
             can_snapshot=all(one.can_snapshot for one in able),
             can_spill=any(one.can_spill for one in able),
             has_lives=any(one.has_lives for one in able),
+            stacked_frames=depths.pop() if len(depths) == 1 else 1,
         )
         joined_spaces.check_joinable(self.tasks)
         self._observation_space = joined_spaces.padded_observation_space(self.tasks)

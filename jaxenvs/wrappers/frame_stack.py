@@ -41,7 +41,7 @@ class FrameStack(Wrapper):
         )
 
     def derive_capabilities(self, inner: Capabilities) -> Capabilities:
-        return inner.with_other_goals(type(self).__name__)
+        return inner.with_other_goals(type(self).__name__).replace(stacked_frames=self._n)
 
     def _transformation(self) -> Transformation:
         return Transformation(on_timesteps=self._observe, keeps_shown=True)

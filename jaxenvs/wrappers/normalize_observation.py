@@ -72,7 +72,8 @@ class NormalizeObservation(Normalizer):
         return space
 
     def derive_capabilities(self, inner: Capabilities) -> Capabilities:
-        return super().derive_capabilities(inner).with_other_goals(type(self).__name__)
+        own = super().derive_capabilities(inner).with_other_goals(type(self).__name__)
+        return own.replace(stacked_frames=1)  # Each place in a stack has its own statistics.
 
     def _transformation(self) -> Transformation:
         return Transformation(self._start, on_timesteps=self._observe, keeps_shown=self._learns)

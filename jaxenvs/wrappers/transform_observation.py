@@ -68,7 +68,7 @@ class TransformObservation(Wrapper):
 
     def derive_capabilities(self, inner: Capabilities) -> Capabilities:
         own = inner if self._keeps_goals else inner.with_other_goals(type(self).__name__)
-        return own.replace(copies_goal=inner.copies_goal or self._copies_goal)
+        return own.replace(copies_goal=inner.copies_goal or self._copies_goal, stacked_frames=1)
 
     def _transformation(self) -> Transformation:
         return Transformation(on_timesteps=self._observe)

@@ -161,7 +161,8 @@ class Wrapper(VecEnv):
     @property
     def _capabilities(self) -> Capabilities:
         inner = self.envs.capabilities
-        own = self.derive_capabilities(inner)
+        is_same_space = self.single_observation_space is self.envs.single_observation_space
+        own = self.derive_capabilities(inner if is_same_space else inner.replace(stacked_frames=1))
         is_undeclared = self._skipping(["on_timestep", "step", "recv"], ["derive_capabilities"])
         if is_undeclared and own.relabel_obstacle == inner.relabel_obstacle:
             obstacle = (

@@ -14,7 +14,7 @@ from flax import serialization
 from gymnasium.spaces import Box, Dict, Discrete
 
 import jaxenvs
-from jaxenvs import her, wrappers
+from jaxenvs import her, replay, wrappers
 from tests.fakes import Counter, Wanderer
 from tests.host_fakes import GymCounter
 
@@ -85,6 +85,14 @@ def hindsight(key):
     return her.relabel(envs, traj, key), buffer.sample(stored, key, 2), buffer.size(stored), reward
 
 
+def replaying(key):
+    traj, buffer = roll(goals(), key)[1], replay.Buffer(goals(), 8, n_step=2, alpha=0.5)
+    stored = buffer.add(buffer.init(), traj)
+    batch = buffer.sample(stored, key, 2)
+    stored = buffer.update_priorities(stored, batch.index, batch.reward)
+    return stored, batch, replay.as_steps(buffer.sample_sequences(stored, key, 2, 1))
+
+
 def small_functions(key):
     value = jaxenvs.sample(SPACE, key)
     info = jaxenvs.stack_infos([{"room": jaxenvs.when(value["room"] > 1, value["room"])}, {}])
@@ -128,7 +136,7 @@ TRANSFORMATIONS = {
     "shard_map": sharded,
     "checkpoint": rematerialized,
 }
-PROGRAMS = [own_loop, loops, hindsight, small_functions, made_inside, on_the_host]
+PROGRAMS = [own_loop, loops, hindsight, replaying, small_functions, made_inside, on_the_host]
 REFUSED = {(on_the_host, name): name for name in ("vmap", "shard_map")}
 
 
@@ -190,7 +198,7 @@ def test_these_tests_leave_out_no_public_function():
     takes_no_array = {"make", "register", "register_backend", "registered_ids", "static"}
     functions = {
         name
-        for module in (jaxenvs, her, wrappers, jaxenvs.numerics)
+        for module in (jaxenvs, her, replay, wrappers, jaxenvs.numerics)
         for name in module.__all__
         if inspect.isfunction(getattr(module, name))
     }
@@ -217,6 +225,7 @@ def pytrees():
     return [
         *map(filled, [wrapped().reset, mixed().reset, single.reset, own_loop, loops, hindsight]),
         filled(lambda key: (her.Buffer(goals(), 8).init(), roll(host(), key)[1])),
+        filled(replaying),
         jaxenvs.make("CartPole-v1"),
         (jaxenvs.stack_infos(odd), jaxenvs.stack_infos([{}])),
     ]

@@ -177,3 +177,54 @@ def test_goals_are_distributed_as_in_stable_baselines3(strategy):
 
     assert ours.keys() == theirs.keys()
     assert stats.chi2_contingency([[ours[pair], theirs[pair]] for pair in ours]).pvalue > 1e-3
+
+
+@pytest.mark.parametrize("gamma", [0, 0.6, 1])
+def test_geometric_goals_fall_off_by_gamma_within_the_episode(gamma):
+    ids = 1 + np.arange(18).reshape(6, NUM_ENVS)
+    stream, reference = transitions(ids, first=ids % 7 == 0), Reference(SLOTS)
+    reference.add(stream)
+    buffer = her.Buffer(envs(), NUM_ENVS * SLOTS, "geometric", 1, gamma=gamma)
+    batch = buffer.sample(buffer.add(buffer.init(), stream), jax.random.key(0), 40_000)
+    counts, chances = pair_counts(*map(batch.next_obs.get, KEYS[1:])), {}
+    for row, goals in reference.allowed("future").items():
+        masses = float(gamma) ** np.arange(len(goals))
+        chances |= zip(
+            [(row, goal) for goal in sorted(goals)], masses / masses.sum() / 18, strict=True
+        )
+    assert counts.keys() == {pair for pair in chances if chances[pair]}
+    expected = [40_000 * chances[pair] for pair in counts]
+    assert stats.chisquare(list(counts.values()), expected).pvalue > 1e-3
+
+
+@pytest.mark.parametrize(
+    ("name", "strategy"),
+    [
+        ("future", lambda key, step, length: jax.random.randint(key, (), step, length)),
+        ("final", lambda key, step, length: 10**6),  # It is kept inside the episode.
+    ],
+)
+def test_a_strategy_of_your_own_gets_each_rows_place_in_its_stored_episode(name, strategy):
+    buffer = her.Buffer(envs(), NUM_ENVS * SLOTS, strategy)
+    run = jax.jit(jax.vmap(lambda s, key: her.relabel(envs(), s, key, strategy), (None, 0)))
+    for seed in range(10):
+        stream, kept, whole = random_stream(seed, 15), Reference(SLOTS), Reference(15)
+        kept.add(stream)
+        whole.add(stream)
+        batch = buffer.sample(buffer.add(buffer.init(), stream), jax.random.key(seed), 4_000)
+        assert goals_by_row(batch) == kept.allowed(name)
+        keys = jax.random.split(jax.random.key(seed), 300)
+        assert goals_by_row(run(stream, keys)) == whole.allowed(name)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"gamma": 0.9}, "is for strategy="),
+        ({"strategy": "geometric", "gamma": 2}, "gamma must be"),
+        ({"strategy": lambda key, step, length: 0.5}, "returns one integer"),
+    ],
+)
+def test_a_strategy_that_cannot_work_is_refused(options, message):
+    with pytest.raises(jaxenvs.UsageError, match=message):
+        her.Buffer(envs(), 30, **options)

@@ -20,6 +20,7 @@ PUBLIC_MODULES = [
     "jaxenvs",
     "jaxenvs.wrappers",
     "jaxenvs.her",
+    "jaxenvs.replay",
     "jaxenvs.numerics",
     "jaxenvs.adapters",
     "jaxenvs.envs.classic",

@@ -1,0 +1,153 @@
+"""Drawing rows from a `FrameRing`: single transitions of n steps, and sequences."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float32, Int32
+
+from jaxenvs.core import trees
+from jaxenvs.core.timestep import Transition
+from jaxenvs.numerics import threefry
+from jaxenvs.numerics.fusion import once
+from jaxenvs.replay import devices, priorities
+from jaxenvs.replay.frame_ring import FrameRing, ReplayState
+from jaxenvs.replay.ring import choose_rows
+
+_BEFORE_THE_ACTION = ("obs", "obs_mask", "first", "reset_info", "action", "aux")
+
+
+class Sample(Transition):
+    """What a buffer gives: a `Transition` with three more fields.
+
+    Attributes:
+        discount: the target is `reward + discount * value(next_obs)`. It is 0 after a termination.
+        weight: multiplies the row's loss, to undo the bias of priorities. Without them it is 1.
+        index: names the row for `update_priorities`. It is -1 where `valid` is false.
+    """
+
+    discount: Float32[Array, "*batch"] = None  # type: ignore[assignment]
+    weight: Float32[Array, "*batch"] = None  # type: ignore[assignment]
+    index: Int32[Array, "*batch"] = None  # type: ignore[assignment]
+
+
+def transitions(
+    ring: FrameRing,
+    stored: ReplayState,
+    key: jax.Array,
+    beta: jax.Array,
+    *,
+    count: int,
+    n_step: int,
+    gamma: float,
+) -> Sample:
+    """On each device: `count` rows, each with up to `n_step` steps."""
+    live = stored.frames.live
+    if stored.priorities is None:
+        env, age = _uniformly(ring, live, key, count)
+        mass = jnp.ones(count, np.float32)
+    else:
+        env, age, mass = _by_priority(ring, stored, key, count)
+    rows, _ = _read(ring, stored, env, age, n_step, gamma)
+    valid = jnp.broadcast_to(devices.of_all_envs(ring.mesh, live).any(), (count,))
+    rows, weight = devices.pool(ring.mesh, env < len(live), (rows, mass))
+    if stored.priorities is not None:
+        # That is `(size * chance) ** -beta` over its largest, in which the size and total cancel.
+        weight = jnp.exp(beta * (jnp.log(weight.min()) - jnp.log(weight)))
+    return _completed(rows, valid, weight)
+
+
+def sequences(
+    ring: FrameRing,
+    stored: ReplayState,
+    key: jax.Array,
+    *,
+    count: int,
+    length: int,
+    within_episode: bool,
+    gamma: float,
+) -> Sample:
+    """On each device: `[length, count]` rows, each column one env's steps in order."""
+    live, shape = stored.frames.live, (length, count)
+    needed = np.uint32(0 if within_episode else length - 1)  # Rows after the first.
+    starts = jnp.maximum(live, needed) - needed
+    env, age = _uniformly(ring, starts, key, count)
+    age, later = (age + needed)[None], lax.broadcasted_iota(np.uint32, shape, 0)
+    envs = jnp.broadcast_to(env[None], shape).ravel()
+    read = _read(ring, stored, envs, (age - jnp.minimum(later, age)).ravel(), 1, gamma)
+    rows, episode = jax.tree.map(lambda leaf: leaf.reshape(*shape, *leaf.shape[1:]), read)
+
+    # A cut by a fault has no `first` of its own, and a recurrent learner must know of it too.
+    is_new = episode != jnp.concatenate([episode[:1], episode[:-1]])
+    rows = rows.replace(first=rows.first | is_new)
+    valid = jnp.broadcast_to(devices.of_all_envs(ring.mesh, starts).any(), shape)
+    if within_episode:
+        valid &= (later <= age) & (episode == episode[:1])
+    rows, valid = devices.pool(ring.mesh, envs.reshape(shape) < len(live), (rows, valid))
+    rows = trees.zero_unless(valid, rows) if within_episode else rows
+    return _completed(rows, valid, jnp.ones(shape, np.float32))
+
+
+def _completed(rows: Sample, valid: jax.Array, weight: jax.Array) -> Sample:
+    return rows.replace(
+        valid=valid,
+        fault=jnp.zeros(valid.shape, np.int32),
+        weight=jnp.where(valid, weight, 0),
+        index=jnp.where(valid, rows.index, -1),
+    )
+
+
+def _random_words(key: jax.Array, count: int, each: int) -> list[jax.Array]:
+    key_words, counter = threefry.words(key), lax.iota(np.uint32, count)
+    lanes = (threefry.block(*key_words, np.uint32(lane), counter) for lane in range(-(-each // 2)))
+    return once([word for pair in lanes for word in pair][:each])
+
+
+def _uniformly(ring: FrameRing, sizes: jax.Array, key: jax.Array, count: int) -> Any:
+    """The envs, numbered from this device's first, and a number below the size of each."""
+    everyone = devices.of_all_envs(ring.mesh, sizes)
+    env, age = once(choose_rows(everyone, *_random_words(key, count, 2)))
+    return env - devices.first_env(ring.mesh, len(sizes)), age
+
+
+def _by_priority(ring: FrameRing, stored: ReplayState, key: jax.Array, count: int) -> Any:
+    assert stored.priorities is not None
+    tree, upper = stored.priorities, priorities.height(ring.num_envs)
+    words = _random_words(key, count, upper + len(tree.levels))
+    env = priorities.draw_env(devices.of_all_envs(ring.mesh, tree.totals), words[:upper])
+    env -= devices.first_env(ring.mesh, len(tree.totals))
+    slot, mass = tree.draw(env, words[upper:])
+    # The tree must be read before an update writes it, or XLA would copy it.
+    return env, *once((stored.episodes.mirror(env, slot), mass))
+
+
+def _read(
+    ring: FrameRing, stored: ReplayState, env: jax.Array, age: jax.Array, n_step: int, gamma: float
+) -> tuple[Sample, jax.Array]:
+    """These rows, less `valid`, `fault` and `weight`, and the episode of each."""
+    episodes, frames = stored.episodes, ring.frames
+    first, episode = ring.read(stored, env, episodes.mirror(env, age))
+    last, discount = first, jnp.float32(gamma)
+    if n_step > 1:
+        more = once(jnp.minimum(age - episodes.rows_after(env, episode), n_step - 1))
+        last, _ = ring.read(stored, env, episodes.mirror(env, age - more))
+        later = lax.broadcasted_iota(np.uint32, (len(env), n_step), 1)
+        envs = jnp.broadcast_to(env[:, None], later.shape)
+        slots = episodes.mirror(envs, age[:, None] - jnp.minimum(later, more[:, None]))
+        rewards = ring.read_part(stored, envs.ravel(), slots.ravel(), lambda row: row.reward)
+        powers = jnp.asarray(gamma ** np.arange(n_step + 1), np.float32)
+        terms = jnp.where(
+            later <= more[:, None], rewards.reshape(later.shape) * powers[None, :-1], 0
+        )
+        last, discount = last.replace(reward=terms.sum(1)), powers[more + 1]
+    values = {
+        field.name: getattr(first if field.name in _BEFORE_THE_ACTION else last, field.name)
+        for field in dataclasses.fields(first)
+    }
+    values["obs"] = frames.read(stored.frames, env, first.obs.obs)
+    values["next_obs"] = frames.read(stored.frames, env, frames.after(last.obs))
+    discount = jnp.where(last.terminated, 0, discount)
+    return Sample(**values, discount=discount, index=ring.index_of(stored, env, age)), episode

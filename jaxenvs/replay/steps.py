@@ -1,0 +1,107 @@
+"""`as_steps`: transitions in the layout of world models, with a row for each observation."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float32, PyTree
+
+from jaxenvs.core import trees
+from jaxenvs.core.errors import UsageError
+from jaxenvs.core.timestep import Rows, Transition
+from jaxenvs.replay import transitions
+from jaxenvs.replay.episodes import usable_rows
+
+
+class Steps(Rows):
+    """Observations in order. Every leaf starts with the axes `[rows, envs]`.
+
+    Attributes:
+        obs: an observation.
+        action: what was done on it. It is zero where nothing was: in an episode's last row, and in
+            a column's.
+        reward: what arriving here paid. It is 0 in an episode's first row, and in a column's.
+        is_first: an episode starts here.
+        is_last: one ends here: by termination, by truncation, or cut off by a reset or a fault.
+        is_terminal: it ends by termination.
+        valid: false in the padding at the end of each column, where all else is zero.
+    """
+
+    obs: PyTree[Array]
+    action: PyTree[Array]
+    reward: Float32[Array, "rows envs"]
+    is_first: Bool[Array, "rows envs"]
+    is_last: Bool[Array, "rows envs"]
+    is_terminal: Bool[Array, "rows envs"]
+    valid: Bool[Array, "rows envs"]
+
+
+def as_steps(traj: Transition) -> Steps:
+    """Give each observation a row, an episode's true last one too, as Dreamer takes them.
+
+    Invalid and faulted transitions are left out. A column starts with its first `obs` and ends with
+    its last `next_obs`, so that two chunks of one episode share an observation.
+
+    Args:
+        traj: `[T, N]` transitions, from `rollout` or `sample_sequences`.
+
+    Returns:
+        `[2 * T, N]` rows, which is what episodes of one step need. The padding comes last.
+
+    Examples:
+        >>> import jaxenvs
+        >>> envs, key = jaxenvs.make_vec("CartPole-v1", 1, max_episode_steps=2), jax.random.key(0)
+        >>> _, traj = jaxenvs.rollout(envs, jaxenvs.random_policy(envs), envs.reset(key), key, 3)
+        >>> steps = as_steps(traj)[:, 0]
+        >>> steps.reward[steps.valid].tolist(), steps.is_last[steps.valid].tolist()
+        ([0.0, 1.0, 1.0, 0.0, 1.0], [False, False, True, False, False])
+    """
+    axes = transitions.leading_axes(traj)
+    if len(axes) != 2:
+        raise UsageError(
+            f"as_steps needs the leading axes [T, N], not {list(axes)}. For one env's steps, add "
+            "an axis: traj[:, None]."
+        )
+    return _as_steps(trees.detached(traj.replace(aux=None, info=None, reset_info=None)))
+
+
+@jax.jit
+def _as_steps(traj: Transition) -> Steps:
+    usable = usable_rows(traj)
+    steps, count = usable.shape
+    time, env = (lax.broadcasted_iota(np.int32, usable.shape, axis) for axis in (0, 1))
+
+    def latest(mask: jax.Array) -> jax.Array:
+        """The last earlier time in `mask`, or -1."""
+        times = lax.cummax(jnp.where(mask, time, -1))
+        return jnp.pad(times, ((1, 0), (0, 0)), constant_values=-1)[:-1]
+
+    ends = (traj.valid & (traj.done | ~usable)) | (traj.fault != 0)
+    before = latest(usable)
+    is_first = traj.first | (latest(ends) >= jnp.maximum(before, 0))
+    opens = usable & (is_first | (before < 0))
+    arrival = jnp.cumsum(usable.astype(np.int32) + opens.astype(np.int32), 0) - 1
+    nowhere = 2 * steps
+
+    def spread(*placed: tuple[jax.Array, jax.Array, PyTree]) -> PyTree:
+        """Zeros, with each tree's values at its rows, where its mask is true."""
+
+        def spread_leaf(*leaves: jax.Array) -> jax.Array:
+            out = jnp.zeros((nowhere, count, *leaves[0].shape[2:]), leaves[0].dtype)
+            for (mask, rows, _), leaf in zip(placed, leaves, strict=True):
+                out = out.at[jnp.where(mask, rows, nowhere), env].set(leaf, mode="drop")
+            return out
+
+        return jax.tree.map(spread_leaf, *(tree for *_, tree in placed))
+
+    yes = jnp.ones_like(usable)
+    has_begun = usable | (before >= 0)
+    return Steps(
+        obs=spread((opens, arrival - 1, traj.obs), (usable, arrival, traj.next_obs)),
+        action=spread((usable, arrival - 1, traj.action)),
+        reward=spread((usable, arrival, traj.reward)),
+        is_first=spread((opens, arrival - 1, is_first)),
+        is_last=spread((ends & has_begun, arrival, yes), (opens & (before >= 0), arrival - 2, yes)),
+        is_terminal=spread((usable, arrival, traj.terminated)),
+        valid=spread((opens, arrival - 1, yes), (usable, arrival, yes)),
+    )
