@@ -50,7 +50,7 @@ bench: .venv/.dev
 	-$(MAKE) .venv-suites/.installed
 	$(BIN)/python benchmarks/run_all.py
 
-# To use a Python that already has jaxenvs[cuda], JAX for CUDA and gymnax, set GPU_PYTHON.
+# To use a Python that has jaxenvs[atari,cuda,mujoco], JAX for CUDA, gymnax and psutil, set GPU_PYTHON.
 GPU_PYTHON ?= .venv-gpu/bin/python
 bench-gpu: $(if $(findstring .venv-gpu,$(GPU_PYTHON)),.venv-gpu/.installed)
 	$(GPU_PYTHON) benchmarks/run_all.py --gpu
@@ -82,6 +82,6 @@ clean:
 	touch $@
 
 .venv-gpu/.installed: pyproject.toml requirements/no-deps.txt | .venv-gpu/pyvenv.cfg
-	.venv-gpu/bin/python $(PIP_INSTALL) -e '.[cuda,examples]' 'jax[cuda13]' -r requirements/test.txt
+	.venv-gpu/bin/python $(PIP_INSTALL) -e '.[atari,cuda,examples,mujoco]' 'jax[cuda13]' -r requirements/test.txt
 	.venv-gpu/bin/python $(PIP_INSTALL) --no-deps -r requirements/no-deps.txt
 	touch $@

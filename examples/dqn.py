@@ -26,7 +26,6 @@ VECTORS |= {"batch_size": 64, "learning_rate": 1e-3, "target_period": 100, "expl
 ATARI = {"steps": 10_000_000, "num_envs": 8, "capacity": 1_000_000, "warmup": 10_000}
 ATARI |= {"batch_size": 32, "learning_rate": 1e-4, "target_period": 1_000, "exploration": 1_000_000}
 N_STEP, GAMMA, ALPHA, LEAST_EPSILON = 3, 0.99, 0.6, 0.01
-TURNS = 250  # In one compiled call.
 
 
 class QNetwork(nn.Module):
@@ -102,9 +101,11 @@ def train(key: jax.Array, envs: jaxenvs.VecEnv, network: QNetwork, args: Any) ->
     # Arrays that are donated together must not be one array.
     params, target, start = jax.tree.map(jnp.copy, (params, params, start))
     run = Run(params, target, optimizer.init(params), buffer.init(), start)
+    # On a CPU, XLA is many times slower at a convolution's gradient inside a loop.
+    length = 250 if start[1].obs.ndim == 2 else 1
     with tqdm(total=turns * envs.num_envs, unit="step", desc=args.env) as bar:
-        for first in range(0, turns, TURNS):
-            chunk = jnp.arange(first, min(first + TURNS, turns))
+        for first in range(0, turns, length):
+            chunk = jnp.arange(first, min(first + length, turns))
             run, mean = take_turns(run, chunk, first >= warmup)
             if not jnp.isnan(mean):  # Some episode ended.
                 bar.set_postfix(mean_return=f"{mean:.1f}", refresh=False)

@@ -43,6 +43,13 @@ class Channel:
         self.outbox += message
         self._write()
 
+    def ring(self) -> None:
+        """Post a `RING`, or the last one that did not fit. A full socket holds others still."""
+        if self.outbox:
+            self._write()
+        else:
+            self.post(RING)
+
     def exchange(self, seconds: float | None) -> bool:
         """Wait this long to read or write something, and say whether it did.
 

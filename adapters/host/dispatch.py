@@ -3,7 +3,7 @@
 import abc
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -90,17 +90,22 @@ class BoardDispatcher(Dispatcher):
                 return True
             return watch.has_lost and self.lost_rows(rows).any()
 
-        board.expect(mask)
-        try:
-            watch.until(is_over)
-        finally:
-            board.expect_nothing()
+        self._wait_for(mask, is_over)
         statuses = board.statuses()
         if not statuses & awaited * (BUSY | REPORTED | FAILED):
             return ()
         # Reports wait until all are there, so that their order does not depend on chance.
         kinds = FAILED if statuses & awaited * BUSY else REPORTED | FAILED
         return self._owners_of(rows & (board.status & kinds > 0) | self.lost_rows(rows))
+
+    def _wait_for(
+        self, mask: bytes, is_over: Callable[[], object], spare: int = 0, limit: float | None = None
+    ) -> None:
+        self.board.expect(mask, spare)
+        try:
+            self._watch.until(is_over, limit)
+        finally:
+            self.board.expect_nothing()
 
     def lost_rows(self, rows: np.ndarray) -> np.ndarray:
         """Those of these rows whose steps will never end."""
@@ -116,7 +121,11 @@ class BoardDispatcher(Dispatcher):
         except WorkerLostError:
             self.board.status[runner.rows] = DONE
             raise
-        self.board.status[rows] = DONE
+        status = self.board.status
+        if BUSY in status[rows]:  # The worker is still marking them, and would mark them again.
+            own = np.isin(np.arange(len(status)), rows)
+            self._wait_for(own.tobytes(), lambda: runner.is_lost or BUSY not in status[rows])
+        status[rows] = DONE
         return events
 
     def drain(self) -> None:
@@ -126,11 +135,7 @@ class BoardDispatcher(Dispatcher):
         def is_over() -> bool:
             return not ((status == BUSY) & ~self.lost_rows(everyone)).any()
 
-        self.board.expect(everyone.tobytes(), spare=len(everyone))
-        try:
-            self._watch.until(is_over, FLIGHT_SECONDS)
-        finally:
-            self.board.expect_nothing()
+        self._wait_for(everyone.tobytes(), is_over, len(everyone), FLIGHT_SECONDS)
         status[:] = DONE
 
     def check(self, limit: float | None) -> None:

@@ -35,7 +35,7 @@ class FirstReady:
             pools: list[tuple[BoardDispatcher, np.ndarray, np.ndarray]] = []
             for (session, rows), stamp in zip(self._parts, inputs[1:], strict=True):
                 stack.enter_context(session.holding(stamp))
-                ends[rows] = session.received_at  # It was sent later, so none waits for ever.
+                ends[rows] = session.queued_at
                 if pool := session.envs._watched():
                     pools.append((pool, in_flight[rows], rows))
                     stack.callback(pool.board.expect_nothing)

@@ -53,12 +53,12 @@ class Session:
     the results.
 
     Attributes:
-        received_at: when `recv` last gave each env, by `time.monotonic`.
+        queued_at: when each env was last sent, or received if it could not step, by `time.monotonic`.
     """
 
     def __init__(self, envs: HostEnvs, name: str, commands: Packing) -> None:
         self.envs, self._name = envs, name
-        self.reporter, self.received_at = Reporter(envs.results), np.zeros(envs.results.num_envs)
+        self.reporter, self.queued_at = Reporter(envs.results), np.zeros(envs.results.num_envs)
         self._command_blocks, self._command = commands.views()
         self._stamp: list[int] | None = None
         self._seeds: dict[int, np.ndarray] = {}  # Of the latest runs, by name.
@@ -102,19 +102,21 @@ class Session:
         return self._report(outputs, active)
 
     def send(self, autoreset: bool, inputs: Arrays, outputs: Arrays) -> None:
-        self._advance(outputs, self.envs.send, *self._read_command(inputs), autoreset)
+        actions, active, at_limit = self._read_command(inputs)
+        self.queued_at[active] = time.monotonic()
+        self._advance(outputs, self.envs.send, actions, active, at_limit, autoreset)
 
     def recv(self, inputs: Arrays, outputs: Arrays) -> Spans:
         return self._receive(outputs, _mask(inputs))
 
     def recv_rows(self, inputs: Arrays, outputs: Arrays) -> Spans:
-        mask, env_ids = np.zeros(len(self.received_at), bool), inputs[1].astype(np.intp)
+        mask, env_ids = np.zeros(len(self.queued_at), bool), inputs[1].astype(np.intp)
         mask[env_ids] = True
         return self._receive(outputs, mask, env_ids)
 
     def _receive(self, outputs: Arrays, mask: np.ndarray, env_ids: Any = None) -> Spans:
         self._advance(outputs, self.envs.recv, mask)
-        self.received_at[mask] = time.monotonic()
+        self.queued_at[mask] = time.monotonic()
         return self._report(outputs, mask, env_ids, told=mask)
 
     @contextlib.contextmanager

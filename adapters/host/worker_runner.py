@@ -141,10 +141,10 @@ class WorkerRunner(Runner):
         self._send(message)
 
     def ring(self) -> None:
-        """Have the worker look at the board. With a full socket, it has been told so already."""
-        if not self.is_lost and not self._channel.outbox:
+        """Have the worker look at the board."""
+        if not self.is_lost:
             with contextlib.suppress(OSError):
-                self._channel.post(RING)
+                self._channel.ring()
 
     def attach(self, buffers: SharedBuffers, slot: int, own_limit: int | None) -> None:
         self._progress, self._status = buffers.progress[slot : slot + 1], buffers.board["status"]

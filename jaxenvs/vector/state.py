@@ -1,6 +1,7 @@
 """A batch's state. Its field names are part of checkpoint format 1, and cannot change."""
 
 import dataclasses
+import sys
 import traceback
 import warnings
 from typing import NoReturn
@@ -64,7 +65,7 @@ def _stamps_alone(backend: PyTree) -> PyTree:
 def _is_for_orbax() -> bool:
     # Orbax has no hook for a container, and `jit` flattens it too: only the caller tells.
     callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
-    return any(name.startswith("orbax.") for name in callers)
+    return "orbax" in sys.modules and any(name.startswith("orbax.") for name in callers)
 
 
 def _flatten(state: BatchState) -> tuple[tuple[PyTree, ...], None]:

@@ -27,7 +27,7 @@ PUBLIC_MODULES = [
     "jaxenvs.envs.toy_text",
     "jaxenvs.envs.goal",
 ]
-PRIVATE_CONSTRUCTORS = ("BufferState", "Evaluation", "Info")
+PRIVATE_CONSTRUCTORS = ("BufferState", "Evaluation", "Info", "ReplayState")
 
 
 def signature(obj, optional=0):

@@ -3,6 +3,7 @@
 import functools
 import os
 import pickle
+import sys
 import time
 from unittest import mock
 
@@ -14,7 +15,7 @@ import pytest
 import jaxenvs
 from jaxenvs.adapters.host import cores, worker_runner
 from jaxenvs.adapters.host.channel import Channel
-from tests.host_fakes import FRAGILE, Fragile, Gated, GymCounter, Walk
+from tests.host_fakes import FRAGILE, Fragile, Gated, GymCounter, Scripted, Walk
 
 KEY = functools.partial(jax.random.key, 0)
 CallbackError = jax.errors.JaxRuntimeError
@@ -184,3 +185,35 @@ def test_uneven_envs_get_two_workers_on_each_core(monkeypatch):
     monkeypatch.setattr(cores, "usable_cores", lambda: 2)
     with jaxenvs.make_vec(Uneven, 4, probe_steps=12) as envs:
         assert len(set(envs.reset(KEY())[1].reset_info["pid"].tolist())) == 4
+
+
+def test_envs_in_this_process_come_as_they_were_sent():
+    with jaxenvs.make_vec(GymCounter, 2, workers=0) as envs:
+        state = envs.send(envs.reset(KEY())[0], [0, 0], [0, 1])
+        state = envs.recv(envs.recv(state, 1)[0], 1)[0]
+        assert ready(envs, envs.send(envs.send(state, [0], [1]), [0], [0]), 1)[2] == [1]
+
+
+def test_a_report_is_taken_only_once_its_worker_has_marked_all_its_rows():
+    def make():
+        board = sys.modules["_jaxenvs_worker.host.board"].Board
+        finish = board.__dict__.get("whole", board.finish)
+
+        def slowly(self, rows, *rest, **options):  # As if the worker lost its core after one row.
+            finish(self, rows[-1:], *rest, **options)
+            time.sleep(0.3)
+            return finish(self, rows[:-1], *rest, **options)
+
+        board.whole, board.finish = finish, slowly
+        return Scripted([{}] + [{"word": "hello"}] * 9)
+
+    options = {"workers": 1, "timeout": 3, "probe_steps": 0, "info_spec": {"word": ""}}
+    with jaxenvs.make_vec(make, 2, **options) as envs:
+        state = jax.block_until_ready(envs.reset(KEY())[0])
+        for count in (1, 2):  # The second time, all is compiled.
+            state = jax.block_until_ready(envs.send(state, [0, 0], [0, 1]))
+            time.sleep(0.1)
+            state = jax.block_until_ready(envs.recv(state, 1)[0])
+            time.sleep(0.4)
+            state, ts, _ = envs.recv(state, 1)
+            assert ts.obs.tolist() == [count]

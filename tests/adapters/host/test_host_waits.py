@@ -13,7 +13,7 @@ import pytest
 
 import jaxenvs
 from jaxenvs.adapters.host import cores
-from tests.host_fakes import FRAGILE, Fragile
+from tests.host_fakes import FRAGILE, Fragile, Gated
 
 KEY = jax.random.key(0)
 LONG = 100_000
@@ -58,6 +58,17 @@ def test_timeout_holds_while_calls_queue_up_for_a_worker_that_does_not_read():
             state = envs.send(state, [Fragile.FINE if env else Fragile.HANG], [env])
         with pytest.raises(jax.errors.JaxRuntimeError, match="env 0 of Fragile hung past timeout"):
             jax.block_until_ready(envs.recv(state, 60))
+
+
+def test_a_worker_is_still_woken_after_its_socket_was_full(tmp_path):
+    with jaxenvs.make_vec(lambda: Gated(tmp_path), 120, workers=2, timeout=5, **FRAGILE) as envs:
+        state, _ = envs.reset(KEY)
+        for env in range(60):
+            state = envs.send(state, [0 if env else 4], [env])
+        jax.block_until_ready(state)
+        (tmp_path / "4").touch()
+        state = envs.recv(state, 60)[0]
+        assert envs.recv(envs.send(state, [0], [0]), 1)[1].obs.tolist() == [2]
 
 
 def test_half_a_reply_from_a_dead_worker_whose_child_holds_the_socket():
