@@ -39,7 +39,7 @@ def compiled(turn, state, count):
     def run():
         nonlocal state
         state, batch = loop(state, jax.random.key(next(seeds)))
-        return batch
+        return state, batch
 
     return run
 

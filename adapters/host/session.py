@@ -53,7 +53,7 @@ class Session:
     the results.
 
     Attributes:
-        queued_at: when each env was last sent, or received if it could not step, by `time.monotonic`.
+        queued_at: when each env was last sent to step, or else received, by `time.monotonic`.
     """
 
     def __init__(self, envs: HostEnvs, name: str, commands: Packing) -> None:

@@ -23,6 +23,7 @@ from jaxenvs.replay.rows import RowLayout, unpack
 from jaxenvs.vector import checkpoints
 
 _EPISODE = jax.ShapeDtypeStruct((), "uint32")
+_FEW_ENVS = 32
 _KIND = "replay buffer"
 
 
@@ -209,9 +210,17 @@ def _stored_part(rows: Transition, episode: object) -> tuple[Transition, object]
 def choose_rows(sizes: jax.Array, high: jax.Array, low: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The envs and slots of uniformly drawn rows, from two random words for each."""
     ends = jnp.cumsum(sizes, dtype=jnp.uint32)
-    total = jnp.broadcast_to(ends[-1], high.shape)
+    total = jnp.broadcast_to(sizes.sum(dtype=jnp.uint32), high.shape)
     # The top word of (high, low) * total. One word alone would favour some rows of a large buffer.
     middle = high * total
     index = top_word(high, total) + (middle + top_word(low, total) < middle).astype(jnp.uint32)
+    if len(sizes) <= _FEW_ENVS:  # Two kernels, where a search has one for each halving.
+        env, start = jnp.zeros_like(index), jnp.zeros_like(index)
+        for end in ends[:-1]:
+            env, start = (
+                env + (end <= index).astype(jnp.uint32),
+                jnp.where(end <= index, end, start),
+            )
+        return env, index - start
     env = jnp.searchsorted(ends, index, side="right", method="scan_unrolled").astype(jnp.uint32)
     return env, index - (ends - sizes).at[env].get(mode="clip")
