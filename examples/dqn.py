@@ -92,7 +92,10 @@ def train(key: jax.Array, envs: jaxenvs.VecEnv, network: QNetwork, args: Any) ->
     # With the run donated, the buffer is changed in place.
     @functools.partial(jax.jit, donate_argnums=0, static_argnums=2)
     def take_turns(run: Run, turns: jax.Array, learns: bool) -> tuple[Run, jax.Array]:
-        run, (returns, done) = jax.lax.scan(functools.partial(take_turn, learns=learns), run, turns)
+        turn = functools.partial(take_turn, learns=learns)
+        run, (returns, done) = (
+            jax.lax.scan(turn, run, turns) if len(turns) > 1 else turn(run, turns[0])
+        )
         return run, returns.mean(where=done)
 
     key, reset_key, init_key = jax.random.split(key, 3)

@@ -29,9 +29,7 @@ class _Step(struct.PyTreeNode):
         return f"{type(self).__name__}(\n{''.join(lines)})"
 
 
-class Rows(_Step):
-    """Arrays that share their leading axes, which are those of `valid`."""
-
+class _Rows(_Step):
     __iter__ = None  # Python would otherwise unpack one by indexing it.
 
     def __getitem__(self, index: Any) -> Self:
@@ -59,7 +57,7 @@ class TimeStep(_Step):
     info: Mapping[str, Any] = struct.field(default_factory=dict)
 
 
-class VecTimeStep(Rows):
+class VecTimeStep(_Rows):
     """What a batch's `reset`, `step` or `reset_where` gives. Every leaf has one row for each env.
 
     Attributes:
@@ -95,7 +93,7 @@ class VecTimeStep(Rows):
     obs_mask: PyTree[Bool[Array, "envs ..."]] | None = None
 
 
-class Transition(Rows):
+class Transition(_Rows):
     """An observation, the action taken on it, and what followed.
 
     `obs`, `obs_mask`, `first` and `reset_info` describe the moment before `action`. The other

@@ -1,5 +1,6 @@
 """Goal strategies: which row of its episode a transition takes its new goal from."""
 
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -22,6 +23,10 @@ STRATEGIES = ("future", "final", "episode", "geometric")
 def check_strategy(strategy: Strategy, gamma: object) -> float | None:
     """Refuse a strategy that cannot work, and give the `gamma` that it uses."""
     if callable(strategy):
+        try:
+            inspect.signature(strategy).bind(None, None, None)
+        except TypeError as error:
+            raise UsageError(f"A goal strategy must take (key, step, length): {error}.") from None
         word = jax.ShapeDtypeStruct((1,), np.uint32)
         jax.eval_shape(lambda *arguments: _ask(strategy, *arguments), word, word, word)
     else:
@@ -82,7 +87,6 @@ def _ask(strategy: Any, bits: jax.Array, step: jax.Array, length: jax.Array) -> 
                 f"A goal strategy must be a function (key, step, length) that returns one integer, "
                 f"the step whose result is the goal. This one returned {describe(picked)}."
             )
-        inside = jnp.clip(jnp.asarray(picked).astype(np.int32), 0, length.astype(np.int32) - 1)
-        return inside.astype(np.uint32)
+        return jnp.minimum(jnp.maximum(picked, 0).astype(np.uint32), length - 1)
 
     return jax.vmap(ask_one)(bits.ravel(), step.ravel(), length.ravel()).reshape(step.shape)

@@ -32,9 +32,9 @@ def fraction(name: str, value: Any) -> float:
 
 
 def traced_fraction(name: str, value: Any) -> Any:
-    """The same as a float32, or else a traced scalar."""
+    """The same as a float32, or else a traced scalar, held to that range."""
     if isinstance(value, jax.core.Tracer) and not value.shape:
-        return value.astype(np.float32)
+        return value.astype(np.float32).clip(0, 1)
     return np.float32(fraction(name, value))
 
 

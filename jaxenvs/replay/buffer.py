@@ -114,13 +114,15 @@ class Buffer(Compiles):
         """Append transitions, leaving out invalid and faulted rows.
 
         It works in place inside a compiled loop, or if `stored` is donated:
-        `jax.jit(buffer.add, donate_argnums=0)`. Otherwise it copies the buffer.
+        `jax.jit(buffer.add, donate_argnums=0)`. Otherwise it copies the buffer. So it does after a
+        draw that the actions do not follow from, in the same compiled body: add first, and then draw.
 
         Args:
             stored: the buffer's latest state.
             traj: `[T, N]` or `[N]` transitions. Add every step, in order.
         """
-        self._ring.check_addition(stored, traj)
+        if len(self._ring.check_addition(stored, traj)) == 1 and isinstance(traj, Sample):
+            raise UsageError("add takes each env's steps in order, and not the rows of a sample.")
         traj = traj.replace(aux=None) if self._ring.like.aux is None else traj
         return self._jit_add(*trees.detached((stored, traj)))
 
@@ -155,7 +157,7 @@ class Buffer(Compiles):
             stored: the buffer's latest state.
             key: a random key.
             batch_size: the rows to draw. Over a mesh, every device gets them all.
-            beta: how far `weight` undoes the bias of priorities, from 0 to 1. It may be traced.
+            beta: from 0 to 1, how far `weight` undoes the priorities' bias. It may be traced.
 
         Returns:
             `[batch_size]` rows. `reward` is the discounted sum of up to `n_step` steps. `next_obs`,

@@ -11,6 +11,7 @@ from jaxenvs.core.errors import UsageError
 from jaxenvs.core.state_dicts import Settings
 from jaxenvs.core.timestep import Transition
 from jaxenvs.core.vec_env import VecEnv
+from jaxenvs.numerics.fusion import true_after
 from jaxenvs.replay import devices
 from jaxenvs.replay.episodes import usable_rows
 from jaxenvs.replay.frames import Frames, FrameStore
@@ -63,6 +64,8 @@ class FrameRing(Ring):
         return ReplayState(ring.matrices, ring.episodes, self.frames.empty(count), priorities)
 
     def _append(self, stored: ReplayState, rows: Transition) -> ReplayState:  # type: ignore[override]
+        # Every write then follows any draw that the actions came from, so XLA copies nothing.
+        rows = rows.replace(valid=rows.valid & true_after(rows.action))
         usable = usable_rows(rows)
         frames, place, follows = self.frames.append(
             stored.frames, rows.obs, rows.next_obs, usable, stored.episodes.cursor.clock

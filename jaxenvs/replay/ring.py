@@ -183,8 +183,8 @@ class Ring(Compiles):
                 for one in (stored, self._layout)
             )
             raise UsageError(
-                f"This state holds {found}, but this buffer's holds {wanted}. Use the batch, the "
-                "capacity and the settings that it was made with; for a stack of states, use "
+                f"This state holds {found}, but this buffer's holds {wanted}. Use the batch, "
+                "settings and capacity that it was made with; for a stack of states, use "
                 "jax.vmap."
             )
 

@@ -150,4 +150,6 @@ def _read(
     values["obs"] = frames.read(stored.frames, env, first.obs.obs)
     values["next_obs"] = frames.read(stored.frames, env, frames.after(last.obs))
     discount = jnp.where(last.terminated, 0, discount)
-    return Sample(**values, discount=discount, index=ring.index_of(stored, env, age)), episode
+    rows = Sample(**values, discount=discount, index=ring.index_of(stored, env, age))
+    # Then whatever uses a part of them follows every read, and a later add need not copy the ring.
+    return once((rows, episode))

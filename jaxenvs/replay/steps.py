@@ -1,19 +1,24 @@
 """`as_steps`: transitions in the layout of world models, with a row for each observation."""
 
+from typing import Any, Self
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float32, PyTree
 
 from jaxenvs.core import trees
 from jaxenvs.core.errors import UsageError
-from jaxenvs.core.timestep import Rows, Transition
+from jaxenvs.core.indexing import index_leading
+from jaxenvs.core.timestep import Transition
 from jaxenvs.replay import transitions
 from jaxenvs.replay.episodes import usable_rows
+from jaxenvs.replay.rows import as_bits
 
 
-class Steps(Rows):
+class Steps(struct.PyTreeNode):
     """Observations in order. Every leaf starts with the axes `[rows, envs]`.
 
     Attributes:
@@ -35,12 +40,19 @@ class Steps(Rows):
     is_terminal: Bool[Array, "rows envs"]
     valid: Bool[Array, "rows envs"]
 
+    __iter__ = None  # Python would otherwise unpack one by indexing it.
+
+    def __getitem__(self, index: Any) -> Self:
+        """Some rows of every field, as in `steps[:, 0]`."""
+        return index_leading(self, index, self.valid.shape)
+
 
 def as_steps(traj: Transition) -> Steps:
     """Give each observation a row, an episode's true last one too, as Dreamer takes them.
 
-    Invalid and faulted transitions are left out. A column starts with its first `obs` and ends with
-    its last `next_obs`, so that two chunks of one episode share an observation.
+    Invalid and faulted transitions are left out, and an `obs` that is not the last `next_obs` is a
+    cut. A column starts with its first `obs` and ends with its last `next_obs`, so that two chunks
+    of one episode share an observation.
 
     Args:
         traj: `[T, N]` transitions, from `rollout` or `sample_sequences`.
@@ -79,6 +91,9 @@ def _as_steps(traj: Transition) -> Steps:
     ends = (traj.valid & (traj.done | ~usable)) | (traj.fault != 0)
     before = latest(usable)
     is_first = traj.first | (latest(ends) >= jnp.maximum(before, 0))
+    for obs, next_obs in zip(*map(jax.tree.leaves, (traj.obs, traj.next_obs)), strict=True):
+        differs = as_bits(obs) != as_bits(next_obs[jnp.maximum(before, 0), env])
+        is_first |= (before >= 0) & differs.any(tuple(range(2, obs.ndim)))  # Steps are missing.
     opens = usable & (is_first | (before < 0))
     arrival = jnp.cumsum(usable.astype(np.int32) + opens.astype(np.int32), 0) - 1
     nowhere = 2 * steps

@@ -14,7 +14,6 @@ from jaxenvs.core.timestep import Transition
 from jaxenvs.core.trees import (
     describe,
     is_traced,
-    same_shapes,
     same_structure,
     with_axes,
     without_axes,
@@ -71,11 +70,11 @@ def fitted(traj: Transition, like: Transition) -> Transition:
 
 def _check_aux(aux: PyTree, like: PyTree, axes: tuple[int, ...]) -> None:
     wanted = with_axes(like, *axes)
-    if not same_structure(aux, like) or not same_shapes(aux, wanted):
+    if jax.tree.map(describe, aux) != jax.tree.map(describe, wanted):  # A cast could change it.
         raise UsageError(
             f"traj.aux is {jax.tree.map(describe, aux)}, but aux_example asks for "
-            f"{jax.tree.map(describe, wanted)}. Give the example of one env and one step, and "
-            "pass has_aux=True to rollout."
+            f"{jax.tree.map(describe, wanted)}. Give the example of one env and one step, in the "
+            "same dtypes, and pass has_aux=True to rollout."
         )
 
 

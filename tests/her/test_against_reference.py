@@ -201,7 +201,7 @@ def test_geometric_goals_fall_off_by_gamma_within_the_episode(gamma):
     ("name", "strategy"),
     [
         ("future", lambda key, step, length: jax.random.randint(key, (), step, length)),
-        ("final", lambda key, step, length: 10**6),  # It is kept inside the episode.
+        ("final", lambda key, step, length: np.uint32(2**32 - 1)),  # It is kept inside the episode.
     ],
 )
 def test_a_strategy_of_your_own_gets_each_rows_place_in_its_stored_episode(name, strategy):
@@ -220,6 +220,7 @@ def test_a_strategy_of_your_own_gets_each_rows_place_in_its_stored_episode(name,
 @pytest.mark.parametrize(
     ("options", "message"),
     [
+        ({"strategy": lambda key: 0}, "must take"),
         ({"gamma": 0.9}, "is for strategy="),
         ({"strategy": "geometric", "gamma": 2}, "gamma must be"),
         ({"strategy": lambda key, step, length: 0.5}, "returns one integer"),

@@ -12,7 +12,7 @@ from scipy import stats
 
 import jaxenvs
 from jaxenvs import replay
-from tests.replay.reference import COUNT, GAMMA, Blank, Reference, assert_rows, random_stream
+from tests.replay.reference import COUNT, GAMMA, Blank, Reference, assert_rows, random_stream, same
 
 KEY = functools.partial(jax.random.key, 0)
 SLOTS, CHUNKS = 18, (1, 4, 25)  # Over 16 slots, so that a tree of priorities has two levels.
@@ -159,6 +159,7 @@ def test_as_steps_gives_each_observation_a_row(seed):
         rows, is_cut = [], False  # Of obs, action, reward, is_first, is_last and is_terminal.
         for step in (stream[t, env] for t in range(9)):
             if step.valid and not step.fault:
+                is_cut = is_cut or (bool(rows) and not same(rows[-1][0], step.obs))
                 if step.first or is_cut or not rows:
                     if rows:
                         rows[-1][4] = True

@@ -117,7 +117,11 @@ def test_in_a_loop_and_under_donation_nothing_copies_the_buffer():
         batch = buffer.sample(stored, KEY(), 8)
         return buffer.update_priorities(stored, batch.index, batch.reward), batch
 
-    for fn in (buffer.add, functools.partial(jax.lax.scan, learn)):
+    def learn_first(stored, step):
+        batch = buffer.sample(stored, KEY(), 8)
+        return buffer.add(stored, step.replace(action=batch.action[:4])), batch.next_obs
+
+    for fn in (buffer.add, *(functools.partial(jax.lax.scan, f) for f in (learn, learn_first))):
         compiled = jax.jit(fn, donate_argnums=0).lower(stored, traj).compile()
         assert compiled.memory_analysis().temp_size_in_bytes < 10**5  # A level has 250,000.
 
@@ -228,6 +232,11 @@ def test_bad_arguments_are_refused():
         (lambda: buffer.add(stored, traj[:, :3]), "buffer's 4 envs"),
         (lambda: buffer.add(traj, stored), "Expected the state"),
         (lambda: with_aux.add(with_aux.init(), traj), "aux_example asks for"),
+        (
+            lambda: with_aux.add(with_aux.init(), traj.replace(aux=np.ones((30, 4, 3), int))),
+            "dtypes",
+        ),
+        (lambda: buffer.add(stored, buffer.sample(stored, KEY(), 4)), "rows of a sample"),
         (lambda: buffer.sample(stored, KEY(), 8, beta=2), "beta must be"),
         (lambda: buffer.sample(stored, KEY(), 2**31 - 1), "Draw fewer"),
         (lambda: buffer.sample_sequences(stored, KEY(), 8, 101), "each env keeps 100 rows"),
