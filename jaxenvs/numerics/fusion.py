@@ -4,6 +4,8 @@ On CPU, XLA fuses cheap arithmetic into each consumer. A row's random index is t
 every number in the row, and `optimization_barrier` is removed too early to stop that.
 """
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -19,6 +21,14 @@ def once(tree: PyTree) -> PyTree:
     # Nothing fuses across a branch. This one is never batched, so it also survives `vmap`.
     always = lax.optimization_barrier(jnp.asarray(True))
     return lax.cond(always, lambda: tree, lambda: jax.tree.map(jnp.zeros_like, tree))
+
+
+def together(fn: Callable[[], PyTree]) -> PyTree:
+    """`once(fn())`, with no copy of the results. Whatever uses one of them follows all of `fn`."""
+    if jax.default_backend() != "cpu":
+        return lax.optimization_barrier(fn())
+    always, like = lax.optimization_barrier(jnp.asarray(True)), jax.eval_shape(fn)
+    return lax.cond(always, fn, lambda: jax.tree.map(jnp.zeros_like, like))
 
 
 def stored(x: jax.Array) -> jax.Array:

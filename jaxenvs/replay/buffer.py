@@ -114,8 +114,8 @@ class Buffer(Compiles):
         """Append transitions, leaving out invalid and faulted rows.
 
         It works in place inside a compiled loop, or if `stored` is donated:
-        `jax.jit(buffer.add, donate_argnums=0)`. Otherwise it copies the buffer. So it does after a
-        draw that the actions do not follow from, in the same compiled body: add first, and then draw.
+        `jax.jit(buffer.add, donate_argnums=0)`. Otherwise it copies the buffer. In a loop, add
+        first and then draw: a draw that the actions do not follow from would force a copy too.
 
         Args:
             stored: the buffer's latest state.

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float32, Int32
 from jaxenvs.core import trees
 from jaxenvs.core.timestep import Transition
 from jaxenvs.numerics import threefry
-from jaxenvs.numerics.fusion import once
+from jaxenvs.numerics.fusion import once, together
 from jaxenvs.replay import devices, priorities
 from jaxenvs.replay.frame_ring import FrameRing, ReplayState
 from jaxenvs.replay.ring import choose_rows
@@ -51,7 +51,8 @@ def transitions(
         mass = jnp.ones(count, np.float32)
     else:
         env, age, mass = _by_priority(ring, stored, key, count)
-    rows, _ = _read(ring, stored, env, age, n_step, gamma)
+    # So that a later add, whose actions follow from a part of the rows, need not copy the ring.
+    rows, _ = together(lambda: _read(ring, stored, env, age, n_step, gamma))
     valid = jnp.broadcast_to(devices.of_all_envs(ring.mesh, live).any(), (count,))
     rows, weight = devices.pool(ring.mesh, env < len(live), (rows, mass))
     if stored.priorities is not None:
@@ -77,7 +78,8 @@ def sequences(
     env, age = _uniformly(ring, starts, key, count)
     age, later = (age + needed)[None], lax.broadcasted_iota(np.uint32, shape, 0)
     envs = jnp.broadcast_to(env[None], shape).ravel()
-    read = _read(ring, stored, envs, (age - jnp.minimum(later, age)).ravel(), 1, gamma)
+    ages = (age - jnp.minimum(later, age)).ravel()
+    read = together(lambda: _read(ring, stored, envs, ages, 1, gamma))
     rows, episode = jax.tree.map(lambda leaf: leaf.reshape(*shape, *leaf.shape[1:]), read)
 
     # A cut by a fault has no `first` of its own, and a recurrent learner must know of it too.
@@ -150,6 +152,4 @@ def _read(
     values["obs"] = frames.read(stored.frames, env, first.obs.obs)
     values["next_obs"] = frames.read(stored.frames, env, frames.after(last.obs))
     discount = jnp.where(last.terminated, 0, discount)
-    rows = Sample(**values, discount=discount, index=ring.index_of(stored, env, age))
-    # Then whatever uses a part of them follows every read, and a later add need not copy the ring.
-    return once((rows, episode))
+    return Sample(**values, discount=discount, index=ring.index_of(stored, env, age)), episode
