@@ -26,6 +26,7 @@ from jaxenvs.core.goal import GoalEnv
 from jaxenvs.core.info import Info, when
 from jaxenvs.core.info.stacking import stack_infos
 from jaxenvs.core.keys import rekey
+from jaxenvs.core.snapshot import Snapshot
 from jaxenvs.core.spaces import contains, sample
 from jaxenvs.core.spec import Spec
 from jaxenvs.core.timestep import TimeStep, Transition, VecTimeStep
@@ -52,6 +53,7 @@ __all__ = [
     "GoalEnv",
     "Info",
     "MissingExtraError",
+    "Snapshot",
     "Spec",
     "Task",
     "TimeStep",

@@ -11,7 +11,7 @@ from gymnasium.spaces import Box
 from jaxtyping import PyTree
 
 from jaxenvs.core import trees
-from jaxenvs.core.backend import Command, Outcome, Stamped, Task, View
+from jaxenvs.core.backend import Command, Level, Outcome, Stamped, Task, View
 from jaxenvs.core.errors import UsageError
 
 from ..host.backend import CallbackBackend
@@ -72,11 +72,15 @@ class StackingBackend(CallbackBackend):
         self.tasks = (dataclasses.replace(task, observation_space=stacked),)
         self.capabilities = self.capabilities.replace(stacked_frames=depth)
 
-    def reset(self, seeds: jax.Array, constants: PyTree) -> tuple[Stacks, View]:
+    def reset(
+        self, seeds: jax.Array, constants: PyTree, level: Level | None = None
+    ) -> tuple[Stacks, View]:
         stamp, view = super().reset(seeds, constants)
         return _started(self._blank(stamp), view, jnp.ones(self.num_envs, bool))
 
-    def reset_where(self, state: Stacks, mask: jax.Array) -> tuple[Stacks, View]:
+    def reset_where(
+        self, state: Stacks, mask: jax.Array, level: Level | None = None
+    ) -> tuple[Stacks, View]:
         stamp, view = super().reset_where(state.stamp, mask)
         return _started(state.replace(stamp=stamp), view, mask)
 

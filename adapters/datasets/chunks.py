@@ -83,6 +83,10 @@ def to_chunk(traj: HostTransition, envs: VecEnv, contents: Contents) -> Chunk:
         spaces.map_space(
             lambda at, _, x: about_obs.update({at: x}), space, traj.obs_mask, path=path
         )
+    about_next = {name: np.zeros_like(column) for name, column in about_obs.items()}
+    if traj.action_mask is not None:
+        about_obs[layout.ACTION_MASK] = traj.action_mask
+        about_next[layout.ACTION_MASK] = traj.next_action_mask
     # A non-finite observation is flagged on the step that made it, and spoils the next too.
     spoiled = (
         ~np.isfinite(leaf).all(axis=tuple(range(2, leaf.ndim)))
@@ -91,7 +95,7 @@ def to_chunk(traj: HostTransition, envs: VecEnv, contents: Contents) -> Chunk:
     )
     faulty = functools.reduce(np.logical_or, spoiled, traj.fault != 0)
     steps = Steps(obs, action, traj.reward, traj.terminated, traj.truncated, info, about_obs)
-    return Chunk(steps, next_obs, reset_info, traj.first, traj.episode_length, faulty)
+    return Chunk(steps, next_obs, about_next, reset_info, traj.first, traj.episode_length, faulty)
 
 
 def _conform(

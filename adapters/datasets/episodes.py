@@ -33,6 +33,7 @@ class Chunk(NamedTuple):
 
     steps: Steps
     next_obs: PyTree[np.ndarray]
+    about_next: Columns
     reset_info: Columns
     first: np.ndarray
     length: np.ndarray
@@ -56,6 +57,7 @@ class _Open:
     pieces: list[Steps] = dataclasses.field(default_factory=list)
     count: int = 0
     last_obs: PyTree = None
+    about_last: PyTree = None
     last_length: int = 0
 
     def finish(self) -> Episode:
@@ -65,7 +67,7 @@ class _Open:
         truncated = steps.truncated.copy()
         truncated[-1] |= not steps.terminated[-1]
         infos = jax.tree.map(_join, self.reset_info, steps.info)
-        infos |= {name: _join(c, np.zeros_like(c[:1])) for name, c in steps.about_obs.items()}
+        infos |= jax.tree.map(_join, steps.about_obs, self.about_last)
         observations = jax.tree.map(_join, steps.obs, self.last_obs)
         return Episode(observations, steps.action, steps.reward, steps.terminated, truncated, infos)
 
@@ -156,6 +158,7 @@ class Joiner:
             episode.pieces.append(_copy(rows.steps, start, stop))
             episode.count += stop - start
             episode.last_obs = _copy(rows.next_obs, stop - 1, stop)
+            episode.about_last = _copy(rows.about_next, stop - 1, stop)
             episode.last_length = rows.length[stop - 1]
             if rows.steps.terminated[stop - 1] or rows.steps.truncated[stop - 1]:
                 finished.append(self._open.pop(env).finish())

@@ -27,6 +27,7 @@ METADATA_KEY = "jaxenvs"
 SPILLED = ":spilled"  # Host info values that fitted no column, as text; "" where there are none.
 TASK = ":task"  # In a mixed batch, the position of the episode's entry.
 OBS_MASK = ":obs_mask"  # Followed by the path of the observation's leaf.
+ACTION_MASK = ":action_mask"  # In a batch with masks, the actions that are legal on each row.
 SHAPE = ":shape"
 
 Columns = dict[str, np.ndarray]

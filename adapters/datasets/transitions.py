@@ -20,7 +20,7 @@ from jaxenvs.core.timestep import Transition
 
 from . import hdf5_files, layout, odd_parts
 from .arrow_files import ARROW_MAX_STEPS
-from .layout import OBS_MASK, SPILLED, Columns
+from .layout import ACTION_MASK, OBS_MASK, SPILLED, Columns
 from .odd_parts import TEXT, Keys
 
 if TYPE_CHECKING:
@@ -80,6 +80,9 @@ def load(dataset: "MinariDataset") -> tuple[Transition, list[str]]:
             )
 
         fields["obs_mask"] = spaces.map_space(join_masks, dataset.observation_space, path=OBS_MASK)
+    if all(ACTION_MASK in episode for episode in columns):
+        masks = np.concatenate([episode[ACTION_MASK] for episode in columns])
+        fields["action_mask"], fields["next_action_mask"] = masks[after - 1], masks[after]
     return jax.tree.map(lambda leaf: jnp.asarray(leaf[:, None]), Transition(**fields)), notes
 
 

@@ -15,7 +15,9 @@ from jaxenvs.core.vec_env import VecEnv
 from jaxenvs.vector import guards
 
 
-def checked(envs: VecEnv, actions: Any, running: np.ndarray) -> PyTree[np.ndarray]:
+def checked(
+    envs: VecEnv, actions: Any, running: np.ndarray, mask: np.ndarray | None
+) -> PyTree[np.ndarray]:
     """A copy in the batch's dtypes. In the compiled call a bad action would only be replaced."""
 
     def narrow(_: str, leaf: Space[Any], value: np.ndarray) -> np.ndarray:
@@ -25,7 +27,7 @@ def checked(envs: VecEnv, actions: Any, running: np.ndarray) -> PyTree[np.ndarra
     space = guards.space_of(envs)
     actions = spaces.map_space(_loosened, space, _with_tuples(space, actions), path="actions")
     actions = guards.conform(envs, actions, envs.num_envs)
-    guards.refuse_invalid(envs, actions, running)
+    guards.refuse_invalid(envs, actions, running, mask=mask)
     return spaces.map_space(narrow, space, actions)
 
 

@@ -1,5 +1,6 @@
 """What the exports share: a batch and its state behind stateful NumPy calls."""
 
+import functools
 from typing import Any, NamedTuple, Self
 
 import gymnasium
@@ -13,11 +14,12 @@ from jaxtyping import Array, ArrayLike, Bool, PyTree
 from jaxenvs.core import faults, spaces
 from jaxenvs.core.errors import EnvError, UsageError
 from jaxenvs.core.faults import Fault
-from jaxenvs.core.timestep import VecTimeStep
+from jaxenvs.core.timestep import STANDING, VecTimeStep
 from jaxenvs.core.trees import Tree
 from jaxenvs.core.vec_env import VecEnv, check_batch, jit_for
 from jaxenvs.numerics import placement
 from jaxenvs.vector import guards
+from jaxenvs.vector.legal_actions import Rules
 from jaxenvs.wrappers.moments import keep_statistics
 
 from . import batches
@@ -65,6 +67,7 @@ class Driver:
         self._shown: PyTree = None  # The caller's latest observations.
         self._ended = np.zeros(envs.num_envs, bool)  # The caller saw an ending, and no start since.
         self._primed = self._ended.copy()  # Ended, and the batch has begun the next episode.
+        self._action_mask: Any = None
         self._is_intact = False
 
     @property
@@ -143,7 +146,7 @@ class Driver:
             )
         if self._is_stand_in and not waiting.any():  # That spares a second call of the host.
             mode = AutoresetMode.DISABLED
-        actions = checked(self.envs, actions, ~waiting)
+        actions = checked(self.envs, actions, ~waiting, self._action_mask)
         self._is_intact = False
         advance = jit_for(self.envs, _advance, "mode")
         ts = self._fetch(*advance(self._state, actions, waiting, self._primed, mode=mode))
@@ -158,6 +161,17 @@ class Driver:
             return self._finish(ts.obs, done, ts)
         self._ended, self._primed = done, done & ts.first
         return self._finish(choose(waiting, ts.obs, ts.next_obs), waiting, ts)
+
+    @functools.cached_property
+    def has_masks(self) -> bool:
+        """Whether the batch gives legal actions."""
+        return jax.eval_shape(self.envs.reset, jax.random.key(0))[1].action_mask is not None
+
+    def action_masks(self) -> np.ndarray:
+        """For each env, the actions that are legal now, as MaskablePPO reads them."""
+        if self._action_mask is None:
+            raise ResetNeeded("There are no action masks yet. Call reset first.")
+        return Rules.of(self.envs, self._action_mask).end_to_end(self._action_mask)
 
     def render(self, index: int) -> np.ndarray:
         """One env's picture."""
@@ -208,7 +222,7 @@ class Driver:
         return ts
 
     def _finish(self, obs: PyTree[np.ndarray], started: np.ndarray, ts: VecTimeStep) -> Step:
-        self._shown = obs
+        self._shown, self._action_mask = obs, ts.action_mask
         if ts.fault.any():
             faults.raise_any(ts.fault, repr(self.envs), ignore=Fault.RESTARTED)
         return Step(obs, started, ts)
@@ -227,7 +241,7 @@ def _advance(
         return state, ts
     due = ts.done if mode == AutoresetMode.SAME_STEP else waiting & ~primed
     state, after = envs.reset_where(state, due & ~ts.first)
-    starts = {name: getattr(after, name) for name in ("obs", "obs_mask", "first", "reset_info")}
+    starts = {name: getattr(after, name) for name in STANDING}
     return state, ts.replace(**starts, fault=ts.fault | after.fault)
 
 

@@ -92,6 +92,14 @@ class SB3VecEnv(VecEnv):
                 )
         return self._observations(obs), np.array(ts.reward), done, dicts
 
+    def action_masks(self) -> np.ndarray:
+        """For each env, the actions that are legal now. MaskablePPO reads them."""
+        if not self.has_attr("action_masks"):
+            raise UsageError(
+                f"{self._driver.envs!r} has no masks. Pass action_masks=True to make_vec."
+            )
+        return np.stack(self.env_method("action_masks"))
+
     def close(self) -> None:
         self._driver.envs.close()
 

@@ -14,7 +14,7 @@ from jaxenvs.core.attributes import Access
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.vec_env import VecEnv, jit_for
 from jaxenvs.numerics import threefry
-from jaxenvs.vector.native.backend import NativeState
+from jaxenvs.vector.native.state import NativeState
 
 from . import batches
 

@@ -65,7 +65,7 @@ class SubEnvs:
         """Whether every env has this attribute. It need not leave a worker for that."""
         rows = range(len(self.is_gymnasium))
         try:
-            if self.is_gymnasium.all() and name not in goals.NAMES:
+            if self.is_gymnasium.all() and name not in goals.NAMES and not self._is_mask(name):
                 with contextlib.suppress(AttributeError):  # An env of the old API.
                     return all(self.call("has_wrapper_attr", rows, (name,), {}))
             self.get(name, rows)
@@ -98,6 +98,10 @@ class SubEnvs:
         rows, envs, name = list(rows), self._driver.envs, access.name
         if name == "render" and access.operation == "call" and not (access.args or access.kwargs):
             return self.render(rows)
+        if self._is_mask(name):
+            if access.operation == "call":
+                return list(self._driver.action_masks()[rows])
+            return [lambda row=row: self._driver.action_masks()[row] for row in rows]
         if goals.offers(envs, name):
             function = functools.partial(goals.compute, envs, name)
             is_called = access.operation == "call"
@@ -111,6 +115,9 @@ class SubEnvs:
             return [self._describe(name, row) for row in rows]
         results = envs._access(dict.fromkeys(rows, access))
         return [results[row] for row in rows]
+
+    def _is_mask(self, name: str) -> bool:
+        return name == "action_masks" and self._driver.has_masks
 
     def _describe(self, name: str, row: int) -> Any:
         envs = self._driver.envs

@@ -1,6 +1,7 @@
 """Gymnasium envs, and envs with Gym's old API, as a backend. `make_vec` calls `make_backend`."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import math
@@ -22,6 +23,7 @@ from ..host.shared_buffers import SharedBuffers
 from ..host.spills import Spills
 from ..host.workers import Workers
 from . import factories, odd_parts, sources
+from .additions import WithAdditions
 from .building import Builder
 from .goals import host_goals
 
@@ -48,6 +50,8 @@ def make_backend(
     on_error: str = "raise",
     info_spec: Mapping[str, Any] | None = None,
     probe_steps: int | None = None,
+    reset_options: Mapping[str, Any] | None = None,
+    action_masks: bool | str | None = None,
 ) -> GymnasiumBackend:
     """The backend for an id or a factory. `make_vec` describes the options."""
     workers = None if workers is None else whole_number("workers", workers, 0)
@@ -55,6 +59,11 @@ def make_backend(
     _check_options(workers, timeout, on_error)
     forms = list(schema.declared_forms({} if info_spec is None else info_spec))
     resolved = factories.resolve(source, env_kwargs)
+    if not isinstance(reset_options, Mapping | None):
+        raise UsageError(f"reset_options must be a dict, not {reset_options!r}.")
+    if reset_options is not None or action_masks:
+        extended = WithAdditions(resolved.factory, copy.deepcopy(reset_options), bool(action_masks))
+        resolved = resolved._replace(factory=extended)
     label = resolved.id or f"the env of {getattr(source, '__name__', 'the factory')}"
     # Only a worker can be timed out, or outlive a crash, so these options ask for one.
     isolates = os.name == "posix" and (timeout is not None or on_error == "restart")
@@ -79,6 +88,7 @@ def make_backend(
         buffers = SharedBuffers(results, task.action_space, len(pool.runners), pool.descriptor)
         spills = Spills(task.name, traits.odd_parts)
         backend = GymnasiumBackend(task, WorkerPool(pool, buffers, spills))
+        backend.level_parts = frozenset(["options"] * traits.takes_options)
         logs = {path for one in builder.everyone for path in one.logs}
         backend.make_spare = functools.partial(sources.build_spare, resolved.factory, logs)
         backend.goals = host_goals(task.observation_space, backend.make_spare)

@@ -119,7 +119,7 @@ def _is_out_of_time(game: Any) -> bool:
     return bool(game._length and game._step >= game._length)
 
 
-def _is_ours(env: object) -> bool:
+def is_ours(env: object) -> bool:
     """By name, since a worker's factory may import a second copy of this module."""
     return type(env).__name__ == "Crafter" and type(env).__module__.endswith(".gym.crafter_env")
 
@@ -138,7 +138,7 @@ def adapt(env: Any) -> Any:
     if crafter is None or isinstance(env, gymnasium.Env):
         return env
     *wrappers, core = old_api.layers(env)
-    if _is_ours(core):
+    if is_ours(core):
         old = [layer for layer in wrappers if not isinstance(layer, gymnasium.Env)]
         if not _is_recorder(old[-1]):
             return env

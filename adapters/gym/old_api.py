@@ -34,7 +34,11 @@ def modern_space(space: Any) -> Any:
 
 def reset(env: Any, seed: int | None, space: Any) -> tuple[Any, Any]:
     """Reset an env of either API, whose observations are in `space`: its observation and info."""
-    result = env.reset() if seed is None else _reset_with_seed(env, seed)
+    return obs_and_info(env.reset() if seed is None else _reset_with_seed(env, seed), space)
+
+
+def obs_and_info(result: Any, space: Any) -> tuple[Any, Any]:
+    """What a `reset` of either API gave, in today's form."""
     if not _ends_in_dict(result):
         return result, {}
     # An old env's observation can look like an observation and an info.
@@ -158,6 +162,16 @@ def takes_seed(env: Any) -> bool:
         return "seed" in inspect.signature(env.reset).parameters
     except ValueError:  # Compiled code may have no signature.
         return False
+
+
+def takes_options(env: Any) -> bool:
+    """Whether `options=` can pass through the `reset` of an env and of each of its wrappers."""
+    try:
+        for layer in layers(env):
+            inspect.signature(layer.reset).bind(seed=None, options=None)
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 def layers(env: Any) -> list[Any]:

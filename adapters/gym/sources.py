@@ -10,7 +10,7 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.wrappers import TimeLimit
 
 from ..host.stepping import RefusalError
-from . import crafter_env, diagnosis, odd_parts, side_effects
+from . import crafter_env, diagnosis, odd_parts, old_api, side_effects
 from .old_api import modern_space
 
 
@@ -24,6 +24,7 @@ class Traits(NamedTuple):
     limit_shows: bool  # Only Gymnasium's wrappers lie outside that one, and none hides an ending.
     uses_jax: bool
     odd_parts: dict[tuple[str, ...], tuple[str, bool]]  # As `odd_parts.Split` has them.
+    takes_options: bool
     logs: tuple[str, ...] = ()  # The files that it holds open to write to.
     is_numbered: bool = False  # Its factory counts its calls.
 
@@ -83,7 +84,13 @@ def traits_of(env: Any) -> Traits:
         limit_shows=shows,
         uses_jax=isinstance(metadata, dict) and bool(metadata.get("jax")),
         odd_parts=odd,
+        takes_options=takes_options(env),
     )
+
+
+def takes_options(env: Any) -> bool:
+    """Whether `reset` can be given options. Crafter would drop them."""
+    return old_api.takes_options(env) and not crafter_env.is_ours(core_of(env))
 
 
 def core_of(env: object) -> Any:

@@ -3,6 +3,7 @@
 import collections
 import copy
 import time
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,7 @@ class SpareEnv:
         self._actions.seed(_SEED)
         self._obs = obs_writer(_one_row(traits.observation_space), traits.observation_space)
         self._seen: collections.Counter[tuple[Path, Form]] = collections.Counter()
+        self._mask: np.ndarray | None = None
 
     def reset(self, is_first: bool) -> list[tuple[Path, Form]]:
         """Start an episode: the forms that are seen for the first or second time."""
@@ -39,7 +41,7 @@ class SpareEnv:
 
     def step(self, at_limit: bool) -> tuple[list[tuple[Path, Form]], bool, float]:
         """Step: the forms as in `reset`, whether the episode ended, and the seconds taken."""
-        action = self._actions.sample()
+        action = self._actions.sample() if self._mask is None else self._actions.sample(self._mask)
         if at_limit:
             sources.announce_limit(self._env)
         with self.muted():
@@ -62,7 +64,17 @@ class SpareEnv:
         forms = forms_in(with_undeclared(info, self._obs.write(0, obs)))
         new = [form for form in forms if self._seen[form] < 2]
         self._seen.update(new)
+        self._mask = _mask_in(obs, info, self._actions)
         return new
+
+
+def _mask_in(obs: Any, info: Any, space: Any) -> np.ndarray | None:
+    """The legal actions, if the env tells. An illegal one may raise, and so end the probe."""
+    for holder in (info, obs):
+        mask = holder.get("action_mask") if isinstance(holder, Mapping) else None
+        if isinstance(space, spaces.Discrete) and getattr(mask, "shape", None) == (space.n,):
+            return np.asarray(mask, bool).astype(np.int8)
+    return None
 
 
 def _one_row(space: Any) -> Any:

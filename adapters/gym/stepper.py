@@ -11,6 +11,7 @@ import gymnasium
 from ..host.serial_stepper import SerialStepper
 from ..host.stepping import SPARE, RefusalError
 from . import attributes, counting, diagnosis, drawing, old_api, shared_state, side_effects, sources
+from .additions import WithAdditions
 from .spare_env import SpareEnv
 
 
@@ -62,10 +63,10 @@ class GymStepper(SerialStepper):
         return env, tuple(traits)
 
     def _counts(self) -> list[Any]:
-        factory = self._factory
-        return counting.counts_in(
-            factory.loaded if isinstance(factory, _ShippedFactory) else factory
-        )
+        factory: Any = self._factory
+        factory = factory.loaded if isinstance(factory, _ShippedFactory) else factory
+        is_extended = isinstance(factory, WithAdditions)
+        return counting.counts_in(factory.factory if is_extended else factory)
 
     def describe(self, error: Exception) -> tuple[str, str]:
         kind, text = super().describe(error)

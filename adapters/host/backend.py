@@ -15,7 +15,7 @@ from jaxtyping import PyTree
 
 from jaxenvs.core import spaces, trees
 from jaxenvs.core.attributes import Access
-from jaxenvs.core.backend import Backend, Command, Outcome, Spill, Task, View
+from jaxenvs.core.backend import Backend, Command, Level, Outcome, Spill, Task, View
 from jaxenvs.core.capabilities import Capabilities
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.info import spill_ids_of
@@ -84,16 +84,27 @@ class CallbackBackend(Backend):
     def rows(self, rows: np.ndarray) -> None:
         self._session.envs.rows = rows
 
-    def reset(self, seeds: jax.Array, constants: PyTree) -> tuple[PyTree, View]:
-        reporter = self._session.reporter
-        stamp, *blocks = self._bridge.call(
-            self._session.reset, [_as_block(seeds)], [STAMP, *reporter.like()], reporter.rare
-        )
+    def reset(
+        self, seeds: jax.Array, constants: PyTree, level: Level | None = None
+    ) -> tuple[PyTree, View]:
+        reporter, (packing, options) = self._session.reporter, self._pack_options(level)
+        reset, like = functools.partial(self._session.reset, packing), [STAMP, *reporter.like()]
+        stamp, *blocks = self._bridge.call(reset, [_as_block(seeds), *options], like, reporter.rare)
         return stamp, _view(self._results.unpack(blocks))
 
-    def reset_where(self, state: PyTree, mask: jax.Array) -> tuple[PyTree, View]:
-        stamp, results = self._fetch(self._session.reset_where, state, _blocks_of(mask))
+    def reset_where(
+        self, state: PyTree, mask: jax.Array, level: Level | None = None
+    ) -> tuple[PyTree, View]:
+        packing, options = self._pack_options(level)
+        reset = functools.partial(self._session.reset_where, packing)
+        stamp, results = self._fetch(reset, state, [*_blocks_of(mask), *options])
         return stamp, _view(results)
+
+    def _pack_options(self, level: Level | None) -> tuple[Packing | None, list[jax.Array]]:
+        if level is None or level.options is None or "options" not in self.level_parts:
+            return None, []
+        packing = Packing(trees.without_axes(level.options, 0))
+        return packing, packing.pack(level.options)
 
     def step(self, state: PyTree, command: Command) -> tuple[PyTree, Outcome]:
         step = functools.partial(self._session.step, command.autoreset)

@@ -11,7 +11,7 @@ from jaxenvs.core.errors import UsageError
 
 _UNDER_VMAP = (
     "A host batch cannot run under an outer jax.vmap: its envs have one live state, which cannot "
-    "be copied. Make one batch with more envs, or a batch for each run, or use a native env."
+    "be copied. Pass runs= to make_vec, with the size of the one vmap, or use a native env."
 )
 _ON_EACH_DEVICE = (
     "A host batch cannot run under jax.shard_map or jax.pmap: every device would step the same "

@@ -57,7 +57,7 @@ class WorkerPool(HostEnvs):
         while self._notices:
             warnings.warn(self._notices.pop(0), EnvWarning, stacklevel=1)
 
-    def reset(self, seeds: np.ndarray) -> None:
+    def reset(self, seeds: np.ndarray, options: PyTree = None) -> None:
         # 31 bits, since envs hand seeds on to `np.random.seed` and to C code.
         self._seeds[:] = seeds[:, 0] >> 1
         self._dispatcher.drain()
@@ -68,7 +68,8 @@ class WorkerPool(HostEnvs):
         self._buffers.episodes[:] = -1
         self._streaks.clear()
         for runner in self._workers.runners:
-            runner.post("reset", runner.rows, self._seeds[runner.rows].tolist())
+            own = self._seeds[runner.rows].tolist()
+            runner.post("reset", runner.rows, own, *_options_for(runner.rows, options))
         self._settle_all()
         self._warn()
 
@@ -79,10 +80,10 @@ class WorkerPool(HostEnvs):
         runner.post("build", runner.rows, self._attributes.set_on(runner.rows))
         runner.attach(self._buffers, self._workers.runners.index(runner), self._workers.own_limit)
 
-    def reset_where(self, mask: np.ndarray) -> None:
+    def reset_where(self, mask: np.ndarray, options: PyTree = None) -> None:
         for runner in self._workers.runners:
             if rows := [row for row in runner.rows if mask[row]]:
-                runner.post("reset", rows, [None] * len(rows))
+                runner.post("reset", rows, [None] * len(rows), *_options_for(rows, options))
         self._settle_all()
         self._warn()
 
@@ -299,6 +300,15 @@ class WorkerPool(HostEnvs):
         """A mapping goes with its last view, and compiled code may hold this pool for long."""
         self.results = self.results.take(np.zeros(0, np.intp))
         del self._buffers, self._action_columns, self._dispatcher, self._local
+
+
+def _options_for(rows: list[int], options: PyTree) -> list[dict[int, PyTree]]:
+    """A stepper's further argument, if there are options: each row's, with numbers as Python's."""
+
+    def own(row: int) -> PyTree:
+        return jax.tree.map(lambda x: x[row].copy() if x.ndim > 1 else x[row].item(), options)
+
+    return [] if options is None else [{row: own(row) for row in rows}]
 
 
 def _next_seed(seed: int) -> int:

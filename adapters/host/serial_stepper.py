@@ -60,7 +60,11 @@ class SerialStepper(Stepper):
         names = ("at_limit", "reward", "terminated", "truncated")
         self._cells = [columns[name].data for name in names]
 
-    def reset(self, rows: list[int], seeds: list[int | None]) -> None:
+    def reset(
+        self, rows: list[int], seeds: list[int | None], options: dict[int, Any] | None = None
+    ) -> None:
+        for row, own in (options or {}).items():
+            self._next_resets.setdefault(row, {})["options"] = own
         given = {row: seed for row, seed in zip(rows, seeds, strict=True) if seed is not None}
         for row in rows:
             if (seed := self._next_resets.get(row, {}).get("seed", given.get(row))) is not None:

@@ -49,8 +49,8 @@ class Session:
     """Compiled code holds this and not the backend, so that the backend can be collected.
 
     The methods that take `inputs` and `outputs` are host functions. Each list starts with a stamp,
-    but for the inputs of `reset` and `load`, and goes on with blocks of a command, of a mask or of
-    the results.
+    but for the inputs of `reset` and `load`, and goes on with blocks of a command, of a mask, of a
+    reset's options or of the results.
 
     Attributes:
         queued_at: when each env was last sent to step, or else received, by `time.monotonic`.
@@ -71,9 +71,10 @@ class Session:
     def __reduce__(self) -> NoReturn:
         raise UsageError(_NO_COPY.format(name=self._name))
 
-    def reset(self, inputs: Arrays, outputs: Arrays) -> None:
+    def reset(self, options: Packing | None, inputs: Arrays, outputs: Arrays) -> None:
         with self._lock:
-            self._advance(outputs, self.envs.reset, self._begin(inputs[0]))
+            seeds = self._begin(inputs[0])
+            self._advance(outputs, self.envs.reset, seeds, *_read_options(options, inputs))
             self._report(outputs)
 
     def admit(
@@ -88,10 +89,12 @@ class Session:
                 raise UsageError(why(culprit - 1))
             return fn(inputs, outputs)
 
-    def reset_where(self, inputs: Arrays, outputs: Arrays) -> None:
+    def reset_where(self, options: Packing | None, inputs: Arrays, outputs: Arrays) -> None:
         seeds, self._due_seeds = self._due_seeds, None
         if seeds is None:
-            self._advance(outputs, self.envs.reset_where, _mask(inputs))
+            self._advance(
+                outputs, self.envs.reset_where, _mask(inputs), *_read_options(options, inputs)
+            )
         else:
             self._advance(outputs, self.envs.reset, seeds)
         self._report(outputs)
@@ -216,3 +219,13 @@ class Session:
 
 def _mask(inputs: Arrays) -> np.ndarray:
     return inputs[1].astype(bool) if len(inputs) > 1 else np.zeros(0, bool)
+
+
+def _read_options(packing: Packing | None, inputs: Arrays) -> list[Any]:
+    """A reset's further argument, if the last blocks hold one."""
+    if packing is None:
+        return []
+    blocks, options = packing.views()
+    for block, given in zip(blocks, inputs[len(inputs) - len(blocks) :], strict=True):
+        block[...] = given
+    return [options]

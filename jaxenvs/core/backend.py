@@ -8,7 +8,7 @@ import abc
 import dataclasses
 import pickle
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,9 @@ from jaxenvs.core.attributes import Access
 from jaxenvs.core.capabilities import Capabilities
 from jaxenvs.core.goal import Goals
 from jaxenvs.core.info import Info
+
+# Optional arrays that go with an observation, by their names in a time step, as "action_mask".
+Extras: TypeAlias = dict[str, Any] | None
 
 _LEAST_ROW_BYTES = 24  # Of a batch's own tables.
 FEWER = "Make fewer envs."
@@ -56,6 +59,13 @@ class Command(struct.PyTreeNode):
     autoreset: bool = struct.field(pytree_node=False)  # Reset an env in the step that ends it.
 
 
+class Level(struct.PyTreeNode):
+    """What one call asks of the episodes that it starts, with a row for each env."""
+
+    fields: dict[str, PyTree] | None = None  # For native envs, in place of `randomize`'s draws.
+    options: dict[str, PyTree] | None = None  # For host envs' own `reset`.
+
+
 class View(struct.PyTreeNode):
     """Where every env now stands, whether or not this call touched it."""
 
@@ -64,6 +74,7 @@ class View(struct.PyTreeNode):
     obs_mask: PyTree = None
     restarted: jax.Array | None = None  # The env failed, and its replacement has just started.
     overflowed: jax.Array | None = None  # In this call, an observation did not fit its dtype.
+    extras: Extras = None  # Of the env's latest reset, like `reset_info`.
 
 
 class Outcome(struct.PyTreeNode):
@@ -77,6 +88,7 @@ class Outcome(struct.PyTreeNode):
     info: Info
     score: jax.Array | None = None  # The reward before clipping, if the backend clips.
     life_lost: jax.Array | None = None  # Done, but the game goes on. Needs `has_lives`.
+    next_extras: Extras = None
 
 
 class Stamped(struct.PyTreeNode):
@@ -128,6 +140,8 @@ class Backend(abc.ABC):
     constants: PyTree = None  # Values for each env that `reset` needs; a mesh shards them.
     row_bytes = 0  # Of one env's state on the device.
     goals: Goals | None = None  # A goal env's `compute_reward` and `compute_terminated`.
+    extras_template: Extras = None  # The shapes and dtypes of one env's.
+    level_parts: frozenset[str] = frozenset()  # Those of a `Level` that it reads.
 
     def __init__(self, num_envs: int) -> None:
         memory.check_fits(f"num_envs={num_envs:_}", num_envs * _LEAST_ROW_BYTES, FEWER, host=True)
@@ -141,12 +155,21 @@ class Backend(abc.ABC):
         """The space of one row of `obs`."""
         return self.tasks[0].observation_space
 
+    @property
+    def parts(self) -> Sequence["Backend"]:
+        """The backend of each task."""
+        return [self]
+
     @abc.abstractmethod
-    def reset(self, seeds: jax.Array, constants: PyTree) -> tuple[PyTree, View]:
+    def reset(
+        self, seeds: jax.Array, constants: PyTree, level: Level | None = None
+    ) -> tuple[PyTree, View]:
         """Start every env afresh, from uint32 seeds `[N, 2]`."""
 
     @abc.abstractmethod
-    def reset_where(self, state: PyTree, mask: jax.Array) -> tuple[PyTree, View]:
+    def reset_where(
+        self, state: PyTree, mask: jax.Array, level: Level | None = None
+    ) -> tuple[PyTree, View]:
         """Start the next episode of the envs in `mask`."""
 
     @abc.abstractmethod
@@ -168,6 +191,16 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def render(self, state: PyTree, index: int) -> np.ndarray:
         """Not traced: one env as a uint8 RGB image."""
+
+    def snapshot(self, state: PyTree) -> dict[str, PyTree]:
+        """If it `can_snapshot`: each episode's "env", "fields", "obs" and "reset_info"."""
+        raise NotImplementedError
+
+    def restore(
+        self, state: PyTree, saved: dict[str, PyTree], mask: jax.Array
+    ) -> tuple[PyTree, View]:
+        """Put what `snapshot` gave in place of the episodes in `mask`."""
+        raise NotImplementedError
 
     def send(self, state: PyTree, command: Command) -> PyTree:
         """Start a step of the active envs, and return at once."""
@@ -211,12 +244,19 @@ class Backend(abc.ABC):
         """The values of the native envs' fields, by name. They may be traced."""
         return {}
 
-    def settings(self) -> dict[str, str]:
-        """What a checkpoint's envs must have in common with these, beyond their spaces."""
+    def settings(self, *, shared_only: bool = False) -> dict[str, str]:
+        """What saved envs must have in common with these, beyond their spaces.
+
+        `shared_only` leaves out what differs by env, or is traced.
+        """
         return {"the env": self.tasks[0].name}
 
     def bind(self, state: PyTree) -> PyTree:
         """`state` with this backend's `constants`, since a twin with others may have made it."""
+        return state
+
+    def unbind(self, state: PyTree) -> PyTree:
+        """Undo `bind`, for a state that goes back to the caller."""
         return state
 
     def spills(self) -> list[Spill]:

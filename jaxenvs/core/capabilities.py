@@ -10,7 +10,8 @@ class Capabilities:
 
     Attributes:
         can_overlap: `send` and `recv` work.
-        can_snapshot: the state holds the envs whole, so running episodes can be saved.
+        can_snapshot: the state holds the envs whole, so running episodes can be saved, and
+            `snapshot` and `restore` work.
         can_spill: an info value may fit no column, and wait in `spilled_infos()`.
         has_lives: a lost life sets `done` while the game goes on, as under `episodic_life`.
         has_time_limit: every episode is known to end.
@@ -18,6 +19,8 @@ class Capabilities:
         relabel_obstacle: why the env's `compute_reward` would not give this batch's rewards, as
             a clause such as "it repeats actions"; or None.
         goal_obstacle: why this batch's goals are not the env's own, as such a clause; or None.
+        ending_obstacle: why the env's own rule does not say where this batch terminates, as such
+            a clause; or None.
         copies_goal: other parts of an observation are computed from the desired goal, so
             hindsight could not replace it.
         stacked_frames: how many of an env's latest frames an observation holds, oldest first, on
@@ -38,6 +41,7 @@ class Capabilities:
     is_learning: bool = False
     relabel_obstacle: str | None = None
     goal_obstacle: str | None = None
+    ending_obstacle: str | None = None
     copies_goal: bool = False
     stacked_frames: int = 1
 

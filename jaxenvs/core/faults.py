@@ -14,12 +14,15 @@ class Fault(enum.IntFlag):
     """The bits of `VecTimeStep.fault`.
 
     Attributes:
-        INVALID_ACTION: 1. An out-of-range or non-finite action was replaced.
+        INVALID_ACTION: 1. An out-of-range, non-finite or masked action was replaced.
         NONFINITE_OBS: 2. An observation holds a NaN or an infinity.
         NONFINITE_REWARD: 4. The reward is a NaN or an infinity.
         RESTARTED: 8. A host env failed, and `on_error="restart"` replaced it.
         OBS_OVERFLOW: 16. An observation did not fit its space's dtype, as 300 does not fit uint8.
-        IGNORED_ENDING: 32. A wrapper set `terminated` or `truncated` where no reset could follow.
+        IGNORED_ENDING: 32. A wrapper set `terminated` or `truncated` where no reset could follow,
+            or cleared both after one.
+        NO_LEGAL_ACTION: 64. An env was stepped although its mask allowed no action.
+        BAD_SNAPSHOT: 128. An env was not restored, as its row held no env of its task.
     """
 
     INVALID_ACTION = 1
@@ -27,13 +30,15 @@ class Fault(enum.IntFlag):
     NONFINITE_REWARD = 4
     RESTARTED = 8
     OBS_OVERFLOW = 16
-    IGNORED_ENDING = 32  # A state has room for flags up to 128.
+    IGNORED_ENDING = 32
+    NO_LEGAL_ACTION = 64
+    BAD_SNAPSHOT = 128  # A state has room for no more.
 
 
 _EXPLANATIONS = {
     Fault.INVALID_ACTION: (
-        "got an out-of-range or non-finite action, which was replaced. "
-        "Check the policy's output against action_space"
+        "got an out-of-range, non-finite or masked action, which was replaced. "
+        "Check the policy's output against action_space, and any ts.action_mask"
     ),
     Fault.NONFINITE_OBS: "gave a non-finite observation. Run jaxenvs.check_env on the env",
     Fault.NONFINITE_REWARD: "gave a non-finite reward. Run jaxenvs.check_env on the env",
@@ -43,8 +48,17 @@ _EXPLANATIONS = {
         "Clip the observation, or give the space a wider dtype"
     ),
     Fault.IGNORED_ENDING: (
-        "went on after a wrapper set terminated or truncated. Set them in step and not in recv, "
-        "and if the wrapper overrides reset or changes obs in step, override reset_where too"
+        "went on after a wrapper set terminated or truncated, or ended although one cleared them. "
+        "Set them in step and not in recv, and if the wrapper overrides reset or changes obs in "
+        "step, override reset_where too"
+    ),
+    Fault.NO_LEGAL_ACTION: (
+        "had to act although the action mask allowed nothing, and took the action as given. "
+        "End the episode there, or keep an action such as a pass legal"
+    ),
+    Fault.BAD_SNAPSHOT: (
+        "got a row of a snapshot that holds no env of the same task, and went on unrestored. "
+        "Take rows that are in range, and match snapshot.task to envs.task_ids"
     ),
 }
 

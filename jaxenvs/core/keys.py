@@ -47,14 +47,12 @@ def rekey(state: Tree, key: PRNGKeyArray) -> Tree:
         (3, False)
     """
     key = as_key(key)
-    leaves, structure = flatten(state)
-    if not any(map(is_key, leaves)) and not any(
-        map(_has_seeds, jax.tree.leaves(state, _has_seeds))
-    ):
+    if not has_keys(state):
         raise UsageError(
             "This state holds no typed key, so rekey would change nothing. A deterministic env "
             "needs no rekey; a stochastic one must keep a jax.random.key in its state."
         )
+    leaves, structure = flatten(state)
 
     def redraw(position: int, old: jax.Array) -> jax.Array:
         shape = jax.random.key_data(old).shape
@@ -77,6 +75,11 @@ def rekey(state: Tree, key: PRNGKeyArray) -> Tree:
     )
 
 
+def has_keys(state: object) -> bool:
+    """Whether `rekey` would find anything to replace."""
+    return any(_has_seeds(node) or is_key(node) for node in jax.tree.leaves(state, _has_seeds))
+
+
 class Seeded:
     """A part of a batch's state that holds seeds as plain words, where `rekey` would miss them."""
 
@@ -91,7 +94,8 @@ def _has_seeds(node: object) -> bool:
 
 def serializing_keys(cls: Class) -> Class:
     """Let flax serialise this dataclass with the typed keys in it, which msgpack cannot hold."""
-    names = [f.name for f in dataclasses.fields(cls) if f.metadata.get("pytree_node", True)]
+    fields = [f for f in dataclasses.fields(cls) if f.metadata.get("pytree_node", True)]
+    names = [f.name for f in fields if not f.metadata.get("optional")]
 
     def save(node: Any) -> dict[str, Any]:
         saved = serialization.to_state_dict({name: getattr(node, name) for name in names})

@@ -11,10 +11,14 @@ from jaxtyping import Array, ArrayLike, Bool, Float32, Int32, PyTree, Real, Shap
 
 from jaxenvs.core.indexing import index_leading
 from jaxenvs.core.info import Info
+from jaxenvs.core.nodes import Node, optional
 from jaxenvs.core.trees import detached, summarize
 
+# The fields that say where an env stands, whatever the last call did, and so come before an action.
+STANDING = ("obs", "obs_mask", "first", "reset_info", "action_mask")
 
-class _Step(struct.PyTreeNode):
+
+class _Step(Node):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(repr=False, **kwargs)
 
@@ -48,6 +52,7 @@ class TimeStep(_Step):
         terminated: the episode reached a state with no future.
         truncated: the episode was cut short, and its value should be bootstrapped.
         info: a dict of extras. Its keys may differ between `reset` and `step`; see `when`.
+        action_mask: None, or which discrete actions are legal on `obs`. Give it always or never.
     """
 
     obs: PyTree[ArrayLike]
@@ -55,6 +60,7 @@ class TimeStep(_Step):
     terminated: Bool[Array | np.ndarray, ""] | np.bool_ | bool = False
     truncated: Bool[Array | np.ndarray, ""] | np.bool_ | bool = False
     info: Mapping[str, Any] = struct.field(default_factory=dict)
+    action_mask: Shaped[ArrayLike, "..."] | None = optional()
 
 
 class VecTimeStep(_Rows):
@@ -75,6 +81,8 @@ class VecTimeStep(_Rows):
         episode_done: the totals are final. It is `done`, except for a lost Atari life.
         fault: 0, or `Fault` flags.
         obs_mask: None, or where observations can be padded, true for the real values of `obs`.
+        action_mask: None, or in a batch with masks, the actions that are legal on `obs`.
+        next_action_mask: likewise, on `next_obs`.
     """
 
     obs: PyTree[Shaped[Array, "envs ..."]]
@@ -91,14 +99,16 @@ class VecTimeStep(_Rows):
     episode_done: Bool[Array, " envs"]
     fault: Int32[Array, " envs"]
     obs_mask: PyTree[Bool[Array, "envs ..."]] | None = None
+    action_mask: Bool[Array, "envs ..."] | None = optional()
+    next_action_mask: Bool[Array, "envs ..."] | None = optional()
 
 
 class Transition(_Rows):
     """An observation, the action taken on it, and what followed.
 
-    `obs`, `obs_mask`, `first` and `reset_info` describe the moment before `action`. The other
-    fields of `VecTimeStep` describe the step. Split episodes on `first & valid`, since a
-    `reset_where` or a restart ends one without `done`.
+    `obs`, `obs_mask`, `first`, `reset_info` and `action_mask` describe the moment before `action`.
+    The other fields of `VecTimeStep` describe the step. Split episodes on `first & valid`, since a
+    `reset_where`, a `restore` or a restart ends one without `done`.
 
     Every leaf starts with the axes `*batch`: `[steps, envs]` from `rollout`, `[envs]` from
     `between`, and `[batch_size]` from a buffer. Indexing, as in `traj[0]`, applies to those axes.
@@ -126,6 +136,8 @@ class Transition(_Rows):
     obs_mask: PyTree[Bool[Array, "..."]] | None = None
     aux: PyTree = None
     relabeled: Bool[Array, "*batch"] | None = None
+    action_mask: Bool[Array, "..."] | None = optional()
+    next_action_mask: Bool[Array, "..."] | None = optional()
 
     @classmethod
     def between(
@@ -138,7 +150,6 @@ class Transition(_Rows):
             action: what was given to `step`.
             next_ts: what `step` gave.
         """
-        before = ("obs", "obs_mask", "first", "reset_info")
         names = (field.name for field in dataclasses.fields(VecTimeStep))
-        values = {name: getattr(ts if name in before else next_ts, name) for name in names}
+        values = {name: getattr(ts if name in STANDING else next_ts, name) for name in names}
         return cls(action=detached(action), **values)

@@ -1,7 +1,8 @@
 """Operations on pytrees whose leaves share leading batch axes."""
 
+import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import chex
@@ -69,6 +70,11 @@ def where(condition: Bool[ArrayLike, "*batch"], if_true: Tree, if_false: Tree) -
         return jnp.where(expand_like(condition, a), a, b)
 
     return jax.tree.map(choose, if_true, if_false)
+
+
+def any_of(flags: Iterable[Any]) -> Any:
+    """The elementwise "or" of one or more arrays."""
+    return functools.reduce(operator.or_, flags)
 
 
 def zero_unless(condition: Bool[ArrayLike, "*batch"], tree: Tree) -> Tree:

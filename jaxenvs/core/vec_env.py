@@ -3,7 +3,7 @@
 import abc
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import jax
 import numpy as np
@@ -28,9 +28,12 @@ from jaxenvs.core.capabilities import Capabilities
 from jaxenvs.core.compiles import Compiles
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.goal import Goals, InfoLike, compute_field
+from jaxenvs.core.snapshot import Snapshot
 from jaxenvs.core.spec import Spec
 from jaxenvs.core.state_dicts import StateDict
 from jaxenvs.core.timestep import VecTimeStep
+
+ByEnv: TypeAlias = Mapping[str, PyTree[Shaped[ArrayLike, "envs ..."]]]
 
 # The capabilities that are attributes of a batch too.
 SHORTHANDS = ("has_time_limit", "has_lives", "is_learning", "relabel_obstacle", "copies_goal")
@@ -66,7 +69,7 @@ class VecEnv(Compiles, abc.ABC):
         action_space: the whole batch's actions.
         task_ids: for each env, the position of its entry in the list given to `make_vec`.
         task_names: the name of each entry.
-        action_mask: for discrete actions, those that each env has. Else None.
+        action_mask: for discrete actions, those that each env has at all. Else None.
         autoreset: whether an env that ends starts again in the same step.
         action_repeat: the inner steps in one call of `step`.
         goals: for a goal env, what `compute_reward` and `jaxenvs.her` call. Else None.
@@ -129,11 +132,15 @@ class VecEnv(Compiles, abc.ABC):
         return own.replace(**given)
 
     @abc.abstractmethod
-    def reset(self, key: PRNGKeyArray) -> tuple[PyTree, VecTimeStep]:
+    def reset(
+        self, key: PRNGKeyArray, *, fields: ByEnv | None = None, options: ByEnv | None = None
+    ) -> tuple[PyTree, VecTimeStep]:
         """Start every env.
 
         Args:
             key: one key, typed or legacy. Each env's seed derives from it and the env's index.
+            fields: as for `reset_where`.
+            options: as for `reset_where`.
 
         Returns:
             The state, and a time step in which every row is `first`.
@@ -148,8 +155,8 @@ class VecEnv(Compiles, abc.ABC):
     ) -> tuple[PyTree, VecTimeStep]:
         """Step the envs.
 
-        Called directly, it refuses an out-of-range or non-finite action. Under a transformation
-        it replaces the action and sets `fault`.
+        Called directly, it refuses an out-of-range, non-finite or masked action. Under a
+        transformation it replaces the action and sets `fault`.
 
         Args:
             state: what this batch last returned.
@@ -162,17 +169,69 @@ class VecEnv(Compiles, abc.ABC):
 
     @abc.abstractmethod
     def reset_where(
-        self, state: PyTree, mask: Bool[ArrayLike, " envs"] | Sequence[bool]
+        self,
+        state: PyTree,
+        mask: Bool[ArrayLike, " envs"] | Sequence[bool],
+        *,
+        fields: ByEnv | None = None,
+        options: ByEnv | None = None,
     ) -> tuple[PyTree, VecTimeStep]:
         """Start a new episode in some envs, and in no other.
 
         Args:
             state: what this batch last returned.
             mask: the envs to reset.
+            fields: for native envs, values in place of some that `randomize` draws, with a row
+                for each env. They hold for the episodes that this call starts.
+            options: for Gymnasium envs, a dict of arrays with a row for each env. Each env's
+                `reset` gets its row as `options`, in this call alone.
 
         Returns:
             The next state, and a time step in which no row is `valid`.
         """
+
+    def snapshot(self, state: PyTree) -> Snapshot:
+        """Native batches: each env's running episode, with the wrappers' memory of it.
+
+        Args:
+            state: any state of this batch.
+        """
+        raise UsageError(f"{self!r} was not made by make_vec, and does not define snapshot.")
+
+    def restore(
+        self,
+        state: PyTree,
+        snapshot: Snapshot,
+        mask: Bool[ArrayLike, " envs"] | Sequence[bool] | None = None,
+        *,
+        key: PRNGKeyArray | None = None,
+        strict: bool = True,
+    ) -> tuple[PyTree, VecTimeStep]:
+        """Native batches: cut some envs' episodes, and go on with those of a snapshot.
+
+        A restored env goes on exactly as the one that it was taken from, with its totals. Later
+        episodes come from the seed of the env that it replaced.
+
+        Args:
+            state: what this batch last returned.
+            snapshot: a row for each env, from a batch of any size with the same env and wrappers.
+            mask: the envs to restore. By default, all.
+            key: with one, the keys in the copies are drawn anew, so that their chance differs.
+            strict: with False, only the arrays must fit: the env's other fields, the time limit
+                and `action_repeat` may differ.
+
+        Returns:
+            The next state, and a time step in which no row is `valid`. Restored rows are `first`.
+
+        Examples:
+            >>> import jaxenvs
+            >>> envs = jaxenvs.make_vec("CartPole-v1", 3)
+            >>> state, before = envs.reset(jax.random.key(0))
+            >>> state, ts = envs.restore(state, jaxenvs.take(envs.snapshot(state), [2, 2, 2]))
+            >>> bool((ts.obs[0] == before.obs[2]).all())
+            True
+        """
+        raise UsageError(f"{self!r} was not made by make_vec, and does not define restore.")
 
     @abc.abstractmethod
     def send(

@@ -94,6 +94,8 @@ def _uses_own(envs: VecEnv, field: str) -> bool:
     goals, obstacle = envs.goals, None
     if len(envs.task_names) > 1:
         obstacle = "it mixes tasks, which need not share their goal functions"
+    elif field == "terminated" and envs.capabilities.ending_obstacle:
+        obstacle = envs.capabilities.ending_obstacle
     elif goals is None or not goals.defines(field):
         if field == "terminated":
             return False

@@ -9,18 +9,21 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Int32, PRNGKeyArray, PyTree, Shaped
 
-from jaxenvs.core import trees
-from jaxenvs.core.info import bundles
+from jaxenvs.core import memory, trees
+from jaxenvs.core.faults import Fault, has
+from jaxenvs.core.info import bundles, padding
 from jaxenvs.core.timestep import VecTimeStep
 from jaxenvs.core.vec_env import VecEnv
 from jaxenvs.loops import policies
 from jaxenvs.loops.engine import Engine
 from jaxenvs.loops.evaluation import Evaluation, quotas
+from jaxenvs.loops.metrics import Metrics, Sums
 from jaxenvs.numerics import jaxprs, placement, threads, varying
+from jaxenvs.numerics.branches import any_of_all_runs
 
 # The steps between two looks at whether all envs have finished. Any past the end are paused ones.
 _LEAN_CHUNK, _FUSED_CHUNK = 16, 256
-_MOST_CHUNK_ROWS = 2**23
+_MOST_CHUNK_BYTES = 2**27
 _CHEAP_STEP = 2**24  # In element operations. Beside a costlier one, a look costs nothing.
 
 
@@ -42,6 +45,7 @@ class Play(struct.PyTreeNode):
     carry: tuple[PyTree, ...]
     finished: Int32[Array, " envs"]  # A count of episodes.
     faults: Int32[Array, " envs"]
+    sums: Sums | None = None
 
 
 class Run(struct.PyTreeNode):
@@ -49,26 +53,46 @@ class Run(struct.PyTreeNode):
 
     key: PRNGKeyArray
     play: Play
-    records: tuple[Shaped[Array, "envs largest_quota"], ...]  # Returns, lengths and cuts.
+    records: dict[str, PyTree[Shaped[Array, "envs largest_quota ..."]]]
 
 
-def start(envs: VecEnv, key: jax.Array, carry: tuple[PyTree, ...], episodes: int) -> Run:
+def start(envs: VecEnv, key: jax.Array, carry: tuple[PyTree, ...]) -> Run:
     """Reset the batch."""
     reset_key, policy_key = jax.random.split(key)
     state, ts = envs.reset(reset_key)
-    width = int(quotas(envs.task_ids, episodes).max())
-    blanks = (jnp.zeros((envs.num_envs, width), dtype) for dtype in (jnp.float32, jnp.int32, bool))
-    records = placement.place(envs.mesh, tuple(blanks), 0)
     finished = placement.place(envs.mesh, jnp.zeros(envs.num_envs, jnp.int32), 0)
-    return Run(policy_key, Play(state, ts, carry, finished, ts.fault), records)
+    return Run(policy_key, Play(state, ts, carry, finished, ts.fault), {})
+
+
+def open_records(envs: VecEnv, run: Run, metrics: Metrics | None, episodes: int) -> Run:
+    """Make room for the episodes' results."""
+    ts, width = run.play.ts, int(quotas(envs.task_ids, episodes).max())
+    sums = None if metrics is None else Sums.like(metrics(ts))
+    row = trees.without_axes(_results(ts, ts.valid, sums), 1)
+    nbytes = memory.size_of(row) * (envs.num_envs * width + episodes)
+    remedy = "Ask for fewer in each call."
+    memory.check_fits(f"A record of {episodes:,} episodes", nbytes, remedy, mesh=envs.mesh)
+    records = placement.place(envs.mesh, padding.absent(row, (envs.num_envs, width)), 0)
+    return run.replace(play=run.play.replace(sums=sums), records=records)
+
+
+def _results(ts: VecTimeStep, cut: jax.Array, sums: Sums | None) -> dict[str, PyTree]:
+    """What an episode that ends in this step leaves, by its name in an `Evaluation`."""
+    totals = {"returns": ts.episode_return, "lengths": ts.episode_length, "cut": cut}
+    return totals | {"info": bundles.close(ts.info), "metrics": sums and sums.totals}
 
 
 def advance(
-    envs: VecEnv, policy: policies.Policy, run: Run, chunks: jax.Array | None, plan: Plan
+    envs: VecEnv,
+    policy: policies.Policy,
+    metrics: Metrics | None,
+    run: Run,
+    chunks: jax.Array | None,
+    plan: Plan,
 ) -> tuple[Run, jax.Array]:
     """Step until all envs have finished, or for at most `chunks`. Also counts finished episodes."""
     quota = quotas(envs.task_ids, plan.episodes)
-    step = functools.partial(_step, envs, policy, plan)
+    step = functools.partial(_step, envs, policy, metrics, plan)
     if run.play.carry and placement.is_explicit(envs.mesh):
         # Unlike `scan`, `while_loop` does not let the first carry take on the policy's sharding.
         like = jax.eval_shape(step, run.play, run.key)[0].carry
@@ -79,26 +103,31 @@ def advance(
 
     def chunk(loop: tuple[jax.Array, Run]) -> tuple[jax.Array, Run]:
         count, run = loop
-        (key, play), (slots, *totals) = plan.engine.scan_splitting(
+        (key, play), (slots, results) = plan.engine.scan_splitting(
             envs, step, (run.key, run.play), length, lambda play: play.replace(carry=())
         )
         write = jax.vmap(lambda row, at, new: row.at[at].set(new, mode="drop"), (0, 1, 1))
-        pairs = zip(run.records, totals, strict=True)
-        records = tuple(write(rows, slots, new) for rows, new in pairs)
+        records = jax.tree.map(lambda rows, new: write(rows, slots, new), run.records, results)
         return count + 1, varying.alike(Run(key, play, records), run)
 
     def goes_on(loop: tuple[jax.Array, Run]) -> jax.Array:
         count, run = loop
-        return (run.play.finished < quota).any() & (True if chunks is None else count < chunks)
+        return _any(envs, run.play.finished < quota) & (True if chunks is None else count < chunks)
 
     _, run = jax.lax.while_loop(goes_on, chunk, (varying.alike(jnp.int32(0), run), run))
     return run, run.play.finished.sum()
 
 
+def _any(envs: VecEnv, flags: jax.Array) -> jax.Array:
+    """Under `vmap`, the runs of a host batch must all make the same calls."""
+    return flags.any() if envs.capabilities.can_snapshot else any_of_all_runs(flags)
+
+
 def _choose_chunk(envs: VecEnv, step: Any, run: Run, plan: Plan) -> int:
     if plan.is_filmed or not envs.capabilities.can_snapshot:
         return 1
-    most = max(1, _MOST_CHUNK_ROWS // envs.num_envs)
+    row_bytes = memory.size_of(trees.without_axes(run.records, 2))
+    most = max(1, _MOST_CHUNK_BYTES // (envs.num_envs * row_bytes))
     if plan.engine.fused:
         return min(_FUSED_CHUNK, most)
     traced = jax.make_jaxpr(step)(run.play, run.key)
@@ -107,9 +136,14 @@ def _choose_chunk(envs: VecEnv, step: Any, run: Run, plan: Plan) -> int:
 
 
 def _step(
-    envs: VecEnv, policy: policies.Policy, plan: Plan, before: Play, key: jax.Array
-) -> tuple[Play, tuple[jax.Array, ...]]:
-    """Also gives each env's totals, and their place in its records: past the end if it goes on."""
+    envs: VecEnv,
+    policy: policies.Policy,
+    metrics: Metrics | None,
+    plan: Plan,
+    before: Play,
+    key: jax.Array,
+) -> tuple[Play, tuple[jax.Array, dict[str, PyTree]]]:
+    """Also gives each env's place in its records, past the end if it goes on, and its results."""
     play, quota = bundles.opened(before), quotas(envs.task_ids, plan.episodes)
     actions, carry, _ = policies.act(envs, policy, key, play.ts, play.carry, plan.has_aux)
     state, ts = envs.step(play.state, actions, active=play.finished < quota)
@@ -117,13 +151,17 @@ def _step(
     if plan.max_steps is not None:
         cut = ts.valid & ~ts.episode_done & (ts.episode_length >= plan.max_steps)
     ended = ts.episode_done | cut
-    kept = jnp.where(ended, play.finished, quota.max()), ts.episode_return, ts.episode_length, cut
-    finished, flags = play.finished + ended.astype(jnp.int32), play.faults | ts.fault
+    sums = play.sums.add(metrics(ts), ts.valid) if play.sums and metrics else None
+    kept = jnp.where(ended, play.finished, quota.max()), _results(ts, cut, sums)
+    finished, flags_now = play.finished + ended.astype(jnp.int32), ts.fault
     if plan.max_steps is not None or not envs.autoreset:
         state, ts = _restart(
             envs, state, ts, (cut if envs.autoreset else ended) & (finished < quota)
         )
-    after = bundles.closed(Play(state, ts, carry, finished, flags | ts.fault))
+    sums = trees.zero_unless(~ended & ~has(flags_now | ts.fault, Fault.RESTARTED), sums)
+    after = bundles.closed(
+        Play(state, ts, carry, finished, play.faults | flags_now | ts.fault, sums)
+    )
     return varying.alike(after, before), kept
 
 
@@ -132,7 +170,7 @@ def _restart(
 ) -> tuple[PyTree, VecTimeStep]:
     ts = bundles.closed(ts)
     state, restarted = jax.lax.cond(
-        True if threads.is_for_threads() else stuck.any(),  # A thread cannot ask the others.
+        True if threads.is_for_threads() else _any(envs, stuck),  # A thread cannot ask others.
         lambda: bundles.closed(envs.reset_where(state, stuck)),
         lambda: (bundles.closed(state), ts),
     )
@@ -145,6 +183,6 @@ def finish(envs: VecEnv, run: Run, episodes: int) -> Evaluation:
     quota = quotas(envs.task_ids, episodes)
     env_ids, slots = np.nonzero(np.arange(quota.max()) < quota[:, None])
     records, flags = placement.replicate((run.records, run.play.faults), envs.mesh)
-    returns, lengths, cut = (rows[env_ids, slots] for rows in records)
+    results = bundles.opened(trees.rows(records, (env_ids, slots)))
     task_ids = jnp.asarray(envs.task_ids[env_ids])
-    return Evaluation(returns, lengths, task_ids, cut, flags, envs.task_names)
+    return Evaluation(**results, task_ids=task_ids, fault=flags, task_names=envs.task_names)

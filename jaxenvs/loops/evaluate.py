@@ -14,8 +14,9 @@ from jaxenvs.core.keys import as_key
 from jaxenvs.core.vec_env import VecEnv, jit_for
 from jaxenvs.loops import policies
 from jaxenvs.loops.engine import Engine
-from jaxenvs.loops.episodes import Plan, advance, finish, start
+from jaxenvs.loops.episodes import Plan, advance, finish, open_records, start
 from jaxenvs.loops.evaluation import Evaluation, quotas
+from jaxenvs.loops.metrics import Metrics, as_pytree
 from jaxenvs.loops.video_recorder import VideoRecorder
 from jaxenvs.render.video import check_fps, check_video_path, save_video
 from jaxenvs.vector import reset_order
@@ -38,6 +39,7 @@ def evaluate(
     progress: bool = True,
     unroll: int | None = None,
     fused: bool = False,
+    metrics: Metrics | None = None,
 ) -> Evaluation:
     """Reset the batch and run exactly `episodes` episodes.
 
@@ -58,6 +60,8 @@ def evaluate(
         progress: show a progress bar, when called directly.
         unroll: as for `rollout`.
         fused: as for `rollout`. One kernel then takes 256 steps at a time.
+        metrics: a JAX function from one env's time step to a dict of numbers or arrays, which
+            are summed over each episode's steps into `result.metrics`.
 
     Raises:
         FaultError: when called directly, if this run had faults other than restarts. What it
@@ -81,18 +85,20 @@ def evaluate(
     if not envs.capabilities.can_snapshot:
         key = reset_order.after_earlier_steps(key)
     carries = () if carry is None else (carry,)
-    run = jit_for(envs, start, "episodes")(key, carries, episodes=plan.episodes)
+    run = jit_for(envs, start)(key, carries)
     policy = policies.as_pytree(policy, run.key, run.play.ts, *run.play.carry)
+    metrics = None if metrics is None else as_pytree(metrics, run.play.ts)
+    run = jit_for(envs, open_records, "episodes")(run, metrics, episodes=plan.episodes)
     run = bundles.closed(run)
     plan = plan._replace(engine=engine.sized(envs, run.play, policy))
     compiled, finished = plan.engine.jit(envs, advance), jit_for(envs, finish, "episodes")
 
-    if trees.is_traced((run, policy)):
+    if trees.is_traced((run, policy, metrics)):
         if video is not None:
             raise UsageError(
                 "evaluate cannot record a video under a transformation. Call it directly."
             )
-        return finished(compiled(policy, run, None, plan=plan)[0], episodes=plan.episodes)
+        return finished(compiled(policy, metrics, run, None, plan=plan)[0], episodes=plan.episodes)
 
     recorder = VideoRecorder(envs, quotas(envs.task_ids, plan.episodes), enabled=video is not None)
     if recorder.is_recording:
@@ -102,7 +108,7 @@ def evaluate(
         while done < plan.episodes:
             started = time.perf_counter()
             run, total = compiled(
-                policy, run, np.int32(1 if recorder.is_recording else chunks), plan=plan
+                policy, metrics, run, np.int32(1 if recorder.is_recording else chunks), plan=plan
             )
             bar.update(int(total) - done)
             done = int(total)

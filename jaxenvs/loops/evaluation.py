@@ -3,13 +3,15 @@
 import jax
 import numpy as np
 from flax import struct
-from jaxtyping import Array, Bool, Float32, Int, Int32
+from jaxtyping import Array, Bool, Float32, Int, Int32, PyTree, Shaped
 
+from jaxenvs.core.info import Info
+from jaxenvs.core.nodes import Node, optional
 from jaxenvs.core.trees import check_concrete, describe, is_traced
 from jaxenvs.render.video import Video
 
 
-class Evaluation(struct.PyTreeNode):
+class Evaluation(Node):
     """The result of `evaluate`: one entry for each episode, ordered by env and then by time.
 
     Attributes:
@@ -20,6 +22,8 @@ class Evaluation(struct.PyTreeNode):
         fault: the `Fault` flags of the whole run, for each env and not each episode.
         task_names: the name of each of the batch's entries.
         video: the saved video, which shows inline in a notebook, or None.
+        info: the info of its last step.
+        metrics: its sums of what `metrics=` gave, or None.
     """
 
     returns: Float32[Array, " episodes"]
@@ -29,6 +33,8 @@ class Evaluation(struct.PyTreeNode):
     fault: Int32[Array, " envs"]
     task_names: tuple[str, ...] = struct.field(pytree_node=False)
     video: Video | None = struct.field(pytree_node=False, default=None)
+    info: Info | None = optional()
+    metrics: PyTree[Shaped[Array, "episodes ..."]] | None = optional()
 
     def by_task(self) -> dict[str, Float32[np.ndarray, "*runs _episodes"]]:
         """Each task's returns, by name. Entries that share a name get their position: "Name#1"."""

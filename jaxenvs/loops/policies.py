@@ -14,11 +14,13 @@ from jaxtyping import Array, PRNGKeyArray, PyTree, Shaped
 
 from jaxenvs.core import spaces
 from jaxenvs.core.errors import UsageError
+from jaxenvs.core.keys import as_key
 from jaxenvs.core.timestep import VecTimeStep
 from jaxenvs.core.trees import describe, same_shapes
 from jaxenvs.core.vec_env import VecEnv
 from jaxenvs.numerics import jaxprs, varying
 from jaxenvs.vector import guards
+from jaxenvs.vector.legal_actions import Rules, masked_space
 
 Policy = Callable[..., Any]
 
@@ -29,9 +31,13 @@ class _Sampler:
 
     identity: int  # A space has no hash.
     space: Space[Any] = dataclasses.field(compare=False)
+    masked_space: Space[Any] = dataclasses.field(compare=False)
 
     def __call__(self, key: PRNGKeyArray, ts: VecTimeStep, *carry: PyTree) -> PyTree[Array]:
-        actions = spaces.sample(self.space, key)
+        if (mask := getattr(ts, "action_mask", None)) is None:
+            actions = spaces.sample(self.space, key)
+        else:
+            actions = Rules(self.masked_space, mask.shape[1:]).sample(mask, as_key(key))
         return (actions, *carry) if carry else actions
 
 
@@ -40,12 +46,13 @@ def random_policy(
 ) -> Callable[[PRNGKeyArray, VecTimeStep], PyTree[Shaped[Array, "envs ..."]]]:
     """The policy `(key, ts) -> actions` that samples each env's own action space.
 
-    Given a carry, it returns that unchanged beside the actions.
+    It draws only actions that `ts.action_mask` allows. Given a carry, it returns that unchanged
+    beside the actions.
 
     Args:
         envs: the batch to act in.
     """
-    return Partial(_Sampler(id(envs.action_space), envs.action_space))
+    return Partial(_Sampler(id(envs.action_space), envs.action_space, masked_space(envs)))
 
 
 def act(

@@ -26,6 +26,13 @@ def shard_like(leaf: jax.Array, like: Any) -> jax.Array:
     return leaf if sharding is None or sharding.mesh.empty else jax.reshard(leaf, sharding)
 
 
+def whole(leaf: jax.Array) -> jax.Array:
+    """`leaf` on every device, if its type says that it is spread over them."""
+    sharding = jax.typeof(leaf).sharding
+    is_spread = any(axis is not None for axis in sharding.spec)
+    return jax.reshard(leaf, sharding.update(spec=PartitionSpec())) if is_spread else leaf
+
+
 def place(mesh: Mesh | None, tree: PyTree, axis: int | None) -> PyTree:
     """Shard `tree` along the envs' axis, if the mesh's types make that the caller's job."""
     if mesh is None or not is_explicit(mesh):

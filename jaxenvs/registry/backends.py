@@ -31,7 +31,7 @@ BACKENDS = {
     "jax": _Entry(_make_native, ("randomize", "per_env", "reset_strategy")),
     "gymnasium": _Entry(
         "jaxenvs.adapters.gym.backend:make_backend",
-        ("workers", "timeout", "on_error", "info_spec", "probe_steps"),
+        ("workers", "timeout", "on_error", "info_spec", "probe_steps", "reset_options"),
     ),
     "ale": _Entry("jaxenvs.adapters.atari.backend:make_backend"),
 }
@@ -86,6 +86,7 @@ def build(
         env_kwargs["max_episode_steps"] = options["max_episode_steps"]  # Its wrappers may read it.
     own_limit = env_kwargs.pop("max_episode_steps", None) if name == "ale" else None
     own_limit = ids.NO_LIMIT if own_limit is None else ids.checked_limit(own_limit)
+    taken += ("action_masks",) if name in ("jax", "gymnasium") else ()
     options = {option: options[option] for option in taken if option in options}
     backend = make(source, num_envs, env_kwargs, **options)
     if not isinstance(backend, Backend):

@@ -91,17 +91,20 @@ def make(id: str, /, **fields: Any) -> Env[Any]:
     """
     entry = _find(id)
     limit = fields.pop("max_episode_steps", None)
-    factory = entry.factory
-    if isinstance(factory, str):
-        try:
-            factory = pkgutil.resolve_name(factory)
-        except (ImportError, AttributeError, ValueError) as error:
-            raise UsageError(f"{id} is registered as {factory}, which failed: {error}") from error
-    env, own_limit = split_limit(build(factory, {**entry.fields, **fields}))
+    env, own_limit = split_limit(build(creator_of(id), {**entry.fields, **fields}))
     if limit is None:
         limit = entry.max_episode_steps or own_limit
     limit = NO_LIMIT if limit is None else checked_limit(limit)
     return env if limit == NO_LIMIT else with_limit(env, limit)
+
+
+def creator_of(id: str) -> Factory:
+    """The class or function that makes an id's env."""
+    factory = _find(id).factory
+    try:
+        return pkgutil.resolve_name(factory) if isinstance(factory, str) else factory
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UsageError(f"{id} is registered as {factory}, which failed: {error}") from error
 
 
 def _find(id: object) -> _Entry:

@@ -19,12 +19,18 @@ from jaxenvs.core.vec_env import VecEnv
 from jaxenvs.registry import backends, ids, resolver
 from jaxenvs.registry.resolver import Resolved
 from jaxenvs.vector.batch import Batch
+from jaxenvs.vector.levels import is_column
 from jaxenvs.vector.mixed import mix
 from jaxenvs.vector.native import sharding
+from jaxenvs.vector.runs import RunsBackend
 
 _BATCH_OPTIONS = ("max_episode_steps", "autoreset", "action_repeat", "mesh")
+_OTHER_OPTIONS = ("action_masks", "runs")
 _COMMON_KEYWORDS = {"action_repeat", "timeout"}  # Options that envs have too.
 _BACKEND_OPTIONS = tuple(name for entry in backends.BACKENDS.values() for name in entry.options)
+_OPTIONS = _BATCH_OPTIONS + _OTHER_OPTIONS + _BACKEND_OPTIONS
+# In release 0.1 these went to the env, so an env that names one still gets it.
+_YIELDING_OPTIONS = {"action_masks", "reset_options", "runs"}
 
 # An id, Gymnasium's spec of one, a native env, or a class or function that makes an env.
 Entry: TypeAlias = str | EnvSpec | Env[Any] | Callable[..., object]
@@ -58,6 +64,9 @@ def make_vec(
     on_error: str = _NOT_GIVEN,
     info_spec: Mapping[str, Any] | None = _NOT_GIVEN,
     probe_steps: int = _NOT_GIVEN,
+    reset_options: Mapping[str, Any] | None = _NOT_GIVEN,
+    action_masks: bool | Literal["auto"] | None = _NOT_GIVEN,
+    runs: int | None = _NOT_GIVEN,
     **keywords: Any,
 ) -> VecEnv:
     """Make a batch of envs.
@@ -86,6 +95,12 @@ def make_vec(
         on_error: Gymnasium: "raise" (the default), or "restart" to replace an env that fails.
         info_spec: Gymnasium: `{"key": example}` for info keys that probing misses.
         probe_steps: Gymnasium: steps of a spare env, to find the info keys. 0 builds none.
+        reset_options: Gymnasium: the `options` of every reset, automatic ones too.
+        action_masks: True takes masks from `info["action_mask"]`, `obs["action_mask"]` or the
+            env's `action_masks()`, and "auto" does so if there are any. By default only those of
+            `TimeStep(action_mask=)` count, and with False none does.
+        runs: the size of a `jax.vmap` that the batch will run under. Host envs need it, and the
+            pool then holds `num_envs` for each run.
         **keywords: go to the env. One that it does not know is an error.
 
     Examples:
@@ -93,8 +108,7 @@ def make_vec(
         VecEnv(2 x CartPole-v1, 2 x Acrobot-v1, backend='jax')
     """
     arguments = locals()
-    names = _BATCH_OPTIONS + _BACKEND_OPTIONS
-    given = {name: arguments[name] for name in names if arguments[name] is not _NOT_GIVEN}
+    given = {name: arguments[name] for name in _OPTIONS if arguments[name] is not _NOT_GIVEN}
     return _build(_make_spec(env, num_envs, backend, env_kwargs, keywords, given))
 
 
@@ -135,6 +149,10 @@ def _make_spec(
             f"env_kwargs must be a dict, or a dict for each entry, not {env_kwargs!r}."
         )
     requested = for_each_entry("backend", backend, saved.backends)
+    for name in given.keys() & _YIELDING_OPTIONS:
+        is_in_extras = any(name in extra for extra in extras)
+        if not is_in_extras and all(name in resolver.keywords_of(one) for one in saved.ids):
+            keywords[name] = given.pop(name)
     options = {
         name: value for name, value in {**saved.options, **given}.items() if value is not None
     }
@@ -169,10 +187,9 @@ def _locate(
 
 
 def _check_options(options: dict[str, Any], resolved: Sequence[str]) -> None:
-    known = _BATCH_OPTIONS + _BACKEND_OPTIONS
     for name in options:
-        if name not in known:
-            raise UsageError(f"The spec has an unknown option {name!r}.{suggest(name, known)}")
+        if name not in _OPTIONS:
+            raise UsageError(f"The spec has an unknown option {name!r}.{suggest(name, _OPTIONS)}")
     for owner, entry in backends.BACKENDS.items():
         for name in entry.options:
             if name in options and owner not in resolved:
@@ -187,6 +204,10 @@ def _check_options(options: dict[str, Any], resolved: Sequence[str]) -> None:
         options["action_repeat"] = whole_number("action_repeat", options["action_repeat"])
     if not isinstance(options.get("autoreset", True), bool | np.bool_):
         raise UsageError(f"autoreset must be True or False, not {options['autoreset']!r}.")
+    if "runs" in options:
+        options["runs"] = whole_number("runs", options["runs"])
+    if not isinstance(masks := options.get("action_masks", True), bool) and masks != "auto":
+        raise UsageError(f"action_masks must be True, False or 'auto', not {masks!r}.")
     if "mesh" in options and tuple(resolved) != ("jax",):
         raise UsageError(
             "mesh= shards a native batch of one task. Make a batch for each task; with host "
@@ -204,9 +225,11 @@ def _build(spec: Spec) -> VecEnv:
             options = dict(spec.options)
             if len(spec.ids) > 1 and isinstance(options.get("per_env"), Mapping):
                 options["per_env"] = _rows_of_task(options["per_env"], spec.num_envs, task)
-            entry = spec.backends[task], spec.ids[task], count, spec.env_kwargs[task]
-            parts.append(backends.build(*entry, options))
-            on_failure.callback(parts[-1].close)
+            runs = None if spec.backends[task] == "jax" else options.get("runs")
+            entry = spec.backends[task], spec.ids[task], count * (runs or 1), spec.env_kwargs[task]
+            part = backends.build(*entry, options)
+            on_failure.callback(part.close)
+            parts.append(RunsBackend(part, runs, sum(spec.num_envs)) if runs else part)
         options = {name: spec.options[name] for name in _BATCH_OPTIONS if name in spec.options}
         options["mesh"] = mesh
         batch = Batch(mix(parts), spec, **options)
@@ -215,9 +238,6 @@ def _build(spec: Spec) -> VecEnv:
 
 
 def _rows_of_task(per_env: Mapping[str, Any], counts: Sequence[int], task: int) -> dict[str, Any]:
-    def is_column(node: object) -> bool:
-        return isinstance(node, list) or (isinstance(node, tuple) and all(map(np.isscalar, node)))
-
     def cut(path: KeyPath, values: Any) -> Any:
         if np.shape(values)[:1] != (sum(counts),):
             raise UsageError(

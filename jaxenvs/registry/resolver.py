@@ -16,6 +16,7 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from jaxenvs.core.env import Env
 from jaxenvs.core.errors import EnvWarning, UsageError
 from jaxenvs.core.spec import encode_entry
+from jaxenvs.core.time_limit import split_limit
 from jaxenvs.registry import ids, names, originals
 
 
@@ -61,19 +62,36 @@ def warn_of_clashes(source: Any, options: Collection[str]) -> None:
     """Warn if an option of the batch is a keyword that `gymnasium.make` would give the env."""
     if not options or not isinstance(source, str | EnvSpec):
         return
-    try:
-        spec = source if isinstance(source, EnvSpec) else gymnasium.spec(source.rpartition(":")[2])
-        path: Any = spec.entry_point
-        taken = inspect.signature(load_env_creator(path) if isinstance(path, str) else path)
-    except Exception:  # It is no id of Gymnasium's, or its backend says what is wrong.
-        return
-    for name in sorted(taken.parameters.keys() & options):
+    for name in sorted(_gymnasium_keywords(source) & set(options)):
+        env_id = source.id if isinstance(source, EnvSpec) else source.rpartition(":")[2]
         warnings.warn(
-            f"{name}= sets the batch's option, and not the keyword of {spec.id} that has its name. "
+            f"{name}= sets the batch's option, and not the keyword of {env_id} that has its name. "
             f"Give that one in env_kwargs={{{name!r}: ...}}.",
             EnvWarning,
             stacklevel=1,
         )
+
+
+def keywords_of(source: Any) -> set[str]:
+    """The keywords that an entry's env names, as far as that shows without making one."""
+    try:
+        if isinstance(source, str):
+            source = ids.creator_of(source)
+        source = type(split_limit(source)[0]) if isinstance(source, Env) else source
+        return set(inspect.signature(source).parameters)
+    except (UsageError, TypeError, ValueError):
+        return _gymnasium_keywords(source)
+
+
+def _gymnasium_keywords(source: Any) -> set[str]:
+    try:
+        spec = source if isinstance(source, EnvSpec) else gymnasium.spec(source.rpartition(":")[2])
+        path: Any = spec.entry_point
+        return set(
+            inspect.signature(load_env_creator(path) if isinstance(path, str) else path).parameters
+        )
+    except Exception:  # It is no id of Gymnasium's, or its backend says what is wrong.
+        return set()
 
 
 def _resolve_name(text: str, backend: str | None, keywords: dict[str, Any]) -> Resolved:

@@ -20,6 +20,7 @@ from jaxenvs.core.trees import (
 )
 from jaxenvs.core.vec_env import VecEnv
 
+_MASKS = ("obs_mask", "action_mask", "next_action_mask")
 _REMEDY = "Pass the batch, with its wrappers, that gave the transitions."
 
 
@@ -58,9 +59,9 @@ def fitted(traj: Transition, like: Transition) -> Transition:
         value, wanted = getattr(traj, field.name), getattr(like, field.name)
         if isinstance(wanted, Info):
             value = _fit_info(value, wanted, axes, name)
-        elif field.name == "obs_mask" and value is None:
+        elif field.name in _MASKS and value is None:
             value = jax.tree.map(lambda leaf: jnp.ones(axes + leaf.shape, bool), wanted)
-        elif field.name in ("aux", "relabeled") and wanted is None:
+        elif field.name in ("aux", "relabeled", *_MASKS[1:]) and wanted is None:
             value = None
         elif field.name == "aux":
             _check_aux(value, wanted, axes)

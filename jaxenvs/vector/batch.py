@@ -14,18 +14,31 @@ from jaxtyping import PyTree
 
 from jaxenvs.core import attributes, faults, memory, spaces, trees
 from jaxenvs.core.attributes import Access
-from jaxenvs.core.backend import FEWER, Backend, Command, Spill, SpilledInfo
+from jaxenvs.core.backend import FEWER, Backend, Command, Level, Outcome, Spill, SpilledInfo
 from jaxenvs.core.errors import UsageError, check_choice, whole_number
+from jaxenvs.core.faults import Fault
 from jaxenvs.core.info import bundles
 from jaxenvs.core.keys import as_key
+from jaxenvs.core.snapshot import Snapshot
 from jaxenvs.core.spec import Spec
 from jaxenvs.core.state_dicts import Settings, in_words
 from jaxenvs.core.timestep import VecTimeStep
 from jaxenvs.core.trees import Tree
 from jaxenvs.core.vec_env import VecEnv
 from jaxenvs.numerics import placement, threefry, varying
-from jaxenvs.vector import checkpoints, endings, guards, joined_spaces, overlap, reset_order
+from jaxenvs.vector import (
+    checkpoints,
+    endings,
+    guards,
+    joined_spaces,
+    levels,
+    overlap,
+    reset_order,
+    snapshots,
+)
 from jaxenvs.vector.episode_stats import EpisodeStats, merge_repeats, record_reset, record_step
+from jaxenvs.vector.legal_actions import Rules
+from jaxenvs.vector.mask_sources import MaskSources
 from jaxenvs.vector.native import sharding
 from jaxenvs.vector.state import BatchState, HostBatchState
 from jaxenvs.vector.take import as_indices
@@ -59,6 +72,7 @@ class Batch(VecEnv):
         self.task_ids, self.task_names = backend.task_ids, tuple(task.name for task in tasks)
         self.single_observation_space = backend.observation_space
         self.single_action_space = joined_spaces.shared_action_space(tasks)
+        self._masks = MaskSources(backend, spec.options.get("action_masks"))
 
         # A step holds the old state and the new, and two observations.
         obs_bytes = memory.size_of(spaces.layout(self.single_observation_space))
@@ -67,6 +81,7 @@ class Batch(VecEnv):
 
         asked = _NO_LIMIT if max_episode_steps == -1 else max_episode_steps  # As in Gymnasium.
         limits = [asked or task.max_episode_steps or _NO_LIMIT for task in tasks]
+        self._limits_by_task = limits
         self._limits = np.int32(
             limits[0] if len(set(limits)) == 1 else np.take(limits, self.task_ids)
         )
@@ -85,6 +100,8 @@ class Batch(VecEnv):
         self._jit_reset = compile_over(self._reset, shared_arguments=1)
         self._jit_step = compile_over(self._step)
         self._jit_reset_where = compile_over(self._reset_where)
+        self._jit_snapshot = compile_over(snapshots.of_batch)
+        self._jit_restore = compile_over(snapshots.into_batch)
         self._jit_send = jax.jit(self._send)
         self._jit_recv = jax.jit(self._recv, static_argnums=(1, 2))
 
@@ -122,22 +139,30 @@ class Batch(VecEnv):
         tasks = ", ".join(f"{n} x {name}" for n, name in zip(counts, self.task_names, strict=True))
         return f"VecEnv({tasks}, backend={self.backend!r})"
 
-    def reset(self, key: jax.Array) -> tuple[BatchState, VecTimeStep]:
+    def reset(
+        self, key: jax.Array, *, fields: object = None, options: object = None
+    ) -> tuple[BatchState, VecTimeStep]:
         ids = jnp.arange(self.num_envs) if self._seed_ids is None else self._seed_ids
         key = as_key(key)
+        level = levels.as_level(self, self._backend, fields=fields, options=options)
         if not self._capabilities.can_snapshot:
             key = reset_order.after_earlier_steps(key)
-        return self._opened(self._jit_reset(key, ids, self._backend.constants))
+        return self._opened(self._jit_reset(key, ids, self._backend.constants, level))
 
     def _reset(
-        self, backend: Backend, key: jax.Array, seed_ids: jax.Array, constants: PyTree
+        self,
+        backend: Backend,
+        key: jax.Array,
+        seed_ids: jax.Array,
+        constants: PyTree,
+        level: Level | None,
     ) -> tuple[BatchState, VecTimeStep]:
         # Threefry from here on, whatever the key: `rbg` draws would depend on the batch's size.
         seeds = jnp.stack(threefry.fold_in(*threefry.words(key), seed_ids), axis=-1)
-        inner, view = backend.reset(seeds, constants)
+        inner, view = backend.reset(seeds, constants, level)
         count = len(seed_ids)
         blank = EpisodeStats.blank(count, autoreset=self.autoreset, has_lives=self.has_lives)
-        stats, ts = record_reset(blank, view, jnp.ones(count, bool))
+        stats, ts = record_reset(blank, self._masks.view(view), jnp.ones(count, bool))
         return varying.alike((self._idle_state(inner, stats), ts), backend.fields())
 
     def _idle_state(self, inner: PyTree, stats: EpisodeStats) -> BatchState:
@@ -145,19 +170,44 @@ class Batch(VecEnv):
         queue = overlap.Queue.empty(len(stats.first)) if able.can_overlap else None
         return (BatchState if able.can_snapshot else HostBatchState)(inner, stats, queue)
 
-    def reset_where(self, state: BatchState, mask: object) -> tuple[BatchState, VecTimeStep]:
+    def reset_where(
+        self, state: BatchState, mask: object, *, fields: object = None, options: object = None
+    ) -> tuple[BatchState, VecTimeStep]:
         self._check_state(state)
         mask = guards.as_mask("mask", mask, self.num_envs)
-        return self._opened(self._jit_reset_where(self._bind(state), mask))
+        level = levels.as_level(self, self._backend, fields=fields, options=options)
+        return self._opened(self._jit_reset_where(self._bind(state), mask, level))
 
     def _reset_where(
-        self, backend: Backend, state: BatchState, mask: jax.Array
+        self, backend: Backend, state: BatchState, mask: jax.Array, level: Level | None
     ) -> tuple[BatchState, VecTimeStep]:
-        inner, view = backend.reset_where(
-            self._unless_in_flight(state, "reset_where").backend, mask
+        inner = self._unless_in_flight(state, "reset_where").backend
+        inner, view = backend.reset_where(inner, mask, level)
+        stats, ts = record_reset(state.stats, self._masks.view(view), mask)
+        return varying.alike((state.advanced(backend.unbind(inner), stats), ts))
+
+    def snapshot(self, state: BatchState) -> Snapshot:
+        snapshots.check_native(self)
+        self._check_state(state)
+        return self._jit_snapshot(self._bind(state)).replace(_settings=self._episode_settings)
+
+    restore = snapshots.restore
+
+    def _restore(
+        self, state: BatchState, snapshot: Snapshot, mask: Any, strict: bool
+    ) -> tuple[BatchState, VecTimeStep]:
+        self._check_state(state)
+        snapshots.check_source(self, snapshot, self._episode_settings, mask, strict)
+        return self._opened(self._jit_restore(self._bind(state), snapshot, mask))
+
+    @functools.cached_property
+    def _episode_settings(self) -> tuple[tuple[str, str], ...]:
+        """What decides how an episode goes on, and is in no snapshot's rows."""
+        return (
+            *self._backend.settings(shared_only=True).items(),
+            ("max_episode_steps", self._limits_in_words()),
+            ("action_repeat", str(self.action_repeat)),
         )
-        stats, ts = record_reset(state.stats, view, mask)
-        return varying.alike((state.advanced(inner, stats), ts))
 
     def step(
         self, state: BatchState, actions: PyTree, active: object = None
@@ -167,10 +217,11 @@ class Batch(VecEnv):
         actions = guards.conform(self, actions, self.num_envs)
         if active is not None:
             active = guards.as_mask("active", active, self.num_envs)
-        to_read = (state.stats.stopped, actions, active)
+        mask = state.stats.action_mask
+        to_read = (state.stats.stopped, actions, active, mask)
         if not trees.is_traced((state, actions, active)) and placement.is_local(to_read):
             asked = True if active is None else np.asarray(active)
-            guards.refuse_invalid(self, actions, asked & ~self._stopped(state))
+            guards.refuse_invalid(self, actions, asked & ~self._stopped(state), mask=mask)
         given = guards.Screened(actions, rejected)
         state, ts = self._opened(self._jit_step(self._bind(state), given, active))
         return state, endings.vouch_for(ts)
@@ -178,26 +229,43 @@ class Batch(VecEnv):
     def _step(
         self, backend: Backend, state: BatchState, given: guards.Screened, active: jax.Array | None
     ) -> tuple[BatchState, VecTimeStep]:
-        actions, bad_action = guards.sanitize(self, *given)
+        actions, bad_action = guards.sanitize(self, *given, mask=state.stats.action_mask)
 
         def inner_step(state: BatchState, active: jax.Array) -> tuple[BatchState, VecTimeStep]:
             command = self._command(state.stats, actions, active)
             inner, outcome = backend.step(state.backend, command)
-            stats, ts = record_step(state.stats, outcome, command.active, bad_action)
+            stats, ts = self._record(state.stats, outcome, command.active, bad_action)
             return varying.alike((state.advanced(inner, stats), ts))
 
         def repeat(
             _: int, so_far: tuple[BatchState, VecTimeStep]
         ) -> tuple[BatchState, VecTimeStep]:
             state, earlier = so_far
-            state, later = inner_step(state, earlier.valid & ~earlier.done)
+            goes_on = earlier.valid & ~earlier.done
+            if (mask := earlier.action_mask) is not None:
+                rules = Rules.of(self, mask)
+                goes_on &= ~rules.forbids(mask, actions) & ~rules.is_empty(mask)
+            state, later = inner_step(state, goes_on)
             return state, merge_repeats(earlier, later)
 
         state = self._unless_in_flight(state, "step")
-        result = inner_step(state, jnp.ones_like(bad_action) if active is None else active)
-        if self.action_repeat == 1:
-            return result
-        return jax.lax.fori_loop(1, self.action_repeat, repeat, result)
+        state, ts = inner_step(state, jnp.ones_like(bad_action) if active is None else active)
+        if self.action_repeat > 1:
+            state, ts = jax.lax.fori_loop(1, self.action_repeat, repeat, (state, ts))
+        return state.advanced(backend.unbind(state.backend)), ts
+
+    def _record(
+        self,
+        stats: EpisodeStats,
+        outcome: Outcome,
+        active: jax.Array,
+        bad_action: jax.Array,
+        env_ids: jax.Array | None = None,
+    ) -> tuple[EpisodeStats, VecTimeStep]:
+        fault = faults.flag(Fault.INVALID_ACTION, bad_action)
+        if (mask := stats.action_mask) is not None:
+            fault |= faults.flag(Fault.NO_LEGAL_ACTION, Rules.of(self, mask).is_empty(mask))
+        return record_step(stats, self._masks.outcome(outcome, env_ids), active, fault)
 
     def _unless_in_flight(self, state: BatchState, method: str) -> BatchState:
         """`state` for the backend's next call, which is refused if an env is in flight."""
@@ -222,13 +290,14 @@ class Batch(VecEnv):
         actions = guards.conform(self, actions, len(ids))
         if not trees.is_traced((state, actions, ids)):
             rows = np.asarray(ids)
-            guards.refuse_invalid(self, actions, ~self._stopped(state)[rows], rows)
+            mask = trees.rows(jax.device_get(state.stats.action_mask), rows)
+            guards.refuse_invalid(self, actions, ~self._stopped(state)[rows], rows, mask)
         return self._jit_send(state, guards.Screened(actions, rejected), ids)
 
     def _send(self, state: BatchState, given: guards.Screened, env_ids: jax.Array) -> BatchState:
         assert state.queue is not None
         given, chosen = overlap.spread(given, env_ids, self.num_envs)
-        actions, bad_action = guards.sanitize(self, *given)
+        actions, bad_action = guards.sanitize(self, *given, mask=state.stats.action_mask)
         queue, misuse = state.queue.push(env_ids, chosen, bad_action)
         inner = self._backend.refuse(state.backend, misuse[None], lambda _: overlap.BAD_SEND)
         inner = self._backend.send(inner, self._command(state.stats, actions, chosen))
@@ -246,7 +315,7 @@ class Batch(VecEnv):
     def _recv(self, state: BatchState, *how: Any) -> tuple[BatchState, VecTimeStep, jax.Array]:
         assert state.queue is not None
         parts, ts, env_ids = overlap.receive(
-            self._backend, state.backend, state.stats, state.queue, *how
+            self._backend, self._record, (state.backend, state.stats, state.queue), *how
         )
         return state.advanced(*parts), ts, env_ids
 
@@ -257,6 +326,7 @@ class Batch(VecEnv):
             raise UsageError("take was given an env twice. Copies would share every random draw.")
         state = placement.gather(state, self.mesh)
         backend, inner = self._backend.take(self._backend.bind(state.backend), rows)
+        inner = backend.unbind(inner)
         smaller = Batch(
             backend,
             _spec_of(backend, self.spec),
@@ -305,14 +375,20 @@ class Batch(VecEnv):
 
     def _settings(self) -> Settings:
         names = ("num_envs", "autoreset", "action_repeat", "backend")
-        limits = " and ".join(map(str, np.unique(self._limits))).replace(str(_NO_LIMIT), "None")
         settings = {name: str(getattr(self, name)) for name in names}
-        settings |= {"task_ids": in_words(self.task_ids), "max_episode_steps": limits}
+        settings |= {
+            "task_ids": in_words(self.task_ids),
+            "max_episode_steps": self._limits_in_words(),
+        }
         for task, keywords in enumerate(self.spec.env_kwargs):
             if self.spec.backends[task] != "jax":  # A native env's are among its fields.
                 words = (f"{name}={in_words(keywords[name])}" for name in sorted(keywords))
                 settings[f"the env_kwargs of task {task}"] = ", ".join(words) or "none"
         return settings | self._backend.settings()
+
+    def _limits_in_words(self) -> str:
+        limits = np.unique(self._limits_by_task)
+        return " and ".join(map(str, limits)).replace(str(_NO_LIMIT), "None")
 
     def spills(self) -> list[Spill]:
         """The values behind `spilled_infos`, with the ids that their steps carry."""

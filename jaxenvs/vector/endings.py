@@ -1,4 +1,4 @@
-"""Endings that a wrapper's own `step` adds to those of the envs.
+"""Endings that a wrapper adds to those of the envs.
 
 The batch inside has already decided which envs to reset. So such an ending is carried out
 afterwards, or is a fault where it cannot be.
@@ -15,12 +15,12 @@ from jaxtyping import PyTree
 
 from jaxenvs.core import faults, trees
 from jaxenvs.core.faults import Fault
-from jaxenvs.core.timestep import VecTimeStep
+from jaxenvs.core.timestep import STANDING, VecTimeStep
 from jaxenvs.core.vec_env import VecEnv, layers
-from jaxenvs.numerics import varying
+from jaxenvs.numerics import threads, varying
+from jaxenvs.numerics.branches import any_of_all_runs
 from jaxenvs.vector.episode_stats import EpisodeStats
 
-_STANDING = ("obs", "obs_mask", "first", "reset_info")
 _sound: contextvars.ContextVar[list[VecTimeStep] | None] = contextvars.ContextVar(
     "sound", default=None
 )
@@ -71,32 +71,55 @@ def _can_reset(envs: Any, ts: VecTimeStep, seen: list[VecTimeStep]) -> bool:
     return not envs._skipping(["reset", *["step"] * changes_obs], ["reset_where"])
 
 
-def carry_out(envs: VecEnv, state: PyTree, ts: VecTimeStep) -> tuple[PyTree, VecTimeStep]:
-    """End the episodes that `ts` calls done, and that the batch has not ended."""
-    added = _added(envs, state, ts, None)
+def carry_out(
+    envs: VecEnv,
+    state: PyTree,
+    ts: VecTimeStep,
+    added: jax.Array | None = None,
+    reset_where: Any = None,
+) -> tuple[PyTree, VecTimeStep]:
+    """End the episodes in `added`: by default, those that `ts` calls done and the batch did not."""
+    added = _added(envs, state, ts, None) if added is None else added
     ts = ts.replace(episode_done=ts.episode_done | added)
     if not envs.autoreset:
         return _pause(state, added), ts
 
     def restart() -> tuple[PyTree, VecTimeStep]:
-        after, started = envs.reset_where(state, added)
-        moved = added | faults.has(started.fault, Fault.RESTARTED)
+        after, started = (reset_where or envs.reset_where)(state, added)
+        is_replaced = faults.has(started.fault, Fault.RESTARTED)
         standing = {
-            name: trees.where(moved, getattr(started, name), getattr(ts, name))
-            for name in _STANDING
+            name: trees.where(added | is_replaced, getattr(started, name), getattr(ts, name))
+            for name in STANDING
+            if getattr(ts, name) is not None
         }
-        return after, ts.replace(**standing, fault=ts.fault | started.fault)
+        after = _with_totals(after, ts, added & ~is_replaced)
+        return varying.alike((after, ts.replace(**standing, fault=ts.fault | started.fault)))
 
+    if threads.is_for_threads():  # A thread cannot ask the others.
+        return restart()
     if not trees.is_traced(added):
         return restart() if added.any() else (state, ts)
-    return jax.lax.cond(added.any(), restart, lambda: varying.alike((state, ts)))
+    return jax.lax.cond(any_of_all_runs(added), restart, lambda: varying.alike((state, ts)))
+
+
+def _with_totals(state: PyTree, ts: VecTimeStep, mask: jax.Array) -> PyTree:
+    """As after any ending, the final totals stay until the env next steps."""
+
+    def keep(node: Any) -> Any:
+        if not _is_stats(node):
+            return node
+        names = ("episode_return", "episode_length")
+        return node.replace(**{x: jnp.where(mask, getattr(ts, x), getattr(node, x)) for x in names})
+
+    return jax.tree.map(keep, state, is_leaf=_is_stats)
 
 
 def report(
-    envs: VecEnv, state: PyTree, ts: VecTimeStep, env_ids: jax.Array | None = None
+    envs: VecEnv, state: PyTree, ts: VecTimeStep, env_ids: Any = None, added: Any = None
 ) -> tuple[PyTree, VecTimeStep]:
     """Make each such ending a fault. `env_ids` gives the env of each row, after a `recv`."""
-    fault = faults.flag(Fault.IGNORED_ENDING, _added(envs, state, ts, env_ids))
+    added = _added(envs, state, ts, env_ids) if added is None else added
+    fault = faults.flag(Fault.IGNORED_ENDING, added)
     by_env = fault if env_ids is None else jnp.zeros(envs.num_envs, int).at[env_ids].set(fault)
 
     def note(node: Any) -> Any:

@@ -4,17 +4,20 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 
 from jaxenvs.core import trees
-from jaxenvs.core.backend import Outcome, View
+from jaxenvs.core.backend import Extras, Outcome, View
 from jaxenvs.core.faults import Fault, flag, has
+from jaxenvs.core.nodes import Node, optional
 from jaxenvs.core.timestep import VecTimeStep
 from jaxenvs.numerics import residues
 from jaxenvs.numerics.columns import all_finite
 
+# In `faults`, until the env next steps: it is shown as `first`, although its totals go on.
+RESTORED = int(residues.SPARE_BIT)
 
-class EpisodeStats(struct.PyTreeNode):
+
+class EpisodeStats(Node):
     """What a batch remembers of each env's episode. Fields that it does not need are None."""
 
     first: jax.Array
@@ -23,6 +26,7 @@ class EpisodeStats(struct.PyTreeNode):
     faults: jax.Array  # Every flag since `reset`, and the return's residue: see `residues`.
     stopped: jax.Array | None  # Without autoreset: ended, and waiting for `reset_where`.
     mid_game: jax.Array | None  # With lives: `first` marks a new life, and the totals go on.
+    extras: Extras = optional()  # Those that go with `obs`.
 
     @classmethod
     def blank(cls, count: int, *, autoreset: bool, has_lives: bool) -> "EpisodeStats":
@@ -42,6 +46,11 @@ class EpisodeStats(struct.PyTreeNode):
         """Whether it has `stopped`."""
         return self.stopped is not None
 
+    @property
+    def action_mask(self) -> jax.Array | None:
+        """The actions that are legal now, if the batch has masks."""
+        return None if self.extras is None else self.extras.get("action_mask")
+
     def raised(self) -> jax.Array:
         """The `Fault` flags since `reset`."""
         return self.faults & residues.FLAG_BITS
@@ -59,10 +68,11 @@ class EpisodeStats(struct.PyTreeNode):
         is_new = self.first if self.mid_game is None else self.first & ~self.mid_game
         return trees.zero_unless(~is_new, (self.episode_return, self.faults, self.episode_length))
 
-    def restart(self, mask: jax.Array) -> "EpisodeStats":
+    def restart(self, mask: jax.Array, extras: Extras) -> "EpisodeStats":
         """Open a new episode for the envs in `mask`."""
         cleared = trees.zero_unless(~mask, self)
-        return cleared.replace(first=self.first | mask, faults=self.faults)
+        extras = extras if self.extras is None else trees.where(mask, extras, self.extras)
+        return cleared.replace(first=self.first | mask, faults=self.faults, extras=extras)
 
 
 @jax.named_scope("episode_stats")
@@ -76,15 +86,23 @@ def record_reset(
         fault |= flag(Fault.OBS_OVERFLOW, view.overflowed)
     if view.restarted is not None:
         fault |= flag(Fault.RESTARTED, view.restarted)
-    stats = stats.restart(mask).with_faults(fault)
-    no = jnp.zeros_like(mask)
-    return stats, VecTimeStep(
-        **_standing(stats, view),
+    stats = stats.restart(mask, view.extras).with_faults(fault)
+    return stats, without_step(stats, view, mask, fault)
+
+
+def without_step(
+    stats: EpisodeStats, view: View, was_reset: jax.Array, fault: jax.Array
+) -> VecTimeStep:
+    """The time step of a call that stepped no env."""
+    no = jnp.zeros_like(was_reset)
+    return VecTimeStep(
+        **_standing(stats, view, has(stats.faults, RESTORED)),
+        **_as_next(stats.extras),
         next_obs=view.obs,
-        reward=jnp.zeros(mask.shape, jnp.float32),
+        reward=jnp.zeros(no.shape, jnp.float32),
         terminated=no,
         truncated=no,
-        info=trees.zero_unless(mask, view.reset_info),
+        info=trees.zero_unless(was_reset, view.reset_info),
         valid=no,
         episode_done=no,
         fault=fault,
@@ -93,9 +111,9 @@ def record_reset(
 
 @jax.named_scope("episode_stats")
 def record_step(
-    stats: EpisodeStats, outcome: Outcome, active: jax.Array, bad_action: jax.Array
+    stats: EpisodeStats, outcome: Outcome, active: jax.Array, action_fault: jax.Array
 ) -> tuple[EpisodeStats, VecTimeStep]:
-    """Account for one inner step of the envs in `active`."""
+    """Account for one inner step of the envs in `active`, with the flags of their actions."""
     restarted = outcome.view.restarted
     valid = active if restarted is None else active & ~restarted
     reward, terminated, truncated, info = trees.zero_unless(
@@ -105,7 +123,7 @@ def record_step(
     episode_done = done if outcome.life_lost is None else done & ~outcome.life_lost
     obs_is_finite = all_finite(outcome.next_obs) & all_finite(outcome.view.obs)
     fault = (
-        flag(Fault.INVALID_ACTION, active & bad_action)
+        jnp.where(active, action_fault, 0)
         | flag(Fault.NONFINITE_OBS, valid & ~obs_is_finite)
         | flag(Fault.NONFINITE_REWARD, ~jnp.isfinite(reward))
     )
@@ -117,6 +135,7 @@ def record_step(
     score = reward if outcome.score is None else outcome.score
     episode_return, residue = residues.add(episode_return, residue, score)
     autoreset = stats.stopped is None
+    extras = outcome.next_extras
     stepped = EpisodeStats(
         first=done if autoreset else jnp.zeros_like(done),
         episode_return=episode_return,
@@ -124,15 +143,18 @@ def record_step(
         faults=stats.raised() | residue,
         stopped=None if autoreset else done,
         mid_game=None if stats.mid_game is None else done & ~episode_done,
+        extras=trees.where(done, outcome.view.extras, extras) if autoreset else extras,
     )
+    stays_restored = ~valid & has(stats.faults, RESTORED)
     stats = trees.where(valid, stepped, stats)
     if restarted is not None:
-        stats = stats.restart(restarted)
+        stats = stats.restart(restarted, outcome.view.extras)
         fault |= flag(Fault.RESTARTED, restarted)
     stats = stats.with_faults(fault)
 
     return stats, VecTimeStep(
-        **_standing(stats, outcome.view),
+        **_standing(stats, outcome.view, stays_restored),
+        **_as_next(trees.where(valid, extras, stats.extras)),
         next_obs=trees.where(valid, outcome.next_obs, outcome.view.obs),
         reward=reward,
         terminated=terminated,
@@ -144,13 +166,19 @@ def record_step(
     )
 
 
-def _standing(stats: EpisodeStats, view: View) -> dict[str, Any]:
+def _as_next(extras: Extras) -> dict[str, Any]:
+    return {f"next_{name}": value for name, value in (extras or {}).items()}
+
+
+def _standing(stats: EpisodeStats, view: View, is_restored: jax.Array) -> dict[str, Any]:
     """The fields that say where each env stands, whatever the call did."""
+    first = stats.first | is_restored
     return {
+        **(stats.extras or {}),
         "obs": view.obs,
         "obs_mask": view.obs_mask,
-        "first": stats.first,
-        "reset_info": trees.zero_unless(stats.first, view.reset_info),
+        "first": first,
+        "reset_info": trees.zero_unless(first, view.reset_info),
         "episode_return": stats.episode_return,
         "episode_length": stats.episode_length,
     }

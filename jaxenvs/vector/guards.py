@@ -17,6 +17,7 @@ from jaxenvs.core import spaces, trees
 from jaxenvs.core.conform import as_array, checked
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.vec_env import VecEnv, layers
+from jaxenvs.vector.legal_actions import Rules
 
 
 class Screened(NamedTuple):
@@ -112,16 +113,24 @@ def _are_valid(envs: VecEnv, actions: PyTree, env_ids: Any, xp: Any) -> Any:
 
 
 def sanitize(
-    envs: VecEnv, actions: PyTree, rejected: jax.Array | None, env_ids: jax.Array | None = None
+    envs: VecEnv,
+    actions: PyTree,
+    rejected: jax.Array | None,
+    env_ids: jax.Array | None = None,
+    mask: jax.Array | None = None,
 ) -> Screened:
-    """The actions in their space's dtypes, with each bad or already rejected one replaced."""
+    """The actions in their space's dtypes, with each bad, masked or rejected one replaced."""
     with jax.named_scope("guards"):
         is_bad = ~_are_valid(envs, actions, env_ids, jnp)
         is_bad = is_bad if rejected is None else is_bad | rejected
         actions = spaces.map_space(
             lambda _, leaf, value: value.astype(spaces.dtype_of(leaf)), space_of(envs), actions
         )
-        return Screened(replace(envs, actions, is_bad, env_ids), is_bad)
+        if mask is None:
+            return Screened(replace(envs, actions, is_bad, env_ids), is_bad)
+        rules = Rules.of(envs, mask)
+        is_bad |= rules.forbids(mask, actions)
+        return Screened(trees.where(is_bad, rules.first(mask), actions), is_bad)
 
 
 def replace(envs: VecEnv, actions: PyTree, rows: jax.Array, env_ids: jax.Array | None) -> PyTree:
@@ -135,10 +144,16 @@ def replace(envs: VecEnv, actions: PyTree, rows: jax.Array, env_ids: jax.Array |
     return spaces.map_space(replace_leaf, space_of(envs), actions)
 
 
-def refuse_invalid(envs: VecEnv, actions: PyTree, running: Any, env_ids: Any = None) -> None:
-    """Raise for the first running env whose concrete action is invalid."""
+def refuse_invalid(
+    envs: VecEnv, actions: PyTree, running: Any, env_ids: Any = None, mask: Any = None
+) -> None:
+    """Raise for the first running env whose concrete action is invalid. `mask` has those rows."""
     with np.errstate(over="ignore"):
         is_bad = ~_are_valid(envs, actions, env_ids, np) & np.asarray(running)
+    is_masked = mask is not None and not is_bad.any()
+    if is_masked:
+        mask = np.asarray(mask)
+        is_bad = Rules.of(envs, mask).forbids(mask, np.asarray(actions)) & np.asarray(running)
     # Concrete arguments can also be constants of a function that is being jitted.
     if is_bad.any() and not trees.is_tracing():
         position = int(is_bad.argmax())
@@ -148,6 +163,12 @@ def refuse_invalid(envs: VecEnv, actions: PyTree, running: Any, env_ids: Any = N
         task = repr(envs) if is_wrapper else envs.task_names[envs.task_ids[env]]
         if envs.single_action_space is None and isinstance(space, MultiDiscrete):
             space = space[env]
+        if is_masked:
+            raise UsageError(
+                f"The action {action} for env {env} of {task} is illegal: its action_mask is "
+                f"{np.array2string(mask[position].astype(int), threshold=64)}. No env was stepped. "
+                "Choose among the actions that ts.action_mask allows."
+            )
         raise UsageError(
             f"The action {action} for env {env} of {task} is out of range or not finite: the "
             f"space is {space}. No env was stepped. Check the policy's output."

@@ -1,6 +1,7 @@
 """A batch of several tasks, on any backends. Each part steps its own envs and no others."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -12,7 +13,7 @@ from jaxtyping import PyTree
 
 from jaxenvs.core import spaces, trees
 from jaxenvs.core.attributes import Access
-from jaxenvs.core.backend import Backend, Command, Outcome, Spill, View
+from jaxenvs.core.backend import Backend, Command, Extras, Level, Outcome, Spill, View
 from jaxenvs.core.capabilities import Capabilities
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.info import Info, bundles, padding
@@ -35,7 +36,7 @@ class MixedBackend(Backend):
 
     def __init__(self, parts: Sequence[Backend], task_ids: np.ndarray) -> None:
         super().__init__(len(task_ids))
-        self.parts, self.task_ids = parts, task_ids
+        self._parts, self.task_ids = parts, task_ids
         self.name = "+".join(dict.fromkeys(part.name for part in parts))
         self.tasks = tuple(part.tasks[0] for part in parts)
         self.constants = tuple(part.constants for part in parts)
@@ -56,6 +57,8 @@ class MixedBackend(Backend):
             spaces.layout(task.observation_space) != self._obs_layout for task in self.tasks
         )
         self.info_template = self._unite_infos()
+        self.level_parts = frozenset().union(*(part.level_parts for part in parts))
+        self.extras_template = _unite_extras(parts)
         for task, part in enumerate(parts):
             part.rows = np.flatnonzero(task_ids == task)
         # Rows come grouped by part, and only `take` can ask for another order.
@@ -70,6 +73,10 @@ class MixedBackend(Backend):
                     names = f"{other.tasks[0].name} and {part.tasks[0].name}"
                     raise UsageError(f"{names} cannot share a batch: {error}") from None
         return padding.unite([part.info_template for part in self.parts])
+
+    @property
+    def parts(self) -> Sequence[Backend]:
+        return self._parts
 
     @property
     def observation_space(self) -> Space[Any]:
@@ -103,6 +110,16 @@ class MixedBackend(Backend):
     def _pad_obs(self, obs: PyTree) -> PyTree:
         return jax.tree.map(lambda x, like: trees.pad_to(x, like.shape), obs, self._obs_layout)
 
+    def _pad_extras(self, extras: Extras, count: int) -> Extras:
+        """Zeros for a part that has none: the batch knows which those are."""
+        if self.extras_template is None:
+            return None
+        if extras is None:
+            return padding.absent(self.extras_template, (count,))
+        return jax.tree.map(
+            lambda x, like: trees.pad_to(x, like.shape), extras, self.extras_template
+        )
+
     def _join_views(self, views: Sequence[View]) -> View:
         needs_mask = self._pads or any(view.obs_mask is not None for view in views)
 
@@ -115,6 +132,7 @@ class MixedBackend(Backend):
                 obs=self._pad_obs(view.obs),
                 reset_info=bundles.pad(view.reset_info, self.info_template),
                 obs_mask=self._pad_obs(mask) if needs_mask else None,
+                extras=self._pad_extras(view.extras, len(no)),
             )
 
         return self._join([pad(view) for view in views])
@@ -124,7 +142,10 @@ class MixedBackend(Backend):
             no = jnp.zeros_like(outcome.terminated)
             info = bundles.pad(outcome.info, self.info_template)
             return _filled(outcome, outcomes, score=outcome.reward, life_lost=no).replace(
-                view=None, next_obs=self._pad_obs(outcome.next_obs), info=info
+                view=None,
+                next_obs=self._pad_obs(outcome.next_obs),
+                info=info,
+                next_extras=self._pad_extras(outcome.next_extras, len(no)),
             )
 
         view = self._join_views([outcome.view for outcome in outcomes])
@@ -135,12 +156,37 @@ class MixedBackend(Backend):
         calls = zip(self.parts, *arguments, strict=True)
         return tuple(getattr(part, method)(*own) for part, *own in calls)
 
-    def reset(self, seeds: jax.Array, constants: PyTree) -> tuple[PyTree, View]:
-        states, views = zip(*self._each("reset", self._split(seeds), constants), strict=True)
+    def reset(
+        self, seeds: jax.Array, constants: PyTree, level: Level | None = None
+    ) -> tuple[PyTree, View]:
+        results = self._each("reset", self._split(seeds), constants, self._split(level))
+        states, views = zip(*results, strict=True)
         return states, self._join_views(views)
 
-    def reset_where(self, state: PyTree, mask: jax.Array) -> tuple[PyTree, View]:
-        states, views = zip(*self._each("reset_where", state, self._split(mask)), strict=True)
+    def reset_where(
+        self, state: PyTree, mask: jax.Array, level: Level | None = None
+    ) -> tuple[PyTree, View]:
+        results = self._each("reset_where", state, self._split(mask), self._split(level))
+        states, views = zip(*results, strict=True)
+        return states, self._join_views(views)
+
+    def snapshot(self, state: PyTree) -> dict[str, PyTree]:
+        def spread(saved: PyTree, rows: np.ndarray) -> PyTree:
+            blank = padding.absent(trees.without_axes(saved, 1), (self.num_envs,))
+            return jax.tree.map(lambda whole, own: whole.at[rows].set(own), blank, saved)
+
+        pairs = zip(self._each("snapshot", state), self.parts, strict=True)
+        each = [spread(saved, part.rows) for saved, part in pairs]
+        return {name: tuple(saved[name] for saved in each) for name in each[0]}
+
+    def restore(
+        self, state: PyTree, saved: dict[str, PyTree], mask: jax.Array
+    ) -> tuple[PyTree, View]:
+        each = [
+            trees.rows({name: by_task[task] for name, by_task in saved.items()}, part.rows)
+            for task, part in enumerate(self.parts)
+        ]
+        states, views = zip(*self._each("restore", state, each, self._split(mask)), strict=True)
         return states, self._join_views(views)
 
     def step(self, state: PyTree, command: Command) -> tuple[PyTree, Outcome]:
@@ -182,8 +228,8 @@ class MixedBackend(Backend):
         each = self._each("fields")
         return {name: [other.get(name) for other in each] for own in each for name in own}
 
-    def settings(self) -> dict[str, str]:
-        tasks = enumerate(self._each("settings"))
+    def settings(self, *, shared_only: bool = False) -> dict[str, str]:
+        tasks = enumerate(part.settings(shared_only=shared_only) for part in self.parts)
         return {f"{name} of task {i}": value for i, own in tasks for name, value in own.items()}
 
     def take(self, state: PyTree, indices: np.ndarray) -> tuple[Self, PyTree]:
@@ -211,6 +257,9 @@ class MixedBackend(Backend):
     def bind(self, state: PyTree) -> PyTree:
         return self._each("bind", state)
 
+    def unbind(self, state: PyTree) -> PyTree:
+        return self._each("unbind", state)
+
     def spills(self) -> list[Spill]:
         return [spill for part in self.parts for spill in part.spills()]
 
@@ -218,6 +267,15 @@ class MixedBackend(Backend):
         with contextlib.ExitStack() as stack:  # Closes them all, even if one raises.
             for part in self.parts:
                 stack.callback(part.close)
+
+
+def _unite_extras(parts: Sequence[Backend]) -> Extras:
+    def cover(*leaves: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        shape = map(max, itertools.zip_longest(*(leaf.shape for leaf in leaves), fillvalue=1))
+        return jax.ShapeDtypeStruct(tuple(shape), leaves[0].dtype)
+
+    templates = [part.extras_template for part in parts if part.extras_template is not None]
+    return jax.tree.map(cover, *templates) if templates else None
 
 
 def _filled(result: Any, of_all_parts: Sequence[Any], **defaults: jax.Array) -> Any:

@@ -1,6 +1,7 @@
 """Steps in flight. The one record of them lives in the state, so that a run repeats exactly."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,7 +16,7 @@ from jaxenvs.core.errors import UsageError
 from jaxenvs.core.timestep import VecTimeStep
 from jaxenvs.core.vec_env import VecEnv
 from jaxenvs.vector import guards
-from jaxenvs.vector.episode_stats import EpisodeStats, record_step
+from jaxenvs.vector.episode_stats import EpisodeStats
 
 BAD_SEND = (
     "send needs distinct env_ids from 0 to num_envs - 1, of envs that are not in flight. "
@@ -65,9 +66,14 @@ class Queue(struct.PyTreeNode):
 
 
 def receive(
-    backend: Backend, inner: PyTree, stats: EpisodeStats, queue: Queue, count: int, order: str
+    backend: Backend,
+    record: Callable[..., tuple[EpisodeStats, VecTimeStep]],
+    parts: tuple[PyTree, EpisodeStats, Queue],
+    count: int,
+    order: str,
 ) -> tuple[tuple[PyTree, EpisodeStats, Queue], VecTimeStep, jax.Array]:
-    """Traced: the work of `recv`. It gives the next `inner`, `stats` and `queue` first."""
+    """Traced: the work of `recv`. `parts` are those of a state, and `record` is the batch's."""
+    inner, stats, queue = parts
     if order == "ready":
         env_ids = backend.first_ready(inner, jnp.where(queue.in_flight, queue.place + 1, 0), count)
     else:
@@ -76,7 +82,7 @@ def receive(
     inner = backend.refuse(inner, misuse[None], lambda _: BAD_RECV)
     inner, outcome = backend.recv_rows(inner, env_ids)
     own, bad_action = trees.rows((stats, queue.bad_action), env_ids)
-    own, ts = record_step(own, outcome, own.running(jnp.ones(count, bool)), bad_action)
+    own, ts = record(own, outcome, own.running(jnp.ones(count, bool)), bad_action, env_ids)
     stats = jax.tree.map(lambda whole, part: whole.at[env_ids].set(part), stats, own)
     return (inner, stats, queue), ts, env_ids
 

@@ -4,16 +4,21 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import KeyPath
 from jaxtyping import ArrayLike, Bool, Int, PyTree
 
 from jaxenvs.core.errors import UsageError
+from jaxenvs.core.snapshot import Snapshot
 from jaxenvs.core.trees import Tree, describe, flatten, is_traced
 from jaxenvs.numerics import placement
+from jaxenvs.numerics.threefry import is_key
 
 
-def as_indices(indices: object, count: int) -> Int[np.ndarray, " kept"]:
+def as_indices(
+    indices: object, count: int, *, may_repeat: bool = False
+) -> Int[np.ndarray, " kept"]:
     """Concrete positions below `count`, from positions or from a mask of that length."""
     if is_traced(indices):
         raise UsageError("take changes shapes, so call it outside jit. Inside, pause with active=.")
@@ -27,7 +32,7 @@ def as_indices(indices: object, count: int) -> Int[np.ndarray, " kept"]:
     outside = array[(array < 0) | (array >= count)]
     if outside.size:
         raise UsageError(f"Index {outside[0]} is out of range: there are {count} envs, from 0.")
-    if len(array) == count > 2 and array.max() <= 1:
+    if not may_repeat and len(array) == count > 2 and array.max() <= 1:
         raise UsageError(f"indices is {array}, which looks like a mask. Make it bool.")
     return array.astype(int)
 
@@ -35,6 +40,26 @@ def as_indices(indices: object, count: int) -> Int[np.ndarray, " kept"]:
 def _is_list_without_arrays(node: object) -> bool:
     """Such as a list of frames for each env, before the first. It must not pass unchanged."""
     return isinstance(node, list) and bool(node) and not jax.tree.leaves(node)
+
+
+def _is_snapshot(node: object) -> bool:
+    return isinstance(node, Snapshot)
+
+
+def _as_traced(indices: object) -> jax.Array:
+    array = jnp.asarray(indices)
+    if array.ndim != 1 or array.dtype.kind not in "iu":
+        raise UsageError(
+            f"Traced indices must be a vector of ints, not {describe(array)}. A mask would change "
+            "shapes, so use it outside jit. Inside, pause with active=."
+        )
+    return array
+
+
+def _take_traced(leaf: Any, rows: Any, axis: int) -> jax.Array:
+    leaf, rows = (placement.whole(jnp.asarray(x)) for x in (leaf, rows))
+    index = (slice(None),) * axis + (rows,)
+    return leaf.at[index].get(mode="clip" if is_key(leaf) else "fill", wrap_negative_indices=False)
 
 
 def take(
@@ -46,7 +71,8 @@ def take(
 
     Args:
         tree: arrays, in any containers. NumPy arrays stay NumPy arrays.
-        indices: the positions to keep, in order, or a mask of bools.
+        indices: the positions to keep, in order, or a mask of bools. Positions may be traced: one
+            that is then out of range gives NaNs, and in a snapshot a row that `restore` flags.
         axis: a tree prefix, like `vmap`'s `in_axes`. An int is the axis that runs over envs,
             None leaves a part alone, and "items" marks a list with one entry for each env.
 
@@ -55,13 +81,16 @@ def take(
         (array([2, 0]), ['c', 'a'])
     """
     lengths: dict[int, str] = {}
+    has_snapshot = any(map(_is_snapshot, jax.tree.leaves(tree, _is_snapshot)))
 
-    def positions(length: int, name: str) -> np.ndarray:
+    def positions(length: int, name: str) -> Any:
         lengths.setdefault(length, name)
         if len(lengths) > 1:
             found = " but ".join(f"{where} has {n}" for n, where in lengths.items())
             raise UsageError(f"The parts disagree on the number of envs: {found}. Check axis=.")
-        return as_indices(indices, length)
+        if is_traced(indices):
+            return _as_traced(indices)
+        return as_indices(indices, length, may_repeat=has_snapshot)
 
     def take_part(prefix: KeyPath, part_axis: Any, part: PyTree) -> PyTree:
         def take_leaf(path: KeyPath, leaf: Any) -> Any:
@@ -72,10 +101,10 @@ def take(
                     'it None to leave it alone, or its list "items" if that has one entry an env.'
                 )
             rows = positions(leaf.shape[part_axis], name)
-            if not is_traced(leaf):  # A sharded batch, too, comes back unsharded.
-                leaf = placement.gather(
-                    leaf, getattr(getattr(leaf, "sharding", None), "mesh", None)
-                )
+            if is_traced((leaf, rows)):
+                return _take_traced(leaf, rows, part_axis % leaf.ndim)
+            # A sharded batch, too, comes back unsharded.
+            leaf = placement.gather(leaf, getattr(getattr(leaf, "sharding", None), "mesh", None))
             return leaf[(slice(None),) * (part_axis % leaf.ndim) + (rows,)]
 
         if part_axis is None:
@@ -87,6 +116,7 @@ def take(
             raise UsageError(
                 f'The axis for {name} is {part_axis!r}. Use an int, None, or "items" for a list.'
             )
+        as_indices(indices, len(part), may_repeat=True)  # A list cannot be indexed under jit.
         return type(part)(part[row] for row in positions(len(part), name))
 
     try:

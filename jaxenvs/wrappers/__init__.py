@@ -1,6 +1,7 @@
 """Wrappers round a `VecEnv`. Each serves native, host, mixed and sharded batches alike."""
 
 from jaxenvs.wrappers.clip_action import ClipAction
+from jaxenvs.wrappers.end_episode import EndEpisode
 from jaxenvs.wrappers.flatten_observation import FlattenObservation
 from jaxenvs.wrappers.frame_stack import FrameStack
 from jaxenvs.wrappers.moments import Moments, Statistics, statistics
@@ -14,6 +15,7 @@ from jaxenvs.wrappers.wrapper import Wrapper
 
 __all__ = [
     "ClipAction",
+    "EndEpisode",
     "FlattenObservation",
     "FrameStack",
     "Moments",

@@ -1,18 +1,23 @@
 """What a wrapper may change in a time step, and the form that each change must have."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from gymnasium import Space
 from jaxtyping import PyTree
 
 from jaxenvs.core import conform, trees
 from jaxenvs.core.errors import UsageError
+from jaxenvs.core.info import Info, columns_of, spill_ids_of
+from jaxenvs.core.info.stacking import from_dict
 from jaxenvs.core.timestep import VecTimeStep
 
-# Any other field needs work from the batch as well: an ending needs a reset, and an info a column.
-_CHANGEABLE = ("obs", "next_obs", "obs_mask", "reward")
+ENDINGS, INFOS = ("terminated", "truncated", "episode_done"), ("info", "reset_info")
+MASKS = ("action_mask", "next_action_mask")
+_CHANGEABLE = ("obs", "next_obs", "obs_mask", "reward", *ENDINGS, *INFOS, *MASKS)
 
 
 def between(old: VecTimeStep, new: object, space: Space[Any], where: str) -> dict[str, PyTree]:
@@ -26,12 +31,12 @@ def between(old: VecTimeStep, new: object, space: Space[Any], where: str) -> dic
     }
     if others := sorted(changes.keys() - _CHANGEABLE):
         raise UsageError(
-            f"{where} changes {others}, but may change only {list(_CHANGEABLE)}. Endings, "
-            "totals and infos come from the env: change them there. To end episodes from a "
-            "wrapper, override step."
+            f"{where} changes {others}, but may change only {list(_CHANGEABLE)}. The batch keeps "
+            "the totals and the other flags itself."
         )
-    if ("obs" in changes) != ("next_obs" in changes):
-        raise UsageError(f"{where} changes one of obs and next_obs. Change both alike.")
+    for pair in (("obs", "next_obs"), MASKS):
+        if len(changes.keys() & pair) == 1:
+            raise UsageError(f"{where} changes one of {' and '.join(pair)}. Change both alike.")
     for name in ("obs", "next_obs"):
         # Even an unchanged one, since the wrapper may have changed its space alone.
         obs = as_obs(getattr(new, name), space, f"After {where}, {name}", old.valid.shape)
@@ -42,7 +47,33 @@ def between(old: VecTimeStep, new: object, space: Space[Any], where: str) -> dic
         )
     if "reward" in changes:
         changes["reward"] = as_reward(new.reward, old.reward, where)
+    for name in changes.keys() & ENDINGS:
+        changes[name] = as_flag(changes[name], old.valid, name, where)
+    for name in changes.keys() & INFOS:
+        changes[name] = _as_info(changes[name], getattr(old, name), f"After {where}, {name}")
+    if changes.get("action_mask") is not None or changes.get("next_action_mask") is not None:
+        like = jax.ShapeDtypeStruct(conform.as_array(new.action_mask).shape, bool)
+        for name in MASKS:
+            path = f"After {where}, {name}"
+            changes[name] = conform.to_layout(changes[name], like, path, owner="a mask")
     return changes
+
+
+def _as_info(given: object, old: Info, path: str) -> Info:
+    """From a dict such as `{**ts.info, "key": value}`. What it only passes on stays as it was."""
+    if isinstance(given, Info) or not isinstance(given, Mapping):
+        return from_dict(given, path)
+    kept = [key for key in old if trees.is_same(given.get(key), old[key])]
+    new = from_dict({key: value for key, value in given.items() if key not in kept}, path)
+    columns = {key: columns_of(old)[key] for key in kept} | dict(columns_of(new))
+    mask = {key: old.mask[key] for key in kept} | dict(new.mask)
+    return Info(columns, mask, jnp.asarray(False), spill_ids_of(old))
+
+
+def as_flag(flag: object, like: jax.Array, name: str, where: str) -> jax.Array:
+    """A bool with the shape of the one that it replaces."""
+    remedy = f"It must be one bool: write {where} for one env."
+    return conform.to_layout(flag, like, name, owner="the batch", remedy=remedy)
 
 
 def as_obs(obs: PyTree, space: Space[Any], path: str, axes: tuple[int, ...] = ()) -> PyTree:

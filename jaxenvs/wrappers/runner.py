@@ -15,31 +15,40 @@ from flax import struct
 from jaxtyping import PyTree
 
 from jaxenvs.core import conform, faults, trees
+from jaxenvs.core.errors import UsageError
 from jaxenvs.core.faults import Fault
 from jaxenvs.core.keys import serializing_keys
+from jaxenvs.core.nodes import Node, optional
 from jaxenvs.core.timestep import VecTimeStep
 from jaxenvs.core.vec_env import VecEnv
 from jaxenvs.numerics import placement, threefry, varying
 from jaxenvs.numerics.columns import all_finite
-from jaxenvs.vector import guards
-from jaxenvs.wrappers import changes
+from jaxenvs.vector import guards, snapshots
+from jaxenvs.vector.legal_actions import Rules
+from jaxenvs.wrappers import changes, rules
 from jaxenvs.wrappers.protocol import Memory, Transformation
 
 _UNREPORTED = 1 << 30  # In `Rows.faults`: the step under way has a rejected action.
 
 
-class Rows(struct.PyTreeNode):
+class Rows(Node):
     """What a wrapper keeps for each env. The names are part of the checkpoint formats."""
 
     memory: PyTree
     faults: jax.Array  # The flags that this wrapper raised since `reset`.
     stopped: jax.Array | None  # Without autoreset: ended, so that an action for it is ignored.
     shown: tuple[PyTree, PyTree] | None = None
+    action_mask: jax.Array | None = optional()  # If this wrapper changes it.
 
     @property
     def tracks_stops(self) -> bool:
         """Whether it has `stopped`."""
         return self.stopped is not None
+
+    def of_episodes(self) -> dict[str, PyTree]:
+        """The part that a snapshot holds."""
+        names = ("memory", "shown", "action_mask")
+        return {name: getattr(self, name) for name in names if jax.tree.leaves(getattr(self, name))}
 
     def raised(self) -> jax.Array:
         """The `Fault` flags."""
@@ -74,10 +83,10 @@ class Runner:
         # Never 0, which is the envs' own stream.
         self._stream = np.uint32(zlib.crc32(f"{transformation.key_stream} {depth}".encode()) | 1)
         self.start, self.before = jax.jit(self._start), jax.jit(self._before)
-        self.after = jax.jit(self._after)
+        self.after, self.restore = jax.jit(self._after), jax.jit(self._restore)
 
     def _start(self, key: jax.Array, seed_ids: jax.Array, ts: VecTimeStep) -> Any:
-        """After `reset`: the shared memory, and the rows and the time step."""
+        """After `reset`: the shared memory, and the rows, the time step and any added endings."""
 
         def start(root: tuple[jax.Array, jax.Array], ids: jax.Array, ts: VecTimeStep) -> Any:
             init, no = self.transformation.init, jnp.zeros_like(ts.first)
@@ -100,14 +109,16 @@ class Runner:
         """The shared memory, and the rows, the actions to pass on and which were rejected."""
 
         def act(shared: PyTree, rows: Rows, given: guards.Screened, active: Any) -> Any:
-            actions, is_bad = guards.sanitize(self.wrapper, *given, env_ids)
+            actions, is_bad = guards.sanitize(self.wrapper, *given, env_ids, rows.action_mask)
             running = jnp.ones_like(is_bad) if active is None else active
             running = running if rows.stopped is None else running & ~rows.stopped
             memory = Memory(rows.memory, shared, rows.shown)
             if self.transformation.on_actions is not None:
                 memory, actions = self.transformation.on_actions(memory, actions, env_ids)
             flags = rows.faults
-            if self.inner._takes_screened:
+            if rows.action_mask is not None:  # The batch's own replacement might break this mask.
+                flags |= faults.flag(_UNREPORTED, is_bad & running)
+            elif self.inner._takes_screened:
                 actions = guards.Screened(actions, is_bad)
             else:  # A user's own `step` is inside. It gets a valid action, and this the fault.
                 actions = guards.conform(self.inner, actions, len(is_bad))
@@ -132,27 +143,37 @@ class Runner:
         """After a step, a `recv` or a `reset_where`: as for `_start`."""
         moved = ts.valid if reset_mask is None else reset_mask
         moved |= faults.has(ts.fault, Fault.RESTARTED)
-        shared, (chosen, ts) = self._run(self._observe, shared, _pick(rows, env_ids), ts, moved)
-        return shared, (_put(rows, chosen, env_ids), ts)
+        shared, (chosen, *rest) = self._run(self._observe, shared, _pick(rows, env_ids), ts, moved)
+        return shared, (_put(rows, chosen, env_ids), *rest)
+
+    def _restore(
+        self, shared: PyTree, rows: Rows, ts: VecTimeStep, saved: PyTree, mask: Any, ended: Any
+    ) -> Any:
+        """After a `restore`, which moves no env: as for `_start`."""
+
+        def restore(shared: PyTree, rows: Rows, ts: VecTimeStep, *given: PyTree) -> Any:
+            saved, mask, ended = given
+            no, own = jnp.zeros_like(ts.first), rows.of_episodes()
+            restored = rows.replace(**snapshots.fitted(saved, own, f"snapshot's {self._name}"))
+            if rows.stopped is not None:
+                restored = restored.replace(stopped=no if ended is None else ended)
+            chosen = ~faults.has(ts.fault, Fault.BAD_SNAPSHOT) & (True if mask is None else mask)
+            return self._observe(shared, trees.where(chosen, restored, rows), ts, no)
+
+        return self._run(restore, shared, rows, ts, saved, mask, ended)
 
     def _observe(self, shared: PyTree, rows: Rows, ts: VecTimeStep, moved: jax.Array) -> Any:
-        rules, memory = self.transformation, Memory(rows.memory, shared, rows.shown)
-        if not self.inner._takes_screened:
-            fault = faults.flag(
-                Fault.INVALID_ACTION, ts.valid & faults.has(rows.faults, _UNREPORTED)
-            )
-            ts, rows = (
-                ts.replace(fault=ts.fault | fault),
-                rows.replace(faults=rows.raised() | fault),
-            )
-
-        memory, new = rules.on_timesteps(memory, ts, moved) if rules.on_timesteps else (memory, ts)
+        own, memory = self.transformation, Memory(rows.memory, shared, rows.shown)
+        if rows.action_mask is not None or not self.inner._takes_screened:
+            ts, rows = self._report_actions(ts, rows)
+        old = ts
+        memory, new = own.on_timesteps(memory, ts, moved) if own.on_timesteps else (memory, ts)
         changed = changes.between(ts, new, self.wrapper.single_observation_space, self._name)
-        ts, fault, shown = ts.replace(**changed), jnp.zeros_like(ts.fault), None
+        ts, fault, shown, added = ts.replace(**changed), jnp.zeros_like(ts.fault), None, None
         if "obs" in changed:
             ts, rows = self._narrow(ts, rows, moved)
         if changed.keys() & {"obs", "obs_mask"}:
-            if rules.keeps_shown or jax.tree.leaves(memory.per_env):
+            if own.keeps_shown or jax.tree.leaves(memory.per_env):
                 shown = ts.obs, ts.obs_mask
                 shown = shown if rows.shown is None else trees.where(moved, shown, rows.shown)
                 ts = ts.replace(obs=shown[0], obs_mask=shown[1])
@@ -161,13 +182,44 @@ class Runner:
         if "reward" in changed:
             ts = ts.replace(reward=trees.zero_unless(ts.valid, ts.reward))
             fault |= faults.flag(Fault.NONFINITE_REWARD, moved & ~all_finite(ts.reward))
-        if not rules.stays_finite:
-            ts, rows = ts.replace(fault=ts.fault | fault), rows.replace(faults=rows.faults | fault)
+        if not own.stays_finite:
+            ts, rows = _raise(fault, ts, rows)
+        if changed.keys() & changes.ENDINGS:
+            ts, fault, added = rules.settle_endings(old, ts)
+            ts, rows = _raise(fault, ts, rows)
+        if changed.keys() & changes.INFOS:
+            ts = rules.settle_infos(ts, moved)
+        if ts.action_mask is not None:
+            ts, rows = self._keep_mask(ts, rows, moved, "action_mask" in changed)
 
         if rows.stopped is not None:
             rows = rows.replace(stopped=jnp.where(moved, ts.done, rows.stopped))
         per_env = trees.where(moved, memory.per_env, rows.memory)
-        return memory.shared, (rows.replace(memory=per_env, shown=shown), ts)
+        return memory.shared, (rows.replace(memory=per_env, shown=shown), ts, added)
+
+    def _report_actions(self, ts: VecTimeStep, rows: Rows) -> tuple[VecTimeStep, Rows]:
+        """Raise the faults of actions that the batch inside was not told of."""
+        fault = faults.flag(Fault.INVALID_ACTION, ts.valid & faults.has(rows.faults, _UNREPORTED))
+        if (mask := rows.action_mask) is not None:
+            is_stuck = Rules.of(self.wrapper, mask).is_empty(mask)
+            fault |= faults.flag(Fault.NO_LEGAL_ACTION, ts.valid & is_stuck)
+        return _raise(fault, ts, rows.replace(faults=rows.raised()))
+
+    def _keep_mask(
+        self, ts: VecTimeStep, rows: Rows, moved: jax.Array, is_changed: bool
+    ) -> tuple[VecTimeStep, Rows]:
+        if not is_changed:
+            if self.wrapper.single_action_space != self.inner.single_action_space:
+                raise UsageError(
+                    f"{self._name} changes the action space, but not the action masks. In "
+                    "on_timestep, change action_mask and next_action_mask alike, or set both to "
+                    "None."
+                )
+            return ts, rows
+        Rules.of(self.wrapper, ts.action_mask)  # It refuses a shape that does not fit.
+        ts = rules.settle_masks(ts, rows.action_mask, moved)
+        stopped = ts.done if rows.stopped is None and not self.wrapper.autoreset else rows.stopped
+        return ts, rows.replace(action_mask=ts.action_mask, stopped=stopped)
 
     def _narrow(self, ts: VecTimeStep, rows: Rows, moved: jax.Array) -> tuple[VecTimeStep, Rows]:
         """Cast the observations to their space's dtypes. One that does not fit is a fault."""
@@ -176,9 +228,7 @@ class Runner:
             obs, overflowed = conform.narrow_to_space(getattr(ts, name), space, axes=1)
             ts = ts.replace(**{name: obs})
             if overflowed is not None:
-                fault = faults.flag(Fault.OBS_OVERFLOW, counts & overflowed)
-                ts = ts.replace(fault=ts.fault | fault)
-                rows = rows.replace(faults=rows.faults | fault)
+                ts, rows = _raise(faults.flag(Fault.OBS_OVERFLOW, counts & overflowed), ts, rows)
         return ts, rows
 
     def _run(self, fn: Callable[..., Any], shared: PyTree, *by_env: PyTree) -> Any:
@@ -187,6 +237,10 @@ class Runner:
         with jax.named_scope(self._name):
             on_device = placement.on_each_device(self.wrapper.mesh, fn, in_axes, (None, 0))
             return varying.alike(on_device(shared, *by_env), shared, by_env)
+
+
+def _raise(fault: jax.Array, ts: VecTimeStep, rows: Rows) -> tuple[VecTimeStep, Rows]:
+    return ts.replace(fault=ts.fault | fault), rows.replace(faults=rows.faults | fault)
 
 
 def _pick(tree: PyTree, env_ids: jax.Array | None) -> PyTree:

@@ -15,6 +15,7 @@ from jaxenvs.core.timestep import VecTimeStep
 from jaxenvs.core.vec_env import VecEnv
 from jaxenvs.numerics import threefry
 from jaxenvs.vector.guards import shape_of, space_of
+from jaxenvs.vector.legal_actions import Rules
 from jaxenvs.wrappers.arguments import real_number
 from jaxenvs.wrappers.protocol import Memory, Transformation
 from jaxenvs.wrappers.wrapper import Wrapper
@@ -33,8 +34,8 @@ class _Stickiness(struct.PyTreeNode, Seeded):
 class StickyAction(Wrapper):
     """With some probability, an env takes its previous action again instead of the new one.
 
-    The first action of an episode is never replaced. An env's draws depend only on the reset key,
-    its index and the number of its own steps.
+    The first action of an episode is never replaced, and a masked one is never repeated. An env's
+    draws depend only on the reset key, its index and the number of its own steps.
 
     Args:
         envs: the batch.
@@ -68,4 +69,6 @@ class StickyAction(Wrapper):
         self, memory: Memory, ts: VecTimeStep, moved: jax.Array
     ) -> tuple[Memory, VecTimeStep]:
         can_repeat = ~ts.first & ~faults.has(ts.fault, Fault.INVALID_ACTION)
+        if (mask := ts.action_mask) is not None:
+            can_repeat &= ~Rules.of(self, mask).forbids(mask, memory.per_env.action)
         return Memory(memory.per_env.replace(can_repeat=can_repeat)), ts

@@ -17,10 +17,11 @@ from jaxenvs.core.backend import SpilledInfo
 from jaxenvs.core.capabilities import Capabilities
 from jaxenvs.core.errors import FaultError, UsageError
 from jaxenvs.core.keys import as_key
+from jaxenvs.core.snapshot import Snapshot
 from jaxenvs.core.timestep import VecTimeStep
-from jaxenvs.core.vec_env import SHORTHANDS, Forwarded, VecEnv, check_batch, layers
+from jaxenvs.core.vec_env import SHORTHANDS, ByEnv, Forwarded, VecEnv, check_batch, layers
 from jaxenvs.numerics import placement
-from jaxenvs.vector import checkpoints, endings, guards
+from jaxenvs.vector import checkpoints, endings, guards, levels, snapshots
 from jaxenvs.vector.overlap import recv_in_order
 from jaxenvs.vector.take import as_indices
 from jaxenvs.wrappers import edits, hooks, overrides
@@ -39,8 +40,8 @@ class Wrapper(VecEnv):
     `single_observation_space` or `single_action_space` in `__init__`.
 
     It can override `step` and the other methods instead. A method that would then skip the
-    override is refused: `send` and `recv` for `step`, and `reset_where` for `reset`. If its
-    `step` sets `terminated` or `truncated`, the episode ends as it would by itself.
+    override is refused: `send` and `recv` for `step`, and `reset_where` and `restore` for
+    `reset`. If its `step` sets `terminated` or `truncated`, the episode ends as if by itself.
 
     Args:
         envs: the batch to wrap.
@@ -122,7 +123,8 @@ class Wrapper(VecEnv):
             ts: the env's row of the wrapped batch's time step.
 
         Returns:
-            The next memory, and `ts` with another `obs`, `next_obs`, `obs_mask` or `reward`.
+            The next memory, and `ts` with other observations, masks, infos or reward. If it sets
+            `terminated` or `truncated`, the episode ends in this step, as it would by itself.
         """
         return memory, ts
 
@@ -199,18 +201,49 @@ class Wrapper(VecEnv):
         single = self.single_action_space
         return np.ones((self.num_envs, single.n), bool) if isinstance(single, Discrete) else None
 
-    def reset(self, key: jax.Array) -> tuple[PyTree, VecTimeStep]:
-        inner, ts = self.envs.reset(key)
+    def reset(
+        self, key: jax.Array, *, fields: ByEnv | None = None, options: ByEnv | None = None
+    ) -> tuple[PyTree, VecTimeStep]:
+        inner, ts = levels.pass_on(self.envs, "reset", key, fields=fields, options=options)
         if not self._has_state:
             return inner, ts
         ids = np.arange(self.num_envs) if self._seed_ids is None else self._seed_ids
-        shared, (rows, ts) = self._runner.start(as_key(key), ids, ts)
+        shared, (rows, ts, _) = self._runner.start(as_key(key), ids, ts)
         return WrapperState(inner, rows, shared, type(self).__name__), ts
 
-    def reset_where(self, state: PyTree, mask: Any) -> tuple[PyTree, VecTimeStep]:
+    def reset_where(
+        self, state: PyTree, mask: Any, *, fields: ByEnv | None = None, options: ByEnv | None = None
+    ) -> tuple[PyTree, VecTimeStep]:
         self._refuse_bypass("reset", "reset_where")
-        inner, ts = self.envs.reset_where(self._inner(state), mask)
+        return self._reset_where(state, mask, fields=fields, options=options)
+
+    def _reset_where(self, state: PyTree, mask: Any, **level: object) -> tuple[PyTree, VecTimeStep]:
+        inner, ts = levels.pass_on(self.envs, "reset_where", self._inner(state), mask, **level)
         return self._after(state, inner, ts, guards.as_mask("mask", mask, self.num_envs))
+
+    def snapshot(self, state: PyTree) -> Snapshot:
+        snapshot = self.envs.snapshot(self._inner(state))
+        own = state.rows.of_episodes() if self._has_state else {}
+        return snapshots.with_wrapper(snapshot, own, type(self).__name__)
+
+    restore = snapshots.restore
+
+    def _restore(
+        self, state: PyTree, snapshot: Snapshot, mask: Any, strict: bool
+    ) -> tuple[PyTree, VecTimeStep]:
+        for method in ("reset", "reset_where"):
+            self._refuse_bypass(method, "restore")
+        inner = self._inner(state)
+        saved: dict[str, PyTree] = {}
+        if self._has_state and state.rows.of_episodes():
+            snapshot, saved = snapshots.without_wrapper(snapshot, type(self).__name__)
+        inner, ts = snapshots.pass_on(self.envs, inner, snapshot, mask, strict)
+        if not self._has_state:
+            return inner, ts
+        shared, (rows, ts, _) = self._runner.restore(
+            *trees.detached((state.shared, state.rows)), ts, saved, mask, snapshot.ended
+        )
+        return state.replace(inner=inner, rows=rows, shared=shared), ts
 
     def step(
         self, state: PyTree, actions: PyTree, active: Any = None
@@ -274,7 +307,8 @@ class Wrapper(VecEnv):
         self, state: WrapperState, given: PyTree, active: Any = None, env_ids: Any = None
     ) -> tuple[WrapperState, PyTree]:
         must_unpack = isinstance(given, guards.Screened) and not self.envs._takes_screened
-        if self._runner.transformation.on_actions is None and not must_unpack:
+        mask = state.rows.action_mask if self._has_state else None
+        if self._runner.transformation.on_actions is None and mask is None and not must_unpack:
             return state, given
         count = self.num_envs if env_ids is None else len(env_ids)
         actions, rejected = guards.unpack(given)
@@ -284,7 +318,8 @@ class Wrapper(VecEnv):
             *trees.detached((state.shared, state.rows)), given, active, env_ids
         )
         if not trees.is_traced(is_bad) and placement.is_local(is_bad):
-            guards.refuse_invalid(self, given.actions, is_bad, env_ids)
+            mask = mask if env_ids is None else trees.rows(mask, env_ids)
+            guards.refuse_invalid(self, given.actions, is_bad, env_ids, mask)
         rows = state.rows.replace(memory=memory, faults=flags)
         return state.replace(rows=rows, shared=shared), passed_on
 
@@ -293,10 +328,15 @@ class Wrapper(VecEnv):
     ) -> tuple[PyTree, VecTimeStep]:
         if not self._has_state:
             return inner, ts
-        shared, (rows, ts) = self._runner.after(
+        shared, (rows, ts, added) = self._runner.after(
             *trees.detached((state.shared, state.rows)), ts, mask, env_ids
         )
-        return state.replace(inner=inner, rows=rows, shared=shared), endings.vouch_for(ts)
+        state = state.replace(inner=inner, rows=rows, shared=shared)
+        if added is not None and env_ids is not None:  # No env can reset while others step.
+            state, ts = endings.report(self, state, ts, env_ids, added)
+        elif added is not None and mask is None:
+            state, ts = endings.carry_out(self, state, ts, added, self._reset_where)
+        return state, endings.vouch_for(ts)
 
     def _inner(self, state: PyTree) -> PyTree:
         if not self._has_state:

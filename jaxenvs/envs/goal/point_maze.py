@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from gymnasium.spaces import Box, Dict
-from jaxtyping import Array, Bool, PRNGKeyArray, UInt8
+from jaxtyping import Array, ArrayLike, Bool, PRNGKeyArray, UInt8
 
 from jaxenvs.core.env import static
-from jaxenvs.core.errors import whole_number
+from jaxenvs.core.errors import UsageError, whole_number
+from jaxenvs.core.keys import as_key
 from jaxenvs.core.timestep import TimeStep
 from jaxenvs.envs.goal.point import Point, PointEnv
 from jaxenvs.numerics import varying
@@ -44,11 +45,17 @@ class PointMaze(PointEnv[PointMazeState]):
       straight distance. The info's `is_success` says whether the point is within the radius.
     - Start: at rest, near the middle of a random room. The goal is near the middle of another.
     - Ends: terminates at the goal. The id's limit is 200.
+
+    Attributes:
+        size: the rooms along each side.
+        walls: None, or the maze of every episode, as `dig` gives one. Its border counts as solid,
+            and the start and the goal lie in rooms that are not.
     """
 
     size: int = static(4)
     goal_radius: float = 0.45
     speed: float = 0.3
+    walls: Bool[ArrayLike, "side side"] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -67,12 +74,25 @@ class PointMaze(PointEnv[PointMazeState]):
     ) -> Bool[Array, ""]:
         return self._is_success(achieved_goal, desired_goal)
 
+    def dig(self, key: PRNGKeyArray) -> Bool[Array, "side side"]:
+        """A random maze of this size, for `walls`.
+
+        Args:
+            key: decides the maze.
+        """
+        return _dig(as_key(key), self.size)
+
     def reset(self, key: PRNGKeyArray) -> tuple[PointMazeState, TimeStep]:
         maze_key, rooms_key, offset_key = jax.random.split(key, 3)
-        _, rooms = jax.lax.top_k(uniform(rooms_key, (self.size**2,)), 2)
+        preferences = uniform(rooms_key, (self.size**2,))
+        if self.walls is None:
+            walls = _dig(maze_key, self.size)
+        else:
+            walls = _enclosed(self.walls, self.size)
+            preferences = jnp.where(walls[1::2, 1::2].ravel(), -1, preferences)
+        _, rooms = jax.lax.top_k(preferences, 2)
         middles = 2 * jnp.stack(jnp.divmod(rooms, self.size), axis=1).astype(jnp.float32) + 1.5
         position, goal = middles + uniform(offset_key, (2, 2), -0.25, 0.25)
-        walls = _dig(maze_key, self.size)
         state = PointMazeState(position, jnp.zeros(2, jnp.float32), goal, walls)
         return state, TimeStep(obs=_observe(state))
 
@@ -97,6 +117,18 @@ class PointMaze(PointEnv[PointMazeState]):
         for corner in np.argwhere(np.asarray(state.walls)):
             canvas.rect(corner + 0.5, (1, 1), INK)
         return self._draw(canvas, state, radius=0.2)
+
+
+def _enclosed(walls: ArrayLike, size: int) -> jax.Array:
+    side, walls = 2 * size + 1, jnp.asarray(walls)
+    if walls.shape != (side, side):
+        raise UsageError(
+            f"walls has the shape {walls.shape}, but a maze of size={size} needs {(side, side)}. "
+            "Make the two agree."
+        )
+    return walls.astype(bool) | np.pad(
+        np.zeros((side - 2, side - 2), bool), 1, constant_values=True
+    )
 
 
 def _dig(key: jax.Array, size: int) -> jax.Array:

@@ -2,64 +2,28 @@
 
 import copy
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
 from jaxtyping import PyTree
 
 from jaxenvs.core import memory, spaces, trees
 from jaxenvs.core.attributes import Access
-from jaxenvs.core.backend import Backend, Command, Outcome, Task, View
+from jaxenvs.core.backend import Backend, Command, Level, Outcome, Task, View
 from jaxenvs.core.capabilities import Capabilities
 from jaxenvs.core.env import Env
 from jaxenvs.core.errors import UsageError, check_choice
 from jaxenvs.core.goal import GoalEnv, NativeGoals, has_goals
-from jaxenvs.core.info import Info, bundles, padding
-from jaxenvs.core.keys import Seeded, serializing_keys
+from jaxenvs.core.info import bundles, padding
 from jaxenvs.core.time_limit import split_limit
 from jaxenvs.numerics import columns, fusion, jaxprs, threads, threefry, varying
 from jaxenvs.vector.native import paused_gradients, resets, shared_obs, signature, variation
-
-
-class Origin(struct.PyTreeNode):
-    """What stays fixed for one env: the two words of its seed, and its `per_env` fields."""
-
-    seed: tuple[jax.Array, jax.Array]
-    fields: dict[str, PyTree]
-
-
-class Slot(struct.PyTreeNode):
-    """What a reset replaces for one env."""
-
-    state: PyTree
-    obs: PyTree  # As `columns`, less what `shared_obs` finds in the state.
-    reset_info: Info | None  # None if a reset has no info.
-    fields: dict[str, PyTree]  # This episode's draws of `randomize`.
-
-    def bundled(self) -> Self:
-        """As compiled code holds it."""
-        return self.replace(reset_info=bundles.close(self.reset_info))
-
+from jaxenvs.vector.native.state import BORROWS, NativeState, Origin, Slot
 
 Start = tuple[Slot, jax.Array | None]  # And whether its observation overflowed, if it can.
-
-
-@serializing_keys
-class NativeState(struct.PyTreeNode, Seeded):
-    """The native backend's part of a batch's state."""
-
-    origin: Origin
-    slots: Slot
-    next_episode: jax.Array
-    spare: resets.Prefetched | None
-
-    def reseeded(self, draw_like: Callable[[jax.Array], jax.Array]) -> Self:
-        origin = self.origin.replace(seed=jax.tree.map(draw_like, self.origin.seed))
-        return self.replace(origin=origin, spare=self.spare and self.spare.spent(self.next_episode))
 
 
 class NativeBackend(Backend):
@@ -76,6 +40,7 @@ class NativeBackend(Backend):
         randomize: variation.Randomize | None = None,
         per_env: object = None,
         reset_strategy: str = "auto",
+        action_masks: bool | str | None = None,
     ) -> None:
         super().__init__(num_envs)
         self.env, limit = split_limit(trees.detached(env))
@@ -90,7 +55,7 @@ class NativeBackend(Backend):
         )
         if randomize is not None and not callable(randomize):
             raise UsageError("randomize must be a function: lambda key: {'field': value}.")
-        self._randomize = randomize
+        self._randomize, self._action_masks = randomize, action_masks
         per_env = {} if per_env is None else per_env
         self.constants = variation.as_fields(self.env, per_env, "per_env", (num_envs,))
         self._trace(reset_strategy)
@@ -108,7 +73,8 @@ class NativeBackend(Backend):
         variation.check_spaces_are_fixed(self.env, first.fields, "randomize")
         if both := sorted(fixed.keys() & first.fields.keys()):
             raise UsageError(f"{both} are set by both per_env and randomize. Keep one of the two.")
-        self.varied_fields, self._drawn = {**fixed, **first.fields}, tuple(first.fields)
+        self.varied_fields, self._drawn = {**fixed, **first.fields}, first.fields
+        self.level_parts = frozenset(["fields"] if first.fields else [])
 
         @functools.cache
         def trace_step(*state_leaves: Any) -> Any:
@@ -121,6 +87,8 @@ class NativeBackend(Backend):
             first.state, lambda state: trace_step(*jax.tree.leaves(state))[1][0], self._class_name
         )
         _, (_, ts) = trace_step(*jax.tree.leaves(self._state_layout))
+        signature.check_extras(first.extras, ts.extras, self._class_name)
+        self.extras_template = ts.extras
         self.info_template = padding.unite([first.reset_info or ts.info, ts.info])
         self._has_wide_starts = bundles.is_wide(first.reset_info)
         size = sum(leaf.size for leaf in jax.tree.leaves(first))
@@ -190,31 +158,51 @@ class NativeBackend(Backend):
         if self._has_wide_starts:
             spare = state.spare and state.spare.replace(slots=state.spare.slots.bundled())
             state = state.replace(slots=state.slots.bundled(), spare=spare)
-        return state.replace(origin=state.origin.replace(fields=self.constants))
+        return self._with_constants(state)
+
+    def _with_constants(self, state: NativeState) -> NativeState:
+        held, own = state.origin.fields, self.constants
+        borrowed = None
+        if own:  # A twin may have varied other fields, or in other dtypes.
+            fits = jax.tree.map(trees.describe, held) == jax.tree.map(trees.describe, own)
+            borrowed = held if fits else own
+        return state.replace(origin=state.origin.replace(fields=own), borrowed=borrowed)
+
+    def unbind(self, state: NativeState) -> NativeState:
+        if state.borrowed is None:
+            return state
+        return state.replace(origin=state.origin.replace(fields=state.borrowed), borrowed=None)
 
     def _with(self, fields: dict[str, PyTree]) -> Env:
         return self.env.replace(**fields) if fields else self.env
 
-    def _reset_one(self, key: jax.Array, fixed: dict[str, PyTree]) -> Start:
+    def _call(self, method: str, fields: dict[str, PyTree], *args: PyTree) -> tuple[PyTree, Any]:
+        """One env's `reset` or `step`: the state, and a `Conformed` with its `obs` as columns."""
+        env, where = self._with(fields), f"{self._class_name}.{method}"
+        with signature.explaining(where), jax.named_scope(where):
+            state, raw = signature.unpack(getattr(env, method)(*args), where)
+            if self._action_masks is False:
+                raw = raw.replace(action_mask=None)
+            elif self._action_masks and raw.action_mask is None:
+                masks = getattr(env, "action_masks", None)
+                raw = raw.replace(action_mask=masks(state) if callable(masks) else None)
+        ts = signature.conform_time_step(raw, self.observation_space, where)
+        return state, ts.replace(obs=columns.split(ts.obs))
+
+    def _reset_one(self, key: jax.Array, fixed: dict[str, PyTree], level: Any = None) -> Start:
         drawn = {}
         if self._randomize is not None:
             key, fields_key = jax.random.split(key)
             with signature.explaining("randomize"):
                 drawn = variation.as_fields(self.env, self._randomize(fields_key), "randomize", ())
-        where = f"{self._class_name}.reset"
-        with signature.explaining(where), jax.named_scope(where):
-            state, raw = signature.unpack(self._with(fixed | drawn).reset(key), where)
-        ts = signature.conform_time_step(raw, self.observation_space, where)
-        return Slot(state, columns.split(ts.obs), ts.info or None, drawn), ts.overflowed
+        drawn |= level or {}
+        state, ts = self._call("reset", fixed | drawn, key)
+        return Slot(state, ts.obs, ts.info or None, drawn, extras=ts.extras), ts.overflowed
 
     def _step_one(
         self, state: PyTree, action: PyTree, fields: dict[str, PyTree]
     ) -> tuple[PyTree, signature.Conformed]:
-        where = f"{self._class_name}.step"
-        with signature.explaining(where), jax.named_scope(where):
-            state, raw = signature.unpack(self._with(fields).step(state, action), where)
-        ts = signature.conform_time_step(raw, self.observation_space, where)
-        return state, ts.replace(obs=columns.split(ts.obs))
+        return self._call("step", fields, state, action)
 
     def _step_row(self, active: jax.Array, *inputs: PyTree) -> tuple[PyTree, signature.Conformed]:
         backend = self.with_env(paused_gradients.gate_small(active, self.env))
@@ -223,7 +211,7 @@ class NativeBackend(Backend):
     def _start(self, origin: Origin, episode: jax.Array) -> Start:
         """The start of one env's given episode. It depends on nothing else."""
         key = threefry.wrap(*threefry.fold_in(*origin.seed, episode))
-        slot, overflowed = self._reset_one(key, origin.fields)
+        slot, overflowed = self._reset_one(key, origin.fields, origin.level)
         state = signature.cast_like(slot.state, self._state_layout)
         return slot.bundled().replace(state=state, obs=self._shared_obs.strip(slot.obs)), overflowed
 
@@ -232,15 +220,24 @@ class NativeBackend(Backend):
             info = padding.absent(bundles.template(self.info_template), state.next_episode.shape)
         else:
             info = bundles.pad(state.slots.reset_info, self.info_template)
-        return View(self._obs(state.slots), info, overflowed=overflowed)
+        return View(self._obs(state.slots), info, overflowed=overflowed, extras=state.slots.extras)
 
     def _obs(self, slots: Slot) -> PyTree:
         return columns.join(self._shared_obs.restore(slots.obs, slots.state))
 
-    def reset(self, seeds: jax.Array, constants: PyTree) -> tuple[NativeState, View]:
+    def _at_level(self, origin: Origin, level: Level | None) -> Origin:
+        if level is None or level.fields is None:
+            return origin
+        count = len(origin.seed[0])
+        fields = variation.as_level(level.fields, self._drawn, count, self.tasks[0].name)
+        return origin.replace(level=fields)
+
+    def reset(
+        self, seeds: jax.Array, constants: PyTree, level: Level | None = None
+    ) -> tuple[NativeState, View]:
         origin = Origin((seeds[:, 0], seeds[:, 1]), constants)
         episode = jnp.zeros(len(seeds), jnp.uint32)
-        slots, overflowed = jax.vmap(self._start)(origin, episode)
+        slots, overflowed = jax.vmap(self._start)(self._at_level(origin, level), episode)
         state = self._in_episode(origin, slots, episode)
         return state, self._view(state, overflowed)
 
@@ -249,44 +246,66 @@ class NativeBackend(Backend):
         spare = resets.Prefetched(slots, episode) if self._keeps_prefetched else None
         return NativeState(origin, slots, episode + 1, spare)
 
-    def reset_where(self, state: NativeState, mask: jax.Array) -> tuple[NativeState, View]:
+    def reset_where(
+        self, state: NativeState, mask: jax.Array, level: Level | None = None
+    ) -> tuple[NativeState, View]:
         overflowed = jnp.zeros_like(mask) if self._start_can_overflow else None
         if len(mask):
-            state, mask, overflowed = varying.alike((state, mask, overflowed), self.env)
+            state, mask, overflowed = varying.alike((state, mask, overflowed), self.env, level)
+            origin, episode = self._at_level(state.origin, level), state.next_episode
+            if state.borrowed is not None:
+                episode = jnp.where(mask, episode & ~BORROWS, episode)
             strategy = resets.Branch() if threads.is_for_threads() else self._resets
+            if origin.level is not None and isinstance(strategy, resets.Prefetch):
+                strategy = resets.Select()  # No start that was drawn ahead is of that level.
+            number = episode if state.borrowed is None else episode & ~BORROWS
             with jax.named_scope("resets"):
                 spare, (slots, overflowed) = strategy.restart(
-                    self._start,
-                    state.spare,
-                    (state.slots, overflowed),
-                    mask,
-                    (state.origin, state.next_episode),
+                    self._start, state.spare, (state.slots, overflowed), mask, (origin, number)
                 )
-            next_episode = state.next_episode + mask.astype(jnp.uint32)
-            state = NativeState(state.origin, slots, next_episode, spare)
+            next_episode = episode + mask.astype(jnp.uint32)
+            state = state.replace(slots=slots, next_episode=next_episode, spare=spare)
         return state, self._view(state, overflowed)
 
+    def snapshot(self, state: NativeState) -> dict[str, PyTree]:
+        slots = state.slots
+        saved = {"env": slots.state, "fields": state.fields(), "obs": self._obs(slots)}
+        return saved | {"reset_info": slots.reset_info}
+
+    def restore(
+        self, state: NativeState, saved: dict[str, PyTree], mask: jax.Array
+    ) -> tuple[NativeState, View]:
+        slots, borrowed = self._from_saved(saved["env"], saved, state.slots.extras)
+        state = state.replace(slots=trees.where(mask, slots, state.slots))
+        if state.borrowed is not None:
+            state = state.replace(
+                borrowed=trees.where(mask, borrowed, state.borrowed),
+                next_episode=jnp.where(mask, state.next_episode | BORROWS, state.next_episode),
+            )
+        return state, self._view(state)
+
+    def _from_saved(self, env: PyTree, saved: dict[str, PyTree], extras: Any) -> tuple[Slot, Any]:
+        """The slots, and the values of the `per_env` fields."""
+        obs = self._shared_obs.strip(columns.split(saved["obs"], batch_axes=1))
+        drawn = {name: saved["fields"][name] for name in self._drawn}
+        fixed = {name: saved["fields"][name] for name in self.constants}
+        return Slot(env, obs, saved["reset_info"], drawn, extras=extras), fixed
+
     def save(self, state: NativeState) -> dict[str, PyTree]:
-        return {
-            **vars(state.slots),
-            "obs": self._obs(state.slots),
-            "fields": state.origin.fields | state.slots.fields,
-            "seed": jnp.stack(state.origin.seed, axis=-1),
-            "episode": state.next_episode - 1,
-        }
+        saved = self.snapshot(state)
+        saved["state"], saved["extras"] = saved.pop("env"), state.slots.extras
+        return saved | {"seed": jnp.stack(state.origin.seed, -1), "episode": state.next_episode - 1}
 
     def load(self, saved: dict[str, PyTree]) -> NativeState:
-        origin = Origin((saved["seed"][:, 0], saved["seed"][:, 1]), self.constants)
-        obs = self._shared_obs.strip(columns.split(saved["obs"], batch_axes=1))
-        drawn = {name: x for name, x in saved["fields"].items() if name not in self.constants}
-        slots = Slot(saved["state"], obs, saved["reset_info"], drawn)
+        slots, fixed = self._from_saved(saved["state"], saved, saved["extras"])
+        origin = Origin((saved["seed"][:, 0], saved["seed"][:, 1]), fixed)
         return self._in_episode(origin, slots, saved["episode"])
 
     def fields(self) -> Mapping[str, PyTree]:
         return {name: getattr(self.env, name) for name in self.env.__dataclass_fields__}
 
-    def settings(self) -> dict[str, str]:
-        return variation.settings(self.env, self.constants, self.varied_fields)
+    def settings(self, *, shared_only: bool = False) -> dict[str, str]:
+        return variation.settings(self.env, self.constants, self.varied_fields, shared_only)
 
     def access(self, accesses: Mapping[int, Access]) -> dict[int, Any]:
         if any(one.operation not in ("get", "call") for one in accesses.values()):
@@ -300,11 +319,10 @@ class NativeBackend(Backend):
 
     def step(self, state: NativeState, command: Command) -> tuple[NativeState, Outcome]:
         slots = state.slots
-        fields = state.origin.fields | slots.fields
         given = command.active, slots.state, command.action
         if bundles.is_wide(self.info_template):  # Or each column would compute the action again.
             given = fusion.once(given)
-        inner, ts = jax.vmap(self._step_row)(*given, fields)
+        inner, ts = jax.vmap(self._step_row)(*given, state.fields())
         inner = signature.cast_like(inner, self._state_layout)
         stepped = (inner, self._shared_obs.strip(ts.obs))
         inner, obs = trees.where(command.active, stepped, (slots.state, slots.obs))
@@ -318,7 +336,8 @@ class NativeBackend(Backend):
             at_start = False if view.overflowed is None else view.overflowed
             view = view.replace(overflowed=(command.active & ts.overflowed) | at_start)
         info = bundles.pad(ts.info, self.info_template)
-        return state, Outcome(view, columns.join(ts.obs), ts.reward, ts.terminated, truncated, info)
+        result = columns.join(ts.obs), ts.reward, ts.terminated, truncated, info
+        return state, Outcome(view, *result, next_extras=ts.extras)
 
     def take(self, state: NativeState, indices: np.ndarray) -> tuple[Self, NativeState]:
         smaller = copy.copy(self)
@@ -327,7 +346,5 @@ class NativeBackend(Backend):
         return smaller, trees.rows(state, indices)
 
     def render(self, state: NativeState, index: int) -> np.ndarray:
-        inner, fields = trees.rows(
-            (state.slots.state, state.origin.fields | state.slots.fields), index
-        )
+        inner, fields = trees.rows((state.slots.state, self._with_constants(state).fields()), index)
         return np.asarray(self._with(fields).render(inner))

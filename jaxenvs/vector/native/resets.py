@@ -6,7 +6,7 @@
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -19,21 +19,11 @@ from jaxtyping import Array, PyTree, Shaped
 from jaxenvs.core import trees
 from jaxenvs.core.trees import Tree
 from jaxenvs.numerics import jaxprs, varying
+from jaxenvs.numerics.branches import any_of_all_runs
 
 Inputs = tuple[PyTree, jax.Array]  # What stays fixed for an env, and an episode's number.
 # From one env's inputs to that episode's start, and a flag that must be None for `Prefetch`.
 Start = Callable[[PyTree, jax.Array], tuple[PyTree, jax.Array | None]]
-
-
-@jax.custom_batching.custom_vmap
-def _any(flags: jax.Array) -> jax.Array:
-    """`flags.any()`, also over the axes of an outer `vmap`, so that a `cond` stays a branch."""
-    return flags.any()
-
-
-@_any.def_vmap
-def _any_under_vmap(size: int, batched: Sequence[bool], flags: jax.Array) -> tuple[jax.Array, bool]:
-    return _any(flags), False
 
 
 class Select:
@@ -95,7 +85,7 @@ class Prefetch(Select):
             return varying.alike(Prefetched(jax.vmap(start)(*inputs)[0], label))
 
         is_spent = kept.episode != inputs[1] ^ self._checksum
-        kept = lax.cond(_any(mask & is_spent), refill, lambda: kept)
+        kept = lax.cond(any_of_all_runs(mask & is_spent), refill, lambda: kept)
         return kept, trees.where(mask, (kept.slots, None), rows)
 
 
@@ -147,7 +137,7 @@ def _gather(
         return handled + chunk, slots
 
     def any_left(carry: tuple[jax.Array, PyTree]) -> jax.Array:
-        return _any(carry[0] < ended_so_far[-1])
+        return any_of_all_runs(carry[0] < ended_so_far[-1])
 
     return lax.while_loop(any_left, restart_chunk, varying.alike((jnp.int32(0), slots)))[1]
 

@@ -14,6 +14,7 @@ from jax.tree_util import KeyPath
 from jaxtyping import Array, ArrayLike, Bool, Float32, PyTree
 
 from jaxenvs.core import conform, errors, spaces
+from jaxenvs.core.backend import Extras
 from jaxenvs.core.env import Env
 from jaxenvs.core.errors import EnvError, UsageError
 from jaxenvs.core.info import Info, padding
@@ -101,6 +102,7 @@ class Conformed(struct.PyTreeNode):
     truncated: Bool[Array, ""]
     info: Info
     overflowed: Bool[Array, ""] | None
+    extras: Extras
 
 
 def conform_time_step(ts: TimeStep, space: Space[Any], where: str) -> Conformed:
@@ -110,7 +112,29 @@ def conform_time_step(ts: TimeStep, space: Space[Any], where: str) -> Conformed:
     }
     info = conform_info(ts.info, where)
     obs, overflowed = conform_obs(ts.obs, space, where)
-    return Conformed(obs=obs, info=info, overflowed=overflowed, **scalars)
+    extras = None if ts.action_mask is None else {"action_mask": _as_mask(ts.action_mask, where)}
+    return Conformed(obs=obs, info=info, overflowed=overflowed, extras=extras, **scalars)
+
+
+def _as_mask(given: object, where: str) -> jax.Array:
+    mask = conform.as_array(given)
+    if mask.dtype.kind not in "biu":
+        raise EnvError(
+            f"In {where}, action_mask is {describe(mask)}. Give a bool for each action, which is "
+            "true where that is legal."
+        )
+    return jnp.asarray(mask).astype(bool)
+
+
+def check_extras(at_reset: Extras, at_step: Extras, name: str) -> None:
+    """Refuse masks that only one of `reset` and `step` gives, or that change their shape."""
+    before, after = (jax.tree.map(describe, one or {}) for one in (at_reset, at_step))
+    for field in sorted(before.keys() | after.keys()):
+        if before.get(field) != after.get(field):
+            raise EnvError(
+                f"In {name}, {field} is {before.get(field)} after reset and {after.get(field)} "
+                "after step. Give it in both, in one shape."
+            )
 
 
 def state_mismatches(before: PyTree, after: PyTree, name: str) -> list[str]:

@@ -12,10 +12,10 @@ from jaxtyping import Array, ArrayLike, PyTree
 from jaxenvs.core import conform
 from jaxenvs.core.attributes import Access
 from jaxenvs.core.env import Env, check_field_names, static_field_names
-from jaxenvs.core.errors import EnvError, UsageError
+from jaxenvs.core.errors import EnvError, UsageError, suggest
 from jaxenvs.core.goal import GoalEnv
 from jaxenvs.core.state_dicts import Settings, in_words
-from jaxenvs.core.trees import detached, flatten
+from jaxenvs.core.trees import describe, detached, flatten, is_traced, same_structure, with_axes
 from jaxenvs.vector.native.signature import read_space
 
 Randomize = Callable[[jax.Array], Mapping[str, Any]]
@@ -53,6 +53,9 @@ def as_fields(
             return array.astype(jnp.float32 if needs_cast else array.dtype)
 
         default = getattr(env, field)
+        if default is None:  # An optional array, of any shape.
+            array = conform.as_array(value)
+            default = np.zeros(array.shape[len(batch_shape) :], array.dtype)
         try:
             flatten(default)[1].flatten_up_to(value)
         except ValueError:
@@ -78,7 +81,29 @@ def check_spaces_are_fixed(env: Env, fields: Mapping[str, PyTree], option: str) 
             raise UsageError(f"{option} cannot change {field!r}. {error}") from None
 
 
-def settings(env: Env, per_env: Mapping[str, PyTree], varied: Collection[str]) -> Settings:
+def as_level(
+    given: Mapping[str, PyTree], drawn: Mapping[str, PyTree], count: int, name: str
+) -> dict[str, PyTree[Array]]:
+    """The values of `fields=`, in the shapes and dtypes of those that `randomize` draws."""
+    fields = {}
+    for field, value in given.items():
+        where = f"fields[{field!r}]"
+        if field not in drawn:
+            raise UsageError(
+                f"fields= names {field!r}, which randomize does not draw for {name}."
+                f"{suggest(field, drawn)} It draws {sorted(drawn)}: name those, or draw this too."
+            )
+        if not same_structure(value, drawn[field]):
+            like = jax.tree.map(describe, drawn[field])
+            raise UsageError(f"{where} needs the structure of what randomize draws, {like}.")
+        like = with_axes(drawn[field], count)
+        fields[field] = conform.to_layout(value, like, where, owner="what randomize draws")
+    return fields
+
+
+def settings(
+    env: Env, per_env: Mapping[str, PyTree], varied: Collection[str], shared_only: bool
+) -> Settings:
     """The env's class and fields, for a checkpoint. A subclass counts as its base."""
     family = [
         cls for cls in type(env).__mro__ if issubclass(cls, Env) and cls not in (Env, GoalEnv)
@@ -86,6 +111,8 @@ def settings(env: Env, per_env: Mapping[str, PyTree], varied: Collection[str]) -
     found = {"the env": family[-1].__name__}
     for field in dataclasses.fields(env):
         value = per_env.get(field.name, getattr(env, field.name))
+        if shared_only and (field.name in varied or is_traced(value)):
+            continue
         is_drawn = field.name in varied and field.name not in per_env
         found[f"the field {field.name}"] = "drawn" if is_drawn else in_words(value)
     return found

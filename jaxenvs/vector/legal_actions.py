@@ -1,0 +1,110 @@
+"""Which discrete actions a mask allows: checking them, and drawing among them."""
+
+import math
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium.spaces import Discrete, MultiDiscrete, Space
+
+from jaxenvs.core import spaces, trees
+from jaxenvs.core.errors import UsageError
+from jaxenvs.core.vec_env import VecEnv
+from jaxenvs.numerics import choices, threefry
+
+
+def masked_space(envs: VecEnv) -> Space[Any]:
+    """The space that one env's mask describes. In a mixed batch, that is the widest task's."""
+    if envs.single_action_space is not None or envs.action_mask is None:
+        return envs.action_space if envs.single_action_space is None else envs.single_action_space
+    starts = np.unique(envs.action_space.start)  # type: ignore[attr-defined]
+    if len(starts) > 1:
+        return envs.action_space
+    return Discrete(envs.action_mask.shape[1], start=starts[0] if len(starts) else 0)
+
+
+class Rules:
+    """Reads masks of one shape. An action is one or more independent *choices* among options.
+
+    A `Discrete` is one choice. So is a `MultiDiscrete` whose mask has the shape `nvec`, an entry
+    for each combination. Otherwise each of its parts is a choice, and the mask lists their options
+    in a row each or, as for MaskablePPO, end to end.
+    """
+
+    def __init__(self, space: Space[Any], shape: tuple[int, ...], owner: object = "") -> None:
+        if not isinstance(space, Discrete | MultiDiscrete) or len(space.shape or ()) > 1:
+            raise UsageError(
+                f"Action masks need one Discrete action space, or a MultiDiscrete vector, but "
+                f"{owner} has {space}. Pass action_masks=False to make_vec."
+            )
+        sizes = np.ravel(space.n if isinstance(space, Discrete) else space.nvec).tolist()
+        forms = [tuple(sizes), (len(sizes), max(sizes)), (sum(sizes),)]
+        forms = forms[: 1 if isinstance(space, Discrete) else None]
+        if shape not in forms:
+            raise UsageError(
+                f"The action mask of {owner} has the shape {shape}, but {space} needs "
+                f"{' or '.join(map(str, dict.fromkeys(forms)))}. Give one flag for each action."
+            )
+        self._space, self._sizes = space, sizes
+        self._is_joint, self._is_table = shape == forms[0], len(shape) > 1
+
+    @classmethod
+    def of(cls, envs: VecEnv, mask: Any) -> Self:
+        """For a batch's masks, which have a row for each of some envs."""
+        return cls(masked_space(envs), mask.shape[1:], envs)
+
+    def _options(self, mask: Any) -> list[Any]:
+        """For each choice, `[envs, options]`."""
+        if self._is_joint:
+            return [mask.reshape(len(mask), math.prod(self._sizes))]
+        if self._is_table:
+            return [mask[:, part, :size] for part, size in enumerate(self._sizes)]
+        ends = np.cumsum(self._sizes).tolist()
+        return [mask[:, end - size : end] for end, size in zip(ends, self._sizes, strict=True)]
+
+    def _picks(self, actions: Any) -> list[Any]:
+        starts = np.ravel(self._space.start).tolist()
+        columns = actions.reshape(len(actions), len(starts)).astype(np.int32)
+        parts = [columns[:, part] - start for part, start in enumerate(starts)]
+        if not self._is_joint:
+            return parts
+        return [sum(x * math.prod(self._sizes[part + 1 :]) for part, x in enumerate(parts))]
+
+    def _actions(self, picks: list[jax.Array]) -> jax.Array:
+        if self._is_joint and len(self._sizes) > 1:
+            strides = [math.prod(self._sizes[part + 1 :]) for part in range(len(self._sizes))]
+            picks = [picks[0] // by % size for by, size in zip(strides, self._sizes, strict=True)]
+        starts = np.ravel(self._space.start).tolist()
+        parts = [pick + start for pick, start in zip(picks, starts, strict=True)]
+        actions = jnp.stack(parts, -1) if self._space.shape else parts[0]
+        return actions.astype(spaces.dtype_of(self._space))
+
+    def end_to_end(self, mask: np.ndarray) -> np.ndarray:
+        """In the form that MaskablePPO reads."""
+        if self._is_joint and len(self._sizes) > 1:
+            raise UsageError(
+                f"The mask has an entry for each combination of {self._space}, so it cannot be "
+                "given part by part. Flatten the actions to one Discrete in a wrapper."
+            )
+        return np.concatenate(self._options(mask), axis=1)
+
+    def is_empty(self, mask: jax.Array) -> jax.Array:
+        """For each env, whether some choice has no legal option."""
+        return trees.any_of(choices.count(one) == 0 for one in self._options(mask))
+
+    def forbids(self, mask: Any, actions: Any) -> Any:
+        """For each env, in JAX or NumPy, whether its action is masked. An empty mask bars none."""
+        pairs = zip(self._options(mask), self._picks(actions), strict=True)
+        return trees.any_of(choices.rules_out(options, pick) for options, pick in pairs)
+
+    def first(self, mask: jax.Array) -> jax.Array:
+        """Each env's first legal action."""
+        zero = jnp.zeros(len(mask), np.int32)
+        return self._actions([choices.nth(options, zero) for options in self._options(mask)])
+
+    def sample(self, mask: jax.Array, key: jax.Array) -> jax.Array:
+        """For each env, a legal action, drawn uniformly."""
+        each = self._options(mask)
+        bits = threefry.bits(key, (len(each), len(mask)))
+        return self._actions([choices.draw(one, bits[part]) for part, one in enumerate(each)])

@@ -1,0 +1,83 @@
+"""Checking `fields=` and `options=`, which choose the episodes that a reset starts."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.tree_util import KeyPath
+
+from jaxenvs.core import conform, trees
+from jaxenvs.core.backend import Backend, Level
+from jaxenvs.core.errors import UsageError
+from jaxenvs.core.vec_env import VecEnv
+
+_WHY_NOT = {
+    "fields": (
+        "fields= replaces values that randomize draws, and {envs!r} draws none. Make a native "
+        "batch with randomize=lambda key: {{'field': value}}. For Gymnasium envs, pass options=."
+    ),
+    "options": (
+        "options= goes to the reset of Gymnasium envs, and no env of {envs!r} takes any. For "
+        "native envs pass fields=, or make the batch with backend='gymnasium'."
+    ),
+}
+
+
+def as_level(envs: VecEnv, backend: Backend, **given: object) -> Level | None:
+    """What a reset was given, as arrays with a row for each env."""
+    parts = {}
+    for name, values in given.items():
+        if values is not None and not (
+            isinstance(values, Mapping) and all(isinstance(key, str) for key in values)
+        ):
+            raise UsageError(
+                f"{name} must be a dict from names to arrays with a row for each env, not "
+                f"{values!r}."
+            )
+        if values:
+            if name not in backend.level_parts:
+                raise UsageError(_WHY_NOT[name].format(envs=envs))
+            parts[name] = _as_rows(name, dict(values), envs.num_envs)
+    return Level(**parts) if parts else None
+
+
+def _as_rows(name: str, values: dict[str, Any], count: int) -> dict[str, Any]:
+    def as_column(path: KeyPath, value: object) -> Any:
+        where, array = name + jax.tree_util.keystr(path), conform.as_array(value)
+        if isinstance(array, np.ndarray) and array.dtype.kind in "OUSMm":
+            advice = " For the same in every reset, use make_vec(reset_options=)."
+            raise UsageError(
+                f"{where} is {value!r}, but must be an array of numbers."
+                f"{advice if name == 'options' else ''}"
+            )
+        if array.shape[:1] != (count,):
+            raise UsageError(
+                f"{where} is {trees.describe(array)}, but needs a row for each of the {count} "
+                "envs, also for those that are not reset. Broadcast it, or pad it."
+            )
+        if isinstance(array, jax.Array):
+            return array
+        return conform.narrowed(array, np.dtype(jax.dtypes.canonicalize_dtype(array.dtype)), where)
+
+    return jax.tree.map_with_path(as_column, values, is_leaf=is_column)
+
+
+def is_column(node: object) -> bool:
+    """Whether a list or a tuple holds a value for each env, and not the parts of one value."""
+    return isinstance(node, list) or (isinstance(node, tuple) and all(map(np.isscalar, node)))
+
+
+def pass_on(envs: VecEnv, method: str, *arguments: object, **keywords: object) -> Any:
+    """Call a reset with those keywords that are not None, since a user's may not name them."""
+    keywords = {name: value for name, value in keywords.items() if value is not None}
+    if keywords:
+        try:
+            inspect.signature(getattr(envs, method)).bind(*arguments, **keywords)
+        except TypeError:
+            raise UsageError(
+                f"{type(envs).__name__} overrides {method} with no {' or '.join(keywords)}. Give "
+                "it **keywords, and pass them on."
+            ) from None
+    return getattr(envs, method)(*arguments, **keywords)

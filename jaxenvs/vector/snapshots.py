@@ -1,0 +1,204 @@
+"""`snapshot` and `restore`: what every layer of a batch shares, and the part of the innermost."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import KeyPath
+from jaxtyping import PyTree
+
+from jaxenvs.core import conform, faults, keys, trees
+from jaxenvs.core.backend import Backend
+from jaxenvs.core.errors import UsageError
+from jaxenvs.core.faults import Fault
+from jaxenvs.core.snapshot import Snapshot, WrapperRows
+from jaxenvs.core.timestep import VecTimeStep
+from jaxenvs.core.vec_env import VecEnv
+from jaxenvs.numerics import placement, residues, varying
+from jaxenvs.numerics.columns import all_finite
+from jaxenvs.numerics.threefry import is_key
+from jaxenvs.vector import guards
+from jaxenvs.vector.episode_stats import RESTORED, without_step
+from jaxenvs.vector.state import BatchState
+
+REMEDY = "Restore it into a batch with the same env, varied fields, masks and wrappers."
+
+
+def check_native(envs: VecEnv) -> None:
+    """Refuse a batch whose episodes are not in its state."""
+    if not envs.capabilities.can_snapshot:
+        raise UsageError(
+            f"The episodes of {envs!r} live on the host, so they cannot be copied into or out of "
+            "a snapshot. Use a native env, or choose a start with options= or set_attr."
+        )
+
+
+@functools.wraps(VecEnv.restore, assigned=["__doc__"], updated=[])
+def restore(
+    envs: Any,
+    state: PyTree,
+    snapshot: Snapshot,
+    mask: object = None,
+    *,
+    key: jax.Array | None = None,
+    strict: bool = True,
+) -> tuple[PyTree, VecTimeStep]:
+    check_native(envs)
+    if not isinstance(snapshot, Snapshot):
+        raise UsageError(
+            f"restore takes what envs.snapshot(state) gave, not a {type(snapshot).__name__}."
+        )
+    if jnp.shape(snapshot.task) != (envs.num_envs,):
+        raise UsageError(
+            f"The snapshot has rows of shape {jnp.shape(snapshot.task)}, but {envs!r} needs one "
+            f"for each env. Choose them: jaxenvs.take(snapshot, indices), with {envs.num_envs} "
+            "indices, which may repeat."
+        )
+    mask = None if mask is None else guards.as_mask("mask", mask, envs.num_envs)
+    snapshot = trees.detached(snapshot)
+    snapshot = snapshot if key is None else _with_new_keys(snapshot, keys.as_key(key))
+    if snapshot.ended is None or not envs.autoreset:
+        return envs._restore(state, snapshot, mask, strict)
+    # Here an env that has ended goes on with a new episode.
+    ended, chosen = jnp.asarray(snapshot.ended), True if mask is None else mask
+    state, started = envs.reset_where(state, ended & chosen)
+    state, ts = envs._restore(state, snapshot.replace(ended=None), ~ended & chosen, strict)
+    return state, ts.replace(fault=ts.fault | started.fault)
+
+
+def pass_on(envs: Any, state: PyTree, snapshot: Snapshot, mask: Any, strict: bool) -> Any:
+    """Restore the batch inside a wrapper, through any `restore` that a user has defined."""
+    if getattr(envs.restore, "__func__", None) is restore:
+        return envs._restore(state, snapshot, mask, strict)
+    return envs.restore(state, snapshot, mask, **{} if strict else {"strict": False})
+
+
+def with_wrapper(snapshot: Snapshot, rows: dict[str, PyTree], owner: str) -> Snapshot:
+    """With one more wrapper's memory, if it has any."""
+    own = [WrapperRows(rows, owner)] if rows else []
+    return snapshot.replace(_wrappers=(*snapshot._wrappers, *own))
+
+
+def without_wrapper(snapshot: Snapshot, owner: str) -> tuple[Snapshot, dict[str, PyTree]]:
+    """Undo `with_wrapper`."""
+    owners = [one.owner for one in snapshot._wrappers]
+    if owners[-1:] != [owner]:
+        found = f"that of a {owners[-1]}" if owners else "none"
+        raise UsageError(f"The snapshot needs the memory of a {owner}, but holds {found}. {REMEDY}")
+    return snapshot.replace(_wrappers=snapshot._wrappers[:-1]), snapshot._wrappers[-1].rows
+
+
+@jax.jit
+def _with_new_keys(snapshot: Snapshot, key: jax.Array) -> Snapshot:
+    for path, leaf in jax.tree.leaves_with_path(snapshot.env):
+        if leaf.dtype == np.uint32 and leaf.shape[1:] == (2,) and not keys.has_keys(snapshot.env):
+            raise UsageError(
+                f"The env's state{jax.tree_util.keystr(path)} looks like a legacy key, which key= "
+                "would not replace. Keep a typed key there, or leave key= out."
+            )
+    chance = snapshot.env, snapshot._wrappers
+    env, wrappers = keys.rekey(chance, key) if keys.has_keys(chance) else chance
+    return snapshot.replace(env=env, _wrappers=wrappers)
+
+
+def check_source(
+    envs: VecEnv, snapshot: Snapshot, own: tuple[tuple[str, str], ...], mask: Any, strict: bool
+) -> None:
+    """Refuse, if that can be known now, a snapshot whose episodes would not go on as they were."""
+    theirs = dict(snapshot._settings)
+    for name, value in own if strict and own != snapshot._settings else ():
+        if theirs.get(name, value) != value:
+            raise UsageError(
+                f"The snapshot does not match {envs!r}: {name} was {theirs[name]}, and is here "
+                f"{value}. {REMEDY} If the difference is meant, pass strict=False."
+            )
+    if snapshot._wrappers:
+        raise UsageError(
+            f"The snapshot holds the memory of a {snapshot._wrappers[-1].owner}, which no wrapper "
+            f"of this batch keeps. {REMEDY}"
+        )
+    given = snapshot.task, mask
+    if len(envs.task_names) > 1 and not trees.is_traced(given) and placement.is_local(given):
+        is_wrong = np.asarray(snapshot.task) != envs.task_ids
+        is_wrong &= True if mask is None else np.asarray(mask)
+        if is_wrong.any() and not trees.is_tracing():
+            culprits = faults.name_envs(np.flatnonzero(is_wrong))
+            raise UsageError(
+                f"The snapshot has another task's row for {culprits} of {envs!r}. "
+                "Match snapshot.task to envs.task_ids, or leave those out of mask."
+            )
+
+
+def of_batch(backend: Backend, state: BatchState) -> Snapshot:
+    """Traced, for one device's envs."""
+    saved, stats = backend.snapshot(state.backend), state.stats
+    total, word, length = stats.totals_so_far()
+    rest = {"reset_info": saved.pop("reset_info"), "extras": stats.extras}
+    return Snapshot(
+        **saved,
+        task=_task_ids(backend, length),
+        episode_return=total,
+        episode_length=length,
+        ended=stats.stopped,
+        _rest=rest | {"residue": word & residues.RESIDUE_BITS},
+        _wrappers=(),
+        _settings=(),
+    )
+
+
+def into_batch(
+    backend: Backend, state: BatchState, snapshot: Snapshot, mask: jax.Array | None
+) -> tuple[BatchState, VecTimeStep]:
+    """Traced, for one device's envs."""
+    stats, like = state.stats, of_batch(backend, state)
+    no = jnp.zeros_like(stats.first)
+    ended = None if stats.stopped is None else no if snapshot.ended is None else snapshot.ended
+    snapshot = fitted(snapshot.replace(ended=ended, _settings=()), like, "snapshot")
+    chosen, is_own = ~no if mask is None else mask, snapshot.task == like.task
+    mask = chosen & is_own
+
+    saved = {name: getattr(snapshot, name) for name in ("env", "fields", "obs")}
+    saved["reset_info"] = snapshot._rest["reset_info"]
+    inner, view = backend.restore(state.backend, saved, mask)
+    restored = stats.replace(
+        first=no,
+        episode_return=snapshot.episode_return,
+        episode_length=snapshot.episode_length,
+        faults=stats.raised() | snapshot._rest["residue"] | RESTORED,
+        stopped=snapshot.ended,
+        extras=snapshot._rest["extras"],
+    )
+    fault = faults.flag(Fault.BAD_SNAPSHOT, chosen & ~is_own)
+    fault |= faults.flag(Fault.NONFINITE_OBS, mask & ~all_finite(view.obs))
+    stats = trees.where(mask, restored, stats).with_faults(fault)
+    state = state.advanced(backend.unbind(inner), stats)
+    return varying.alike((state, without_step(stats, view, no, fault)))
+
+
+def _task_ids(backend: Backend, like: jax.Array) -> jax.Array:
+    return jnp.zeros_like(like) + (backend.task_ids if len(backend.tasks) > 1 else 0)
+
+
+def fitted(given: PyTree, like: PyTree, name: str) -> PyTree:
+    """Part of a snapshot in the dtypes of the batch's own, since a user may have edited it."""
+    if not trees.same_structure(given, like):
+        theirs, ours = (
+            {name + jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree)}
+            for tree in (given, like)
+        )
+        found = [f"it has {path}" for path in sorted(theirs - ours)[:2]]
+        found += [f"it lacks {path}" for path in sorted(ours - theirs)[:2]]
+        detail = "; ".join(found) or "its env's state is of another type"
+        raise UsageError(f"The snapshot does not fit this batch: {detail}. {REMEDY}")
+
+    def fit(path: KeyPath, value: Any, wanted: Any) -> Any:
+        if is_key(value) and (value.shape, value.dtype) == (wanted.shape, wanted.dtype):
+            return value
+        wanted = jax.ShapeDtypeStruct(wanted.shape, wanted.dtype)
+        where = name + jax.tree_util.keystr(path)
+        wording: Any = {"kinds": "k"} if is_key(wanted) else {}
+        return conform.to_layout(value, wanted, where, owner="this batch", remedy=REMEDY, **wording)
+
+    return jax.tree.map_with_path(fit, given, like)
