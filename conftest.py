@@ -20,6 +20,8 @@ OPTIMIZED = (
     "tests/vector/native/test_native.py",
 )
 
+collect_ignore_glob = ["*_program.py"]  # Scripts that tests run in a process of their own.
+
 jax.config.update("jax_num_cpu_devices", 4)
 # Tests, processes and runs share what they compile. An entry's key is its program and options.
 jax.config.update("jax_compilation_cache_dir", str(ROOT / ".pytest_cache" / "xla"))

@@ -68,6 +68,9 @@ nav:
       - how-to/add-a-backend.md
       - how-to/wrappers.md
       - how-to/write-a-wrapper.md
+      - how-to/legal-actions.md
+      - how-to/levels.md
+      - how-to/snapshots.md
       - how-to/evaluation.md
       - how-to/replay.md
       - how-to/goals-and-her.md

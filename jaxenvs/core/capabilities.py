@@ -41,9 +41,9 @@ class Capabilities:
     is_learning: bool = False
     relabel_obstacle: str | None = None
     goal_obstacle: str | None = None
-    ending_obstacle: str | None = None
     copies_goal: bool = False
     stacked_frames: int = 1
+    ending_obstacle: str | None = None
 
     def replace(self, **changes: int | str | None) -> Self:
         """A copy with other values.

@@ -67,7 +67,7 @@ def start(envs: VecEnv, key: jax.Array, carry: tuple[PyTree, ...]) -> Run:
 def open_records(envs: VecEnv, run: Run, metrics: Metrics | None, episodes: int) -> Run:
     """Make room for the episodes' results."""
     ts, width = run.play.ts, int(quotas(envs.task_ids, episodes).max())
-    sums = None if metrics is None else Sums.like(metrics(ts))
+    sums = None if metrics is None else placement.place(envs.mesh, Sums.like(metrics(ts)), 0)
     row = trees.without_axes(_results(ts, ts.valid, sums), 1)
     nbytes = memory.size_of(row) * (envs.num_envs * width + episodes)
     remedy = "Ask for fewer in each call."

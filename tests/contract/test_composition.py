@@ -15,6 +15,7 @@ from gymnasium.spaces import Box, Dict, Discrete
 
 import jaxenvs
 from jaxenvs import her, replay, wrappers
+from tests.episodes.ladder import Ladder, heights, spend
 from tests.fakes import Counter, Wanderer
 from tests.host_fakes import GymCounter
 
@@ -93,6 +94,20 @@ def replaying(key):
     return stored, batch, replay.as_steps(buffer.sample_sequences(stored, key, 2, 1))
 
 
+@functools.cache
+def ladders():
+    return spend(wrappers.FrameStack(jaxenvs.make_vec(Ladder(), 2, randomize=heights), 2))
+
+
+def branching(key):
+    envs, (index, height) = ladders(), jax.random.randint(key, (2, 2), 0, 2)
+    state, _ = envs.reset_where(envs.reset(KEY)[0], SOME, fields={"height": height + 2})
+    snapshot = jaxenvs.take(envs.snapshot(state), index)
+    policy, start = jaxenvs.random_policy(envs), envs.restore(state, snapshot, ~SOME, key=key)
+    result = jaxenvs.evaluate(envs, policy, key, 2, max_steps=3, metrics=lambda ts: ts.reward)
+    return snapshot, jaxenvs.rollout(envs, policy, start, key, 3)[1], result
+
+
 def small_functions(key):
     value = jaxenvs.sample(SPACE, key)
     info = jaxenvs.stack_infos([{"room": jaxenvs.when(value["room"] > 1, value["room"])}, {}])
@@ -137,6 +152,7 @@ TRANSFORMATIONS = {
     "checkpoint": rematerialized,
 }
 PROGRAMS = [own_loop, loops, hindsight, replaying, small_functions, made_inside, on_the_host]
+PROGRAMS += [branching]
 REFUSED = {(on_the_host, name): name for name in ("vmap", "shard_map")}
 
 
@@ -148,7 +164,7 @@ def under_jit(program):
 @pytest.fixture(scope="module", autouse=True)
 def _batches():
     with host():
-        yield wrapped(), mixed(), goals()  # Made outside any transformation.
+        yield wrapped(), mixed(), goals(), ladders()  # Made outside any transformation.
 
 
 @pytest.mark.parametrize("computes", [False, pytest.param(True, marks=pytest.mark.slow)])
@@ -225,7 +241,7 @@ def pytrees():
     return [
         *map(filled, [wrapped().reset, mixed().reset, single.reset, own_loop, loops, hindsight]),
         filled(lambda key: (her.Buffer(goals(), 8).init(), roll(host(), key)[1])),
-        filled(replaying),
+        *map(filled, [replaying, branching, ladders().reset]),
         jaxenvs.make("CartPole-v1"),
         (jaxenvs.stack_infos(odd), jaxenvs.stack_infos([{}])),
     ]

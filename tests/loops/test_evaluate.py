@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,7 @@ from PIL import Image
 import jaxenvs
 from jaxenvs import evaluate, make_vec, random_policy
 from tests.fakes import Counter
+from tests.host_fakes import FRAGILE, Fragile
 
 KEY = jax.random.key(0)
 
@@ -112,3 +115,47 @@ def test_a_video_shows_the_ending_if_the_batch_keeps_it(tmp_path):
     envs = make_vec(Shaded(3), 1, autoreset=False, max_episode_steps=9)
     video = evaluate(envs, random_policy(envs), KEY, 1, video=tmp_path / "a.gif", fps=4).video
     assert (video.num_frames, video.fps) == (4, 4)
+
+
+@pytest.mark.parametrize("mesh", [None, jax.make_mesh((2,), ("envs",))])
+def test_each_episode_leaves_its_last_info_and_its_sums(mesh):
+    envs = jaxenvs.make_vec(Counter(), 2, per_env={"limit": [2, 5]}, mesh=mesh)
+
+    def metrics(ts):
+        return {"sum": ts.next_obs, "odd": ts.next_obs % 2 == 1, "pair": jnp.ones(2)}
+
+    run = functools.partial(jaxenvs.evaluate, envs, jaxenvs.random_policy(envs), max_steps=4)
+    for result in (
+        run(KEY, 3, metrics=metrics),
+        jax.jit(lambda k: run(k, 3, metrics=metrics))(KEY),
+    ):
+        assert [info.get("score") for info in result.info.to_list()] == [2, 2, None]
+        sums = jax.tree.map(np.ndarray.tolist, jax.device_get(result.metrics))
+        assert sums == {"sum": [3, 3, 10], "odd": [1, 1, 2], "pair": [[2, 2], [2, 2], [4, 4]]}
+    assert run(KEY, 3).metrics is None
+
+
+def test_an_episode_that_a_restart_cut_adds_nothing_to_the_metrics():
+    with jaxenvs.make_vec(lambda: Fragile(3), on_error="restart", **FRAGILE) as envs:
+
+        def policy(key, ts, count):
+            return (count == 1).astype(int), count + 1
+
+        options = {"carry": jnp.zeros(1, int), "max_steps": 9, "metrics": lambda ts: ts.reward}
+        with pytest.warns(jaxenvs.EnvWarning, match="Restarted"):
+            result = jaxenvs.evaluate(envs, policy, KEY, 1, **options)
+    assert result.metrics.tolist() == [3]
+
+
+@pytest.mark.parametrize(
+    ("metrics", "message"),
+    [
+        ({"a": 1}, "must be a function"),
+        (lambda ts: {"a": "text"}, r"metrics\['a'\] is 'text'"),
+        (lambda ts: float(ts.reward), "must use jax.numpy"),
+    ],
+)
+def test_bad_metrics_are_refused(metrics, message):
+    envs = jaxenvs.make_vec("CartPole-v1")
+    with pytest.raises(jaxenvs.UsageError, match=message):
+        jaxenvs.evaluate(envs, jaxenvs.random_policy(envs), KEY, 1, metrics=metrics)

@@ -27,7 +27,7 @@ PUBLIC_MODULES = [
     "jaxenvs.envs.toy_text",
     "jaxenvs.envs.goal",
 ]
-PRIVATE_CONSTRUCTORS = ("BufferState", "Evaluation", "Info", "ReplayState")
+PRIVATE_CONSTRUCTORS = ("BufferState", "Evaluation", "Info", "ReplayState", "Snapshot")
 
 
 def signature(obj, optional=0):
@@ -38,10 +38,11 @@ def signature(obj, optional=0):
         return ""
     parameters = inspect.signature(obj).parameters.values()
     bare = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
+    rest = [bare.pop()] if bare and bare[-1].kind is inspect.Parameter.VAR_KEYWORD else []
     for _ in range(optional):
         if bare and bare[-1].default is not inspect.Parameter.empty:
             bare.pop()
-    return str(inspect.Signature(bare)).replace(repr(dataclasses.MISSING), "...")
+    return str(inspect.Signature(bare + rest)).replace(repr(dataclasses.MISSING), "...")
 
 
 def members(cls):

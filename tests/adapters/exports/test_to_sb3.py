@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from sb3_contrib import MaskablePPO
 from stable_baselines3 import DQN, PPO, HerReplayBuffer
 from stable_baselines3.common.env_checker import check_env
 from stable_baselines3.common.evaluation import evaluate_policy
@@ -112,3 +113,17 @@ def test_her_is_refused_where_a_wrapper_changes_rewards(bit_flips):
     goals = np.zeros(bit_flips.observation_space["desired_goal"].shape)
     with pytest.raises(jaxenvs.UsageError, match="TransformReward changes its rewards"):
         env.env_method("compute_reward", goals, goals, [{}] * 4, indices=[0])
+
+
+@pytest.mark.parametrize("backend", ["jax", "gymnasium"])
+def test_maskable_ppo_makes_no_illegal_move(backend):
+    options = {"backend": backend, "max_episode_steps": 5}
+    env = to_sb3(jaxenvs.make_vec("Taxi-v4", 4, action_masks=True, **options))
+    # An illegal move would be refused, as it is for a learner that reads no masks.
+    assert MaskablePPO("MlpPolicy", env, n_steps=64, n_epochs=1).learn(256).num_timesteps == 256
+    assert env.action_masks().shape == (4, 6)
+    with pytest.raises(jaxenvs.UsageError, match="illegal"):
+        PPO("MlpPolicy", env, n_steps=64, seed=0).learn(256)
+    env.close()
+    with pytest.raises(jaxenvs.UsageError, match="action_masks=True"):
+        to_sb3(jaxenvs.make_vec("Taxi-v4")).action_masks()

@@ -110,3 +110,13 @@ def test_several_agents_need_one_reward():
 def test_an_id_is_refused():
     with pytest.raises(jaxenvs.UsageError, match=r"jumanji\.make"):
         from_jumanji("Snake-v1")
+
+
+@pytest.mark.parametrize("name", ["Snake-v1", "Minesweeper-v0", "Cleaner-v0"])
+def test_masks_are_passed_on_for_single_joint_and_separate_choices(name):
+    envs = jaxenvs.make_vec(from_jumanji(make(name)), 4, action_masks=True, max_episode_steps=5)
+    traj = run(envs, 20, jaxenvs.random_policy(envs))
+    np.testing.assert_array_equal(traj.action_mask, traj.obs["action_mask"])
+    np.testing.assert_array_equal(traj.next_action_mask, traj.next_obs["action_mask"])
+    if name == "Cleaner-v0":  # An illegal move would end the episode.
+        assert not traj.terminated.any()
