@@ -2,13 +2,17 @@
 
 python examples/ppo.py                                   # CartPole
 python examples/ppo.py --seeds 4                         # four runs at once, through vmap
+python examples/ppo.py --env Taxi-v4                     # only legal actions, through masks
 python examples/ppo.py --env Hopper-v5 --num-envs 16     # on the host, continuous actions
+python examples/ppo.py --env Hopper-v5 --seeds 4         # four runs share one pool of host envs
 """
 
 import argparse
 import functools
 import sys
 import time
+from collections.abc import Callable
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -56,12 +60,14 @@ class Gaussian(NamedTuple):
 
 
 class Agent(nn.Module):
-    """Two small networks: a distribution over actions, and the value of the observation."""
+    """Two small networks: a distribution over legal actions, and the value of the observation."""
 
     action_space: Any
 
     @nn.compact
-    def __call__(self, obs: jax.Array) -> tuple[Categorical | Gaussian, jax.Array]:
+    def __call__(
+        self, obs: jax.Array, mask: jax.Array | None = None
+    ) -> tuple[Categorical | Gaussian, jax.Array]:
         def network(outputs: int, gain: float) -> jax.Array:
             x = obs
             for _ in range(2):
@@ -71,7 +77,10 @@ class Agent(nn.Module):
 
         value = network(1, gain=1.0)[..., 0]
         if isinstance(self.action_space, Discrete):
-            return Categorical(network(int(self.action_space.n), gain=0.01)), value
+            logits = network(int(self.action_space.n), gain=0.01)
+            if mask is not None:  # Not -inf, which gives NaNs where no action is legal.
+                logits = jnp.where(mask, logits, -1e9)
+            return Categorical(logits), value
         log_std = self.param("log_std", nn.initializers.zeros, self.action_space.shape)
         return Gaussian(network(len(log_std), gain=0.01), jnp.exp(log_std)), value
 
@@ -91,8 +100,8 @@ def estimate_advantages(
 
 
 def loss(params: Any, agent: Agent, batch: Any) -> jax.Array:
-    obs, action, old_log_prob, advantage, target = batch
-    actions, value = agent.apply(params, obs)
+    obs, mask, action, old_log_prob, advantage, target = batch
+    actions, value = agent.apply(params, obs, mask)  # Masked as when acting, or the ratio is off.
     ratio = jnp.exp(actions.log_prob(action) - old_log_prob)
     advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
     gain = jnp.minimum(ratio * advantage, jnp.clip(ratio, 1 - CLIP, 1 + CLIP) * advantage)
@@ -122,7 +131,7 @@ def train(key: jax.Array, envs: jaxenvs.VecEnv, args: argparse.Namespace, report
         index, (rollout_key, shuffle_key) = inputs
 
         def policy(key: jax.Array, ts: jaxenvs.VecTimeStep) -> Any:
-            actions, value = agent.apply(params, ts.obs)
+            actions, value = agent.apply(params, ts.obs, ts.action_mask)
             action = actions.sample(key)
             return action, (actions.log_prob(action), value)
 
@@ -133,7 +142,7 @@ def train(key: jax.Array, envs: jaxenvs.VecEnv, args: argparse.Namespace, report
         next_value = agent.apply(params, traj.next_obs)[1]
         advantage = estimate_advantages(traj, value, next_value, args.gamma)
 
-        data = traj.obs, traj.action, log_prob, advantage, advantage + value
+        data = traj.obs, traj.action_mask, traj.action, log_prob, advantage, advantage + value
         rows = jnp.broadcast_to(jnp.arange(value.size), (EPOCHS, value.size))
         order = jax.random.permutation(shuffle_key, rows, axis=1, independent=True)
         order = order.reshape(EPOCHS * MINIBATCHES, -1)
@@ -159,15 +168,27 @@ def score(
     """The mean return of the likeliest actions on fresh episodes."""
     agent = Agent(envs.single_action_space)
     frozen = wrappers.NormalizeObservation(envs, stats=wrappers.statistics(state))
-    greedy = lambda key, ts: agent.apply(params, ts.obs)[0].mode()  # noqa: E731
+    greedy = lambda key, ts: agent.apply(params, ts.obs, ts.action_mask)[0].mode()  # noqa: E731
     max_steps = None if envs.has_time_limit else 10_000
     result = jaxenvs.evaluate(frozen, greedy, key, args.episodes, max_steps=max_steps)
     return result.returns.mean()
 
 
+def for_each_seed(fn: Callable[..., Any], *stacked: Any) -> Any:
+    """`fn` for all the seeds at once. Its arguments and results have a row for each."""
+    if len(stacked[0]) > 1:
+        return jax.jit(jax.vmap(fn))(*stacked)
+    # One seed goes without vmap, under which a cond may have to run both of its branches.
+    return jax.jit(lambda rows: jax.lax.map(lambda row: fn(*row), rows))(stacked)
+
+
 def make_envs(args: argparse.Namespace) -> jaxenvs.VecEnv:
+    # vmap cannot copy host envs, so runs= makes a set for each seed. Native envs ignore it.
+    runs = args.seeds if args.seeds > 1 else None
     envs = wrappers.FlattenObservation(
-        jaxenvs.make_vec(args.env, args.num_envs, backend=args.backend)
+        jaxenvs.make_vec(
+            args.env, args.num_envs, backend=args.backend, action_masks="auto", runs=runs
+        )
     )
     space = envs.single_action_space
     if isinstance(space, Box) and len(space.shape) == 1:
@@ -223,17 +244,13 @@ def main() -> None:
             bar.update(int(index) + 1 - bar.n)
 
         run = functools.partial(train, envs=envs, args=args, report=report)
-        if envs.backend == "jax" and args.seeds > 1:
-            together = jax.jit(jax.vmap(run))(keys)
-            results = [jax.tree.map(lambda x, i=i: x[i], together) for i in range(args.seeds)]
-        else:  # Host envs cannot be copied by vmap, so their seeds run in turn.
-            results = [jax.block_until_ready(one) for one in map(jax.jit(run), keys)]
-        test, scores = jax.jit(functools.partial(score, envs=envs, args=args)), []
-        for key, (params, state, _) in zip(test_keys, results, strict=True):
-            normalize(envs, args).raise_faults(state)
-            scores.append(float(test(key, params, state)))
+        params, states, curves = for_each_seed(run, keys)
+        for index in range(args.seeds):
+            normalize(envs, args).raise_faults(jax.tree.map(itemgetter(index), states))
+        test = functools.partial(score, envs=envs, args=args)
+        scores = np.asarray(for_each_seed(test, test_keys, params, states))
 
-    save_curves(np.stack([curve for *_, curve in results]), args)
+    save_curves(np.asarray(curves), args)
     for seed, mean in enumerate(scores, args.seed):
         print(f"seed {seed}: mean return {mean:.1f} over {args.episodes} fresh episodes")
     print(f"{time.perf_counter() - started:.0f} s with compiling. Learning curve: {args.plot}")

@@ -79,7 +79,7 @@ def main() -> None:
         times = jnp.broadcast_to(jnp.arange(HORIZON), (EPOCHS, HORIZON))
         order = jax.random.permutation(keys[1], times, axis=1, independent=True)
         order = order.reshape(EPOCHS * MINIBATCHES, -1)
-        data = traj.obs, traj.action, log_prob, advantage, advantage + value
+        data = traj.obs, traj.action_mask, traj.action, log_prob, advantage, advantage + value
         batches = jax.tree.map(lambda x: x[order], data)
         learner, _ = jax.lax.scan(learn, (params, optimizer_state), batches)
         return (learner, start), traj.episode_return.mean(where=traj.episode_done)

@@ -35,9 +35,25 @@ def test_a_short_run_scores_each_seed_and_plots(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_flags_alone_train_a_host_env_with_continuous_actions(tmp_path):
-    flags = "--env InvertedPendulum-v5 --num-envs 8 --steps 20000 --episodes 8"
-    assert scores(tmp_path, flags)[0] > 50  # Untrained, it scores about 25.
+@pytest.mark.parametrize("seeds", [1, 2])
+def test_flags_alone_train_a_host_env_with_continuous_actions(tmp_path, seeds):
+    flags = f"--env InvertedPendulum-v5 --num-envs 8 --steps 20000 --episodes 8 --seeds {seeds}"
+    assert min(scores(tmp_path, flags)) > 50  # Untrained, it scores about 25.
+
+
+def test_host_seeds_run_together_and_take_only_legal_actions(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+    flags = "--env Taxi-v4 --backend gymnasium --seeds 2 --num-envs 4 --steps 256 --episodes 4"
+    # An illegal action would be a fault. Each legal one costs 1, for at most 200 steps.
+    first, second = scores(tmp_path, flags)
+    assert min(first, second) >= -200
+
+
+@pytest.mark.slow
+def test_three_seeds_solve_taxi(tmp_path):
+    # The best mean is 7.93. Returns vary by 2.6 with the start, so it takes many episodes.
+    first, second, third = scores(tmp_path, "--env Taxi-v4 --seeds 3 --episodes 3000")
+    assert min(first, second, third) >= 7.5
 
 
 def test_two_processes_train_as_one_does(tmp_path, monkeypatch):
