@@ -16,4 +16,7 @@ BUILTIN: dict[str, tuple[str, int | None, dict[str, Any]]] = {
     "BitFlip-v0": ("jaxenvs.envs.goal.bit_flip:limited_bit_flip", None, {}),
     "PointMaze-v0": ("jaxenvs.envs.goal:PointMaze", 200, {}),
     "PointReach-v0": ("jaxenvs.envs.goal:PointReach", 50, {}),
+    # A limit of 42 would also flag the last move of a full board as truncated.
+    "ConnectFour-v0": ("jaxenvs.envs.multi_agent:ConnectFour", 43, {}),
+    "SimpleSpread-v0": ("jaxenvs.envs.multi_agent:SimpleSpread", 25, {}),
 }

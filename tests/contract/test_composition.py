@@ -187,7 +187,8 @@ def test_it_gives_what_it_gives_under_jit(program, transformation, computes):
 @pytest.mark.parametrize("env_id", jaxenvs.registered_ids())
 def test_every_built_in_env_traces_inside_shard_map(env_id):
     envs = jaxenvs.make_vec(env_id, 2)
-    assert jax.eval_shape(sharded(lambda key: roll(envs, key)[1]), KEYS).reward.shape == (2, 3, 2)
+    traj = jax.eval_shape(sharded(lambda key: roll(envs, key)[1]), KEYS)
+    assert traj.reward.shape == ((2, 3, 2, len(envs.agents)) if envs.agents else (2, 3, 2))
 
 
 NEEDS_CONCRETE = {

@@ -90,7 +90,10 @@ def test_every_id_renders_its_state_afresh(id):
 
     def play(key):
         start, _ = env.reset(key)
-        return start, env.step(start, jaxenvs.sample(env.action_space, key))[0]
+        action = jaxenvs.sample(env.action_space, key)
+        if isinstance(env, jaxenvs.MultiAgentEnv):
+            action = action[None].repeat(len(env.agents), axis=0)
+        return start, env.step(start, action)[0]
 
     play = jax.jit(play)
     states = [state for seed in range(6) for state in play(jax.random.key(seed))]

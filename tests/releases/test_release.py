@@ -26,6 +26,7 @@ PUBLIC_MODULES = [
     "jaxenvs.envs.classic",
     "jaxenvs.envs.toy_text",
     "jaxenvs.envs.goal",
+    "jaxenvs.envs.multi_agent",
 ]
 PRIVATE_CONSTRUCTORS = ("BufferState", "Evaluation", "Info", "ReplayState", "Snapshot")
 

@@ -19,6 +19,8 @@ from tests.fakes import Counter, Wanderer
 @pytest.mark.filterwarnings("ignore:.*we recommend using a symmetric and normalized space")
 @pytest.mark.parametrize("name", sorted(BUILTIN))
 def test_every_native_env_passes_gymnasiums_checker(name):
+    if isinstance(jaxenvs.make(name), jaxenvs.MultiAgentEnv):
+        pytest.skip("A Gymnasium env has one agent.")
     check_env(to_gymnasium(name, render_mode="rgb_array"))
 
 
