@@ -10,13 +10,18 @@ if TYPE_CHECKING:
     from .datasets.writer import MinariWriter
     from .exports.gymnasium_env import to_gymnasium
     from .exports.gymnasium_vector import to_gymnasium_vector
+    from .exports.pettingzoo import to_pettingzoo
     from .exports.sb3 import to_sb3
     from .gym.crafter_env import make_crafter
     from .host.backend import CallbackBackend
     from .host.protocol import HostEnvs, HostResults
     from .suites.brax import from_brax
     from .suites.gymnax import from_gymnax
+    from .suites.jaxmarl import from_jaxmarl
     from .suites.jumanji import from_jumanji
+    from .suites.navix import from_navix
+    from .suites.pgx import from_pgx
+    from .suites.xminigrid import from_xminigrid
 
 _MODULES = {
     "CallbackBackend": "host.backend",
@@ -25,13 +30,18 @@ _MODULES = {
     "MinariWriter": "datasets.writer",
     "from_brax": "suites.brax",
     "from_gymnax": "suites.gymnax",
+    "from_jaxmarl": "suites.jaxmarl",
     "from_jumanji": "suites.jumanji",
     "from_minari": "datasets.reader",
+    "from_navix": "suites.navix",
+    "from_pgx": "suites.pgx",
+    "from_xminigrid": "suites.xminigrid",
     "make_crafter": "gym.crafter_env",
     "read_info_columns": "datasets.reader",
     "read_info_dicts": "datasets.reader",
     "to_gymnasium": "exports.gymnasium_env",
     "to_gymnasium_vector": "exports.gymnasium_vector",
+    "to_pettingzoo": "exports.pettingzoo",
     "to_sb3": "exports.sb3",
 }
 __all__ = [
@@ -41,13 +51,18 @@ __all__ = [
     "MinariWriter",
     "from_brax",
     "from_gymnax",
+    "from_jaxmarl",
     "from_jumanji",
     "from_minari",
+    "from_navix",
+    "from_pgx",
+    "from_xminigrid",
     "make_crafter",
     "read_info_columns",
     "read_info_dicts",
     "to_gymnasium",
     "to_gymnasium_vector",
+    "to_pettingzoo",
     "to_sb3",
 ]
 

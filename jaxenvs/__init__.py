@@ -26,6 +26,7 @@ from jaxenvs.core.goal import GoalEnv
 from jaxenvs.core.info import Info, when
 from jaxenvs.core.info.stacking import stack_infos
 from jaxenvs.core.keys import rekey
+from jaxenvs.core.multi_agent import MultiAgentEnv
 from jaxenvs.core.snapshot import Snapshot
 from jaxenvs.core.spaces import contains, sample
 from jaxenvs.core.spec import Spec
@@ -53,6 +54,7 @@ __all__ = [
     "GoalEnv",
     "Info",
     "MissingExtraError",
+    "MultiAgentEnv",
     "Snapshot",
     "Spec",
     "Task",

@@ -14,7 +14,7 @@ from jaxenvs.core import spaces
 from jaxenvs.core.errors import EnvWarning, UsageError
 from jaxenvs.core.faults import name_envs
 from jaxenvs.core.timestep import Transition
-from jaxenvs.core.vec_env import VecEnv
+from jaxenvs.core.vec_env import VecEnv, check_one_agent
 
 from . import chunks, folders, layout, recovery
 from .arrow_files import ARROW_MAX_STEPS
@@ -70,6 +70,7 @@ class MinariWriter:
             raise UsageError(
                 f"MinariWriter takes a dataset id and then a batch from make_vec, not {envs!r}."
             )
+        check_one_agent(envs, "MinariWriter needs")
         self.dataset_id = dataset_id
         self.path: Path = folders.find(dataset_id)
         exists = folders.check_destination(dataset_id, overwrite=overwrite, append=append)

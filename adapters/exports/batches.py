@@ -18,9 +18,9 @@ from ..suites.support import NEVER
 
 
 def inside(envs: VecEnv) -> Batch | None:
-    """The batch that `make_vec` made."""
+    """The batch that `make_vec` made, if its envs are the rows."""
     batch = layers(envs)[-1]
-    return batch if isinstance(batch, Batch) else None
+    return batch if isinstance(batch, Batch) and batch.num_envs == envs.num_envs else None
 
 
 def rows_on(envs: VecEnv, backend: str) -> Bool[np.ndarray, " envs"]:

@@ -16,9 +16,9 @@ from jaxenvs.core.errors import EnvError, UsageError
 from jaxenvs.core.faults import Fault
 from jaxenvs.core.timestep import STANDING, VecTimeStep
 from jaxenvs.core.trees import Tree
-from jaxenvs.core.vec_env import VecEnv, check_batch, jit_for
+from jaxenvs.core.vec_env import VecEnv, check_one_agent, jit_for
 from jaxenvs.numerics import placement
-from jaxenvs.vector import guards
+from jaxenvs.vector import checkpoints, guards
 from jaxenvs.vector.legal_actions import Rules
 from jaxenvs.wrappers.moments import keep_statistics
 
@@ -47,7 +47,7 @@ class Driver:
     """
 
     def __init__(self, envs: VecEnv, mode: AutoresetMode, name: str) -> None:
-        check_batch(envs, f"{name} takes")
+        check_one_agent(envs, f"{name} takes")
         if envs.single_action_space is None:
             raise UsageError(
                 f"{name} needs one action space for all envs, but the tasks of {envs!r} differ in "
@@ -61,7 +61,7 @@ class Driver:
         self.envs = envs if mode == AutoresetMode.SAME_STEP else batches.without_autoreset(envs)
         self.mode, self.action_space = mode, envs.single_action_space
         self._is_stand_in = self.envs is not envs
-        self._is_on_host = batches.inside(envs) is not None and not envs.capabilities.can_snapshot
+        self._is_on_host = checkpoints.can_save(envs) and not envs.capabilities.can_snapshot
         self._is_gymnasium = batches.rows_on(envs, "gymnasium")
         self._state: PyTree = None
         self._shown: PyTree = None  # The caller's latest observations.
@@ -223,6 +223,12 @@ class Driver:
 
     def _finish(self, obs: PyTree[np.ndarray], started: np.ndarray, ts: VecTimeStep) -> Step:
         self._shown, self._action_mask = obs, ts.action_mask
+        if ts.was_reset is not None and _are_apart(ts, started):
+            self._is_intact = False
+            raise UsageError(
+                f"An agent of {self.envs!r} ended or was reset apart from the others of its env, "
+                "and this export has no paused rows. Keep autoreset=True, or use to_pettingzoo."
+            )
         if ts.fault.any():
             faults.raise_any(ts.fault, repr(self.envs), ignore=Fault.RESTARTED)
         return Step(obs, started, ts)
@@ -243,6 +249,12 @@ def _advance(
     state, after = envs.reset_where(state, due & ~ts.first)
     starts = {name: getattr(after, name) for name in STANDING}
     return state, ts.replace(**starts, fault=ts.fault | after.fault)
+
+
+def _are_apart(ts: Any, started: np.ndarray) -> bool:
+    """Under `AgentsAsEnvs`: whether a row ended with no reset, or was reset without being asked."""
+    done = ts.terminated | ts.truncated
+    return bool(((done & ~ts.first) | (ts.was_reset & ~done & ~started)).any())
 
 
 def choose(condition: np.ndarray, if_true: Tree, if_false: Tree) -> Tree:

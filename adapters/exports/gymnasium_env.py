@@ -62,7 +62,7 @@ def to_gymnasium(
     if render_mode is not None and isinstance(env, str | EnvSpec):
         options["render_mode"] = render_mode
     with contextlib.ExitStack() as on_failure:
-        envs = on_failure.enter_context(_make(env, options))
+        envs = on_failure.enter_context(make_one(env, options))
         if envs.num_envs != 1:
             raise UsageError(f"to_gymnasium takes one env, not {env!r}. Use to_gymnasium_vector.")
         exported = GymnasiumEnv(envs, render_mode)
@@ -70,7 +70,8 @@ def to_gymnasium(
     return exported
 
 
-def _make(env: Any, options: dict[str, Any]) -> VecEnv:
+def make_one(env: Any, options: dict[str, Any]) -> VecEnv:
+    """A batch of one env, which an ending leaves as it is."""
     try:
         envs = make_vec(env, 1, autoreset=False, **options)
     except UsageError as error:

@@ -24,6 +24,7 @@ from ..host.spills import Spills
 from ..host.workers import Workers
 from . import factories, odd_parts, sources
 from .additions import WithAdditions
+from .agents_backend import AgentsBackend
 from .building import Builder
 from .goals import host_goals
 
@@ -52,7 +53,7 @@ def make_backend(
     probe_steps: int | None = None,
     reset_options: Mapping[str, Any] | None = None,
     action_masks: bool | str | None = None,
-) -> GymnasiumBackend:
+) -> CallbackBackend:
     """The backend for an id or a factory. `make_vec` describes the options."""
     workers = None if workers is None else whole_number("workers", workers, 0)
     probe_steps = None if probe_steps is None else whole_number("probe_steps", probe_steps, 0)
@@ -79,7 +80,7 @@ def make_backend(
         pool.name = task.name
         pool.own_limit = None if resolved.max_episode_steps else task.max_episode_steps
         optional = ["restarted"] * (on_error == "restart")
-        optional += ["obs_mask"] * _has_dict(task.observation_space)
+        optional += ["obs_mask"] * (traits.agents is None and _has_dict(task.observation_space))
         if traits.odd_parts:
             pool.note(odd_parts.notice(traits.odd_parts))
         texts = [(path, ("text",)) for path, (_, is_text) in traits.odd_parts.items() if is_text]
@@ -87,11 +88,18 @@ def make_backend(
         results = HostResults(num_envs, task.observation_space, infos, optional)
         buffers = SharedBuffers(results, task.action_space, len(pool.runners), pool.descriptor)
         spills = Spills(task.name, traits.odd_parts)
-        backend = GymnasiumBackend(task, WorkerPool(pool, buffers, spills))
+        envs = WorkerPool(pool, buffers, spills)
+        backend: CallbackBackend
+        if traits.agents is None:
+            backend = GymnasiumBackend(task, envs)
+            logs = {path for one in builder.everyone for path in one.logs}
+            backend.make_spare = functools.partial(sources.build_spare, resolved.factory, logs)
+            backend.goals = host_goals(task.observation_space, backend.make_spare)
+        else:
+            names, turn_based, ends_by_itself = traits.agents
+            task = dataclasses.replace(task, ends_by_itself=ends_by_itself)
+            backend = AgentsBackend(task, envs, names, turn_based, action_masks is not False)
         backend.level_parts = frozenset(["options"] * traits.takes_options)
-        logs = {path for one in builder.everyone for path in one.logs}
-        backend.make_spare = functools.partial(sources.build_spare, resolved.factory, logs)
-        backend.goals = host_goals(task.observation_space, backend.make_spare)
         pool.warn()
         on_failure.pop_all()
     return backend

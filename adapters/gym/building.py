@@ -22,7 +22,16 @@ from .info_probe import InfoProbe
 from .sources import Traits
 from .stepper import GymStepper, in_worker
 
-_MODULES = ("additions", "attributes", "crafter_env", "old_api", "sources", "spare_env", "stepper")
+_MODULES = (
+    "additions",
+    "attributes",
+    "crafter_env",
+    "old_api",
+    "pettingzoo_env",
+    "sources",
+    "spare_env",
+    "stepper",
+)
 LIGHT_MODULES = tuple(f"{__package__}.{name}" for name in _MODULES)
 _WORKER_BYTES = 41_000_000  # Python, with NumPy and Gymnasium loaded.
 _ENV_BYTES = 2_000  # About the least that an env and its generator take.

@@ -31,12 +31,6 @@ def why_not_an_env(env: Any) -> str | None:
     has_spaces = has(*_NEEDED) and not callable(env.observation_space)
     if has_spaces:
         return None
-    if has("possible_agents"):
-        return (
-            f"a {name}, which is a PettingZoo env with several agents. A batch has one agent in "
-            "each env. Return a gymnasium.Env that plays the others: its spaces are "
-            "env.observation_space(agent) and env.action_space(agent)."
-        )
     if has("observation_spec", "action_spec"):
         return (
             f"a {name}, which has the specs of a dm_env in place of Gymnasium's spaces. For "

@@ -10,7 +10,7 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.wrappers import TimeLimit
 
 from ..host.stepping import RefusalError
-from . import crafter_env, diagnosis, odd_parts, old_api, side_effects
+from . import crafter_env, diagnosis, odd_parts, old_api, pettingzoo_env, side_effects
 from .old_api import modern_space
 
 
@@ -25,6 +25,7 @@ class Traits(NamedTuple):
     uses_jax: bool
     odd_parts: dict[tuple[str, ...], tuple[str, bool]]  # As `odd_parts.Split` has them.
     takes_options: bool
+    agents: tuple[tuple[str, ...], bool, bool] | None  # Names, turn-based, and ends by itself.
     logs: tuple[str, ...] = ()  # The files that it holds open to write to.
     is_numbered: bool = False  # Its factory counts its calls.
 
@@ -51,7 +52,7 @@ def make_from_spec(spec: EnvSpec, module: str, kwargs: dict[str, Any]) -> gymnas
 
 def build(factory: Callable[[], Any]) -> Any:
     """Call a factory, and refuse what is not one host env."""
-    env = factory()
+    env = pettingzoo_env.adapt(factory())
     if reason := diagnosis.why_not_an_env(env):
         raise RefusalError(f"The factory returned {reason}")
     return crafter_env.adapt(env)
@@ -76,8 +77,11 @@ def traits_of(env: Any) -> Traits:
     metadata = getattr(core, "metadata", None)
     whole = modern_space(env.observation_space)
     arrays, odd = odd_parts.split(whole)
+    is_game = isinstance(env, pettingzoo_env.PettingZooEnv)
     return Traits(
-        name=getattr(getattr(core, "spec", None), "id", type(core).__name__),
+        name=env.name
+        if is_game
+        else getattr(getattr(core, "spec", None), "id", type(core).__name__),
         observation_space=whole if arrays is None else arrays,
         action_space=modern_space(env.action_space),
         own_limit=limit,
@@ -85,6 +89,7 @@ def traits_of(env: Any) -> Traits:
         uses_jax=isinstance(metadata, dict) and bool(metadata.get("jax")),
         odd_parts=odd,
         takes_options=takes_options(env),
+        agents=(env.names, env.turn_based, env.ends_by_itself) if is_game else None,
     )
 
 

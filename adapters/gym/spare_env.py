@@ -3,7 +3,6 @@
 import collections
 import copy
 import time
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from gymnasium import spaces
 from ..host.info_writing import Form, Path, forms_in
 from ..host.writing import ContractError, as_flag, as_reward, obs_writer, with_undeclared
 from . import old_api, side_effects, sources
+from .pettingzoo_env import PettingZooEnv, mask_in
 
 _SEED = 0
 
@@ -31,7 +31,7 @@ class SpareEnv:
         self._actions.seed(_SEED)
         self._obs = obs_writer(_one_row(traits.observation_space), traits.observation_space)
         self._seen: collections.Counter[tuple[Path, Form]] = collections.Counter()
-        self._mask: np.ndarray | None = None
+        self._mask: Any = None
 
     def reset(self, is_first: bool) -> list[tuple[Path, Form]]:
         """Start an episode: the forms that are seen for the first or second time."""
@@ -64,17 +64,10 @@ class SpareEnv:
         forms = forms_in(with_undeclared(info, self._obs.write(0, obs)))
         new = [form for form in forms if self._seen[form] < 2]
         self._seen.update(new)
-        self._mask = _mask_in(obs, info, self._actions)
+        # An illegal action may raise, and so end the probe.
+        is_game = isinstance(self._env, PettingZooEnv)
+        self._mask = self._env.masks() if is_game else mask_in(obs, info, self._actions)
         return new
-
-
-def _mask_in(obs: Any, info: Any, space: Any) -> np.ndarray | None:
-    """The legal actions, if the env tells. An illegal one may raise, and so end the probe."""
-    for holder in (info, obs):
-        mask = holder.get("action_mask") if isinstance(holder, Mapping) else None
-        if isinstance(space, spaces.Discrete) and getattr(mask, "shape", None) == (space.n,):
-            return np.asarray(mask, bool).astype(np.int8)
-    return None
 
 
 def _one_row(space: Any) -> Any:

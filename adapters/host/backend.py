@@ -60,14 +60,14 @@ class CallbackBackend(Backend):
                 can_spill=spill_ids_of(self.info_template) is not None,
                 has_lives=envs.results.life_lost is not None,
             )
-            self._bridge = Bridge()
+            self._bridge, self._action_space = Bridge(), task.action_space
             self._adopt(envs)
             on_failure.pop_all()
 
     def _adopt(self, envs: HostEnvs) -> None:
         count, task = envs.results.num_envs, self.tasks[0]
         action, flag = (
-            spaces.layout(task.action_space, "action_space"),
+            spaces.layout(self._action_space, "action_space"),
             jax.ShapeDtypeStruct((), bool),
         )
         self._commands = Packing(trees.with_axes((action, flag, flag), count))

@@ -1,7 +1,7 @@
 """Checks on the values that an env gives over random episodes."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,13 +11,16 @@ from gymnasium import Space
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from jaxenvs.check.goals import goal_problems
-from jaxenvs.core import spaces, trees
+from jaxenvs.core import faults, spaces, trees
 from jaxenvs.core.env import Env, State
+from jaxenvs.core.faults import Fault
 from jaxenvs.core.goal import GoalEnv
+from jaxenvs.core.multi_agent import MultiAgentEnv
 from jaxenvs.core.timestep import TimeStep, Transition
 from jaxenvs.loops.policies import random_policy
 from jaxenvs.loops.rollout import rollout
 from jaxenvs.registry.make_vec import make_vec
+from jaxenvs.vector.native import agent_steps
 
 _ENVS, _STEPS = 8, 256
 _FINITE_ADVICE = (
@@ -55,10 +58,32 @@ class _Exposed(Env[State]):
         return state, ts.replace(info={"own": ts.info, "obs": raw, "nan": nans})
 
 
+class _ExposedAgents(_Exposed[State], MultiAgentEnv[State]):
+    env: MultiAgentEnv[State]
+
+    @property
+    def agents(self) -> Sequence[str]:
+        return self.env.agents
+
+    @property
+    def observation_spaces(self) -> Mapping[str, Space[Any]]:
+        return self.env.observation_spaces
+
+    @property
+    def action_spaces(self) -> Mapping[str, Space[Any]]:
+        return self.env.action_spaces
+
+    def _expose(self, state: State, ts: TimeStep) -> tuple[State, TimeStep]:
+        agents: Any = agent_steps.read_agents(self.env)
+        return super()._expose(state, agent_steps.stacked(ts, agents, type(self.env).__name__))
+
+
 def play(env: Env, max_episode_steps: int | None) -> Transition:
     """Random episodes in a batch, for `episode_problems`."""
     options: dict[str, Any] = {"max_episode_steps": max_episode_steps, "reset_strategy": "select"}
-    envs = make_vec(_Exposed(env), _ENVS, **options)
+    envs = make_vec(
+        _ExposedAgents(env) if isinstance(env, MultiAgentEnv) else _Exposed(env), _ENVS, **options
+    )
 
     @jax.jit
     def run(key: jax.Array) -> Transition:
@@ -76,6 +101,7 @@ def episode_problems(env: Env, traj: Any) -> list[str]:
         for path, is_nan in info["nan"].items():
             nans = np.full(is_nan.shape, np.nan)
             problems += _earliest(name, method, traj, is_nan, nans, f"{path} holds", _FINITE_ADVICE)
+    problems += turn_problems(name, traj, getattr(env, "turn_based", None))
     if isinstance(env, GoalEnv):
         problems += goal_problems(env, _some_steps(traj))
     return problems
@@ -100,8 +126,29 @@ def value_problems(
             problems.extend(find(finite & ~inside, values, f"{path} is", advice))
 
     spaces.map_space(check_obs, space, path="obs")
-    is_bad, subject = ~np.isfinite(traj.reward), "reward is not finite:"
+    is_bad = ~np.isfinite(traj.reward).all(axis=tuple(range(2, traj.reward.ndim)))
+    subject = "reward is not finite:"
     return problems + _earliest(name, "step", traj, is_bad, traj.reward, subject, _FINITE_ADVICE)
+
+
+def turn_problems(name: str, traj: Any, turn_based: bool | None) -> list[str]:
+    """Moments in a running episode at which nobody can act, or the wrong number do."""
+    problems = []
+    is_stuck = traj.valid & faults.has(traj.fault, Fault.NO_LEGAL_ACTION)
+    if is_stuck.any():
+        problems.append(
+            f"In {name}, action_mask allows nothing to one who must act: "
+            f"{traj.action_mask[is_stuck][0]}. End the episode there, or keep a pass legal."
+        )
+    if traj.acting is not None:
+        counts = traj.acting.sum(-1)
+        is_wrong = traj.valid & (counts != 1 if turn_based else counts == 0)
+        if is_wrong.any():
+            problems.append(
+                f"In {name}, acting is {traj.acting[is_wrong][0]} while the episode goes on. Name "
+                f"{'exactly' if turn_based else 'at least'} one agent that has not finished."
+            )
+    return problems
 
 
 def by_path(space: Space[Any], obs: PyTree) -> dict[str, Any]:

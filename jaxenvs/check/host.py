@@ -5,7 +5,7 @@ import jax
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from jaxenvs.check.episodes import by_path, value_problems
+from jaxenvs.check.episodes import by_path, turn_problems, value_problems
 from jaxenvs.core.errors import EnvError, FaultError, UsageError
 from jaxenvs.core.timestep import Transition
 from jaxenvs.core.vec_env import VecEnv
@@ -29,6 +29,7 @@ def host_problems(entry: Resolved) -> tuple[str, list[str]]:
             space = envs.single_observation_space
             seen = {"reset": by_path(space, traj.obs), "step": by_path(space, traj.next_obs)}
             problems = value_problems(name, space, traj, seen) or faults
+            problems += turn_problems(name, traj, envs.capabilities.turn_based)
             if not _is_declared_random(source):
                 problems += _repeat_problems(traj, again)
             return name, problems + _goal_problems(envs, traj)

@@ -18,6 +18,7 @@ from gymnasium import Space
 from jaxtyping import PyTree
 
 from jaxenvs.core import attributes, memory, trees
+from jaxenvs.core.agents import Agents
 from jaxenvs.core.attributes import Access
 from jaxenvs.core.capabilities import Capabilities
 from jaxenvs.core.goal import Goals
@@ -41,6 +42,7 @@ class Task:
         max_episode_steps: its time limit, or None. The batch counts the steps, and
             `make_vec(max_episode_steps=)` replaces it.
         ends_by_itself: every episode ends even with no such limit, so `evaluate` needs none.
+        agents: None, unless it has several. The spaces are then one agent's.
     """
 
     name: str
@@ -48,6 +50,7 @@ class Task:
     action_space: Space[Any]
     max_episode_steps: int | None = None
     ends_by_itself: bool = False
+    agents: Agents | None = None
 
 
 class Command(struct.PyTreeNode):
@@ -57,6 +60,7 @@ class Command(struct.PyTreeNode):
     active: jax.Array  # Step these envs. Leave the others exactly as they are.
     at_limit: jax.Array  # If the env steps, report it as truncated.
     autoreset: bool = struct.field(pytree_node=False)  # Reset an env in the step that ends it.
+    finished: jax.Array | None = None  # The agents whose part is over, if there are several.
 
 
 class Level(struct.PyTreeNode):
@@ -89,6 +93,7 @@ class Outcome(struct.PyTreeNode):
     score: jax.Array | None = None  # The reward before clipping, if the backend clips.
     life_lost: jax.Array | None = None  # Done, but the game goes on. Needs `has_lives`.
     next_extras: Extras = None
+    agent_terminated: jax.Array | None = None  # It may stay true, and `terminated` implies it.
 
 
 class Stamped(struct.PyTreeNode):

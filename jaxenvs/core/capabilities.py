@@ -25,6 +25,7 @@ class Capabilities:
             hindsight could not replace it.
         stacked_frames: how many of an env's latest frames an observation holds, oldest first, on
             its first axis. It is 1 for anything but such a stack.
+        turn_based: its agents act one at a time. It is None if the env does not say.
 
     Examples:
         >>> import jaxenvs
@@ -44,6 +45,7 @@ class Capabilities:
     copies_goal: bool = False
     stacked_frames: int = 1
     ending_obstacle: str | None = None
+    turn_based: bool | None = False
 
     def replace(self, **changes: int | str | None) -> Self:
         """A copy with other values.

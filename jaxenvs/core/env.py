@@ -54,7 +54,9 @@ def _declare_fields(cls: type) -> None:
         is_field = name in annotations and "ClassVar" not in str(annotations[name])
         if not is_field or isinstance(value, dataclasses.Field | property):
             continue
-        is_static = isinstance(value, str) or (name in inherited and _is_static(inherited[name]))
+        texts = value if isinstance(value, tuple) and value else (value,)
+        is_text = all(isinstance(one, str) for one in texts)
+        is_static = is_text or (name in inherited and _is_static(inherited[name]))
         if is_static:
             setattr(cls, name, static(value))
         elif isinstance(value, jax.Array | np.ndarray):

@@ -54,7 +54,8 @@ _EXPLANATIONS = {
     ),
     Fault.NO_LEGAL_ACTION: (
         "had to act although the action mask allowed nothing, and took the action as given. "
-        "End the episode there, or keep an action such as a pass legal"
+        "End the episode there, or keep an action such as a pass legal. Under Versus, the agent "
+        "may instead have had no turn for 100,000 steps"
     ),
     Fault.BAD_SNAPSHOT: (
         "got a row of a snapshot that holds no env of the same task, and went on unrestored. "

@@ -38,7 +38,7 @@ class Snapshot(struct.PyTreeNode):
     fields: PyTree[Array]
     obs: PyTree[Array]
     task: Int32[Array, " envs"]
-    episode_return: Float32[Array, " envs"]
+    episode_return: Float32[Array, " envs *agents"]
     episode_length: Int32[Array, " envs"]
     ended: Bool[Array, " envs"] | None
     _rest: dict[str, PyTree[Array]]

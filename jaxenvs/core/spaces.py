@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
+from gymnasium.vector.utils import batch_space
 from jaxtyping import Array, ArrayLike, Bool, PRNGKeyArray, PyTree
 
 from jaxenvs.core.errors import UsageError
@@ -52,6 +53,17 @@ def map_leaves(fn: Callable[..., Space[Any]], first: Space[Any], *others: Any) -
     if isinstance(first, Tuple):
         return Tuple(map_leaves(fn, *parts) for parts in zip(first, *others, strict=True))
     return fn(first, *others)
+
+
+def batched(space: Space[Any], axes: tuple[int, ...]) -> Space[Any]:
+    """The space of values with these axes in front."""
+
+    def batch_leaf(leaf: Any) -> Space[Any]:
+        if isinstance(leaf, Discrete):  # Batched twice, Gymnasium would make it a Box.
+            return MultiDiscrete(np.full(axes, leaf.n), leaf.dtype, start=np.full(axes, leaf.start))
+        return functools.reduce(batch_space, reversed(axes), leaf)
+
+    return batch_space(space, axes[0]) if len(axes) == 1 else map_leaves(batch_leaf, space)
 
 
 def _check_container(space: Space[Any], value: object, path: str) -> None:

@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike, Int32, PRNGKeyArray, PyTree
 from jaxenvs.core.env import Env, check_fields, static
 from jaxenvs.core.goal import GoalEnv
 from jaxenvs.core.keys import serializing_keys
+from jaxenvs.core.multi_agent import MultiAgentEnv
 from jaxenvs.core.timestep import TimeStep
 
 
@@ -72,10 +73,30 @@ class GoalTimeLimit(TimeLimit, GoalEnv[LimitedState]):
         return self.unwrapped.compute_terminated(achieved_goal, desired_goal, info)
 
 
+class AgentsTimeLimit(TimeLimit, MultiAgentEnv[LimitedState]):
+    """The limit on a `MultiAgentEnv`, which is a `MultiAgentEnv` too."""
+
+    unwrapped: MultiAgentEnv
+
+    @property
+    def turn_based(self) -> bool | None:
+        return self.unwrapped.turn_based
+
+    @property
+    def observation_spaces(self) -> Mapping[str, Space[Any]]:
+        return self.unwrapped.observation_spaces
+
+    @property
+    def action_spaces(self) -> Mapping[str, Space[Any]]:
+        return self.unwrapped.action_spaces
+
+
 def with_limit(env: Env, max_episode_steps: int) -> TimeLimit:
     """A bare env under a time limit."""
     if isinstance(env, GoalEnv):
         return GoalTimeLimit(env, max_episode_steps)
+    if isinstance(env, MultiAgentEnv):
+        return AgentsTimeLimit(env, max_episode_steps)
     return TimeLimit(env, max_episode_steps)
 
 
@@ -88,7 +109,8 @@ def _replace(self: TimeLimit, **fields: Any) -> TimeLimit:
 
 
 # Set here, since flax overwrites a `replace` in the class's body.
-TimeLimit.replace = GoalTimeLimit.replace = _replace  # type: ignore[assignment]
+for _kind in (TimeLimit, GoalTimeLimit, AgentsTimeLimit):
+    _kind.replace = _replace  # type: ignore[assignment]
 
 
 def split_limit(env: Env) -> tuple[Env, int | None]:

@@ -15,7 +15,7 @@ from jaxenvs.core.nodes import Node, optional
 from jaxenvs.core.trees import detached, summarize
 
 # The fields that say where an env stands, whatever the last call did, and so come before an action.
-STANDING = ("obs", "obs_mask", "first", "reset_info", "action_mask")
+STANDING = ("obs", "obs_mask", "first", "reset_info", "action_mask", "acting", "global_obs")
 
 
 class _Step(Node):
@@ -48,23 +48,31 @@ class TimeStep(_Step):
 
     Attributes:
         obs: a value of the env's `observation_space`.
-        reward: a scalar.
+        reward: a scalar. In a `MultiAgentEnv`, one for each agent, or one for all.
         terminated: the episode reached a state with no future.
         truncated: the episode was cut short, and its value should be bootstrapped.
         info: a dict of extras. Its keys may differ between `reset` and `step`; see `when`.
         action_mask: None, or which discrete actions are legal on `obs`. Give it always or never.
+        acting: in a `MultiAgentEnv`, whose action counts on `obs`. By default, all the living.
+        agent_terminated: likewise, the agents whose part is over. It need be true only once.
+        global_obs: likewise, None or arrays for a central critic. Give it always or never.
     """
 
     obs: PyTree[ArrayLike]
-    reward: Real[ArrayLike, ""] = 0.0
+    reward: Real[ArrayLike, "*agents"] = 0.0
     terminated: Bool[Array | np.ndarray, ""] | np.bool_ | bool = False
     truncated: Bool[Array | np.ndarray, ""] | np.bool_ | bool = False
     info: Mapping[str, Any] = struct.field(default_factory=dict)
     action_mask: Shaped[ArrayLike, "..."] | None = optional()
+    acting: Bool[ArrayLike, " agents"] | None = optional()
+    agent_terminated: Bool[ArrayLike, " agents"] | None = optional()
+    global_obs: PyTree[ArrayLike] | None = optional()
 
 
 class VecTimeStep(_Rows):
     """What a batch's `reset`, `step` or `reset_where` gives. Every leaf has one row for each env.
+
+    With several agents, observations, rewards, returns and masks have a second axis over them.
 
     Attributes:
         obs: what to act on now. After an autoreset, the new episode's first observation.
@@ -83,32 +91,44 @@ class VecTimeStep(_Rows):
         obs_mask: None, or where observations can be padded, true for the real values of `obs`.
         action_mask: None, or in a batch with masks, the actions that are legal on `obs`.
         next_action_mask: likewise, on `next_obs`.
+        acting: None, or with several agents, those whose action counts on `obs`.
+        next_acting: likewise, on `next_obs`.
+        agent_terminated: likewise, those whose part ended in this step. It is true once.
+        global_obs: None, or what a multi-agent env shows a central critic beside `obs`.
+        next_global_obs: likewise, beside `next_obs`.
+        was_reset: None, or under `AgentsAsEnvs`, the rows in which this call began an episode.
     """
 
     obs: PyTree[Shaped[Array, "envs ..."]]
     first: Bool[Array, " envs"]
     reset_info: Info
     next_obs: PyTree[Shaped[Array, "envs ..."]]
-    reward: Float32[Array, " envs"]
+    reward: Float32[Array, " envs *agents"]
     terminated: Bool[Array, " envs"]
     truncated: Bool[Array, " envs"]
     info: Info
     valid: Bool[Array, " envs"]
-    episode_return: Float32[Array, " envs"]
+    episode_return: Float32[Array, " envs *agents"]
     episode_length: Int32[Array, " envs"]
     episode_done: Bool[Array, " envs"]
     fault: Int32[Array, " envs"]
     obs_mask: PyTree[Bool[Array, "envs ..."]] | None = None
     action_mask: Bool[Array, "envs ..."] | None = optional()
     next_action_mask: Bool[Array, "envs ..."] | None = optional()
+    acting: Bool[Array, "envs agents"] | None = optional()
+    next_acting: Bool[Array, "envs agents"] | None = optional()
+    agent_terminated: Bool[Array, "envs agents"] | None = optional()
+    global_obs: PyTree[Shaped[Array, "envs ..."]] | None = optional()
+    next_global_obs: PyTree[Shaped[Array, "envs ..."]] | None = optional()
+    was_reset: Bool[Array, " envs"] | None = optional()
 
 
 class Transition(_Rows):
     """An observation, the action taken on it, and what followed.
 
-    `obs`, `obs_mask`, `first`, `reset_info` and `action_mask` describe the moment before `action`.
-    The other fields of `VecTimeStep` describe the step. Split episodes on `first & valid`, since a
-    `reset_where`, a `restore` or a restart ends one without `done`.
+    `obs`, `obs_mask`, `first`, `reset_info`, `action_mask`, `acting` and `global_obs` describe the
+    moment before `action`. The other fields of `VecTimeStep` describe the step. Split episodes on
+    `first & valid`, since a `reset_where`, a `restore` or a restart ends one without `done`.
 
     Every leaf starts with the axes `*batch`: `[steps, envs]` from `rollout`, `[envs]` from
     `between`, and `[batch_size]` from a buffer. Indexing, as in `traj[0]`, applies to those axes.
@@ -138,6 +158,11 @@ class Transition(_Rows):
     relabeled: Bool[Array, "*batch"] | None = None
     action_mask: Bool[Array, "..."] | None = optional()
     next_action_mask: Bool[Array, "..."] | None = optional()
+    acting: Bool[Array, "*batch agents"] | None = optional()
+    next_acting: Bool[Array, "*batch agents"] | None = optional()
+    agent_terminated: Bool[Array, "*batch agents"] | None = optional()
+    global_obs: PyTree[Array] | None = optional()
+    next_global_obs: PyTree[Array] | None = optional()
 
     @classmethod
     def between(
@@ -150,6 +175,8 @@ class Transition(_Rows):
             action: what was given to `step`.
             next_ts: what `step` gave.
         """
-        names = (field.name for field in dataclasses.fields(VecTimeStep))
+        names = (
+            field.name for field in dataclasses.fields(VecTimeStep) if field.name != "was_reset"
+        )
         values = {name: getattr(ts if name in STANDING else next_ts, name) for name in names}
         return cls(action=detached(action), **values)

@@ -35,6 +35,10 @@ from jaxenvs.core.timestep import VecTimeStep
 
 ByEnv: TypeAlias = Mapping[str, PyTree[Shaped[ArrayLike, "envs ..."]]]
 
+AS_ONE = (
+    "Wrap it in jaxenvs.wrappers.AgentsAsEnvs for a row for each agent, or in "
+    "jaxenvs.wrappers.Versus to play one of them."
+)
 # The capabilities that are attributes of a batch too.
 SHORTHANDS = ("has_time_limit", "has_lives", "is_learning", "relabel_obstacle", "copies_goal")
 
@@ -63,6 +67,7 @@ class VecEnv(Compiles, abc.ABC):
         num_envs: the number of envs, over all tasks.
         backend: "jax", "gymnasium" or "ale"; for a mix of them, their names joined by "+".
         spec: what `make_vec` needs to build the batch again. It does not include wrappers.
+        agents: None, or the names of each env's agents. The single spaces are then one agent's.
         single_observation_space: one env's observations, padded in a mixed batch.
         single_action_space: one env's actions, or None where tasks differ in them.
         observation_space: the whole batch's observations.
@@ -93,13 +98,14 @@ class VecEnv(Compiles, abc.ABC):
     num_envs: int
     backend: str
     spec: Spec
+    agents: tuple[str, ...] | None = None
     single_observation_space: Space[Any]
     single_action_space: Space[Any] | None
     observation_space: Space[Any]
     action_space: Space[Any]
     task_ids: Int32[np.ndarray, " envs"]
     task_names: tuple[str, ...]
-    action_mask: Bool[np.ndarray, "envs widest"] | None
+    action_mask: Bool[np.ndarray, "envs *agents widest"] | None
     autoreset: bool
     action_repeat: int
     goals: Goals | None
@@ -435,6 +441,18 @@ def check_batch(envs: object, user: str) -> None:
             f"{user} a batch, not a {type(envs).__name__}. "
             "Make one with jaxenvs.make_vec(env, num_envs)."
         )
+
+
+def check_one_agent(envs: object, user: str) -> None:
+    """Refuse anything but a batch with one agent in each env."""
+    check_batch(envs, user)
+    if (agents := getattr(envs, "agents", None)) is not None:
+        raise UsageError(f"{user} one agent in each env, but {envs!r} has {len(agents)}. {AS_ONE}")
+
+
+def row_shape(envs: VecEnv, count: int) -> tuple[int, ...]:
+    """The leading axes of observations, actions and rewards, for this many envs."""
+    return (count,) if envs.agents is None else (count, len(envs.agents))
 
 
 def layers(envs: VecEnv) -> list[VecEnv]:

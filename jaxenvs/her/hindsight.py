@@ -13,7 +13,7 @@ from jaxenvs.core.faults import Fault
 from jaxenvs.core.goal import PairFunction, for_each_pair, goal_mismatch, has_goals
 from jaxenvs.core.info import Info
 from jaxenvs.core.timestep import Transition
-from jaxenvs.core.vec_env import VecEnv, check_batch
+from jaxenvs.core.vec_env import VecEnv, check_one_agent
 from jaxenvs.her.audit import Audit
 
 
@@ -23,7 +23,7 @@ class Hindsight:
     def __init__(
         self, envs: VecEnv, reward_fn: PairFunction | None, terminated_fn: PairFunction | None
     ) -> None:
-        check_batch(envs, "jaxenvs.her needs")
+        check_one_agent(envs, "jaxenvs.her needs")
         if not has_goals(envs.single_observation_space):
             raise UsageError(
                 f"Hindsight needs Dict observations with achieved_goal and desired_goal, but "

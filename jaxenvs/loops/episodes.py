@@ -151,13 +151,14 @@ def _step(
     if plan.max_steps is not None:
         cut = ts.valid & ~ts.episode_done & (ts.episode_length >= plan.max_steps)
     ended = ts.episode_done | cut
+    # One agent's row goes on past its quota for as long as another's needs their env.
+    counted = ended if ts.was_reset is None else ended & (play.finished < quota)
     sums = play.sums.add(metrics(ts), ts.valid) if play.sums and metrics else None
-    kept = jnp.where(ended, play.finished, quota.max()), _results(ts, cut, sums)
-    finished, flags_now = play.finished + ended.astype(jnp.int32), ts.fault
+    kept = jnp.where(counted, play.finished, quota.max()), _results(ts, cut, sums)
+    finished, flags_now = play.finished + counted.astype(jnp.int32), ts.fault
     if plan.max_steps is not None or not envs.autoreset:
-        state, ts = _restart(
-            envs, state, ts, (cut if envs.autoreset else ended) & (finished < quota)
-        )
+        is_needed = finished < quota if ts.was_reset is None else True
+        state, ts = _restart(envs, state, ts, (cut if envs.autoreset else ended) & is_needed)
     sums = trees.zero_unless(~ended & ~has(flags_now | ts.fault, Fault.RESTARTED), sums)
     after = bundles.closed(
         Play(state, ts, carry, finished, play.faults | flags_now | ts.fault, sums)
@@ -185,4 +186,5 @@ def finish(envs: VecEnv, run: Run, episodes: int) -> Evaluation:
     records, flags = placement.replicate((run.records, run.play.faults), envs.mesh)
     results = bundles.opened(trees.rows(records, (env_ids, slots)))
     task_ids = jnp.asarray(envs.task_ids[env_ids])
-    return Evaluation(**results, task_ids=task_ids, fault=flags, task_names=envs.task_names)
+    names: Any = {"task_names": envs.task_names, "agents": envs.agents}
+    return Evaluation(**results, task_ids=task_ids, fault=flags, **names)

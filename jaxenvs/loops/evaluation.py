@@ -15,7 +15,8 @@ class Evaluation(Node):
     """The result of `evaluate`: one entry for each episode, ordered by env and then by time.
 
     Attributes:
-        returns: each episode's sum of rewards, never clipped or normalised.
+        returns: each episode's sum of rewards, never clipped or normalised. With several agents,
+            one for each.
         lengths: its inner steps.
         task_ids: its task's position in `task_names`.
         cut: whether `max_steps` ended it.
@@ -24,9 +25,10 @@ class Evaluation(Node):
         video: the saved video, which shows inline in a notebook, or None.
         info: the info of its last step.
         metrics: its sums of what `metrics=` gave, or None.
+        agents: their names, if there are several.
     """
 
-    returns: Float32[Array, " episodes"]
+    returns: Float32[Array, " episodes *agents"]
     lengths: Int32[Array, " episodes"]
     task_ids: Int32[Array, " episodes"]
     cut: Bool[Array, " episodes"]
@@ -35,6 +37,7 @@ class Evaluation(Node):
     video: Video | None = struct.field(pytree_node=False, default=None)
     info: Info | None = optional()
     metrics: PyTree[Shaped[Array, "episodes ..."]] | None = optional()
+    agents: tuple[str, ...] | None = struct.field(pytree_node=False, default=None)
 
     def by_task(self) -> dict[str, Float32[np.ndarray, "*runs _episodes"]]:
         """Each task's returns, by name. Entries that share a name get their position: "Name#1"."""
@@ -44,13 +47,20 @@ class Evaluation(Node):
         for task in np.unique(task_ids):
             name = self.task_names[task]
             name += f"#{task}" if self.task_names.count(name) > 1 else ""
-            groups[name] = np.asarray(self.returns)[..., task_ids == task]
+            groups[name] = np.compress(
+                task_ids == task, np.asarray(self.returns), self.task_ids.ndim - 1
+            )
         return groups
 
     def __repr__(self) -> str:
         if not isinstance(self.returns, jax.Array | np.ndarray) or is_traced(self):
             return f"Evaluation(returns={describe(self.returns)})"
-        scores = (f"{name}: {_score(returns)}" for name, returns in self.by_task().items())
+        groups = self.by_task()
+        if self.agents is not None:
+            groups = dict(
+                zip(self.agents, np.moveaxis(np.asarray(self.returns), -1, 0), strict=True)
+            )
+        scores = (f"{name}: {_score(returns)}" for name, returns in groups.items())
         return f"Evaluation({', '.join(scores)})"
 
 

@@ -17,7 +17,7 @@ from jaxenvs.core.errors import UsageError
 from jaxenvs.core.keys import as_key
 from jaxenvs.core.timestep import VecTimeStep
 from jaxenvs.core.trees import describe, same_shapes
-from jaxenvs.core.vec_env import VecEnv
+from jaxenvs.core.vec_env import VecEnv, row_shape
 from jaxenvs.numerics import jaxprs, varying
 from jaxenvs.vector import guards
 from jaxenvs.vector.legal_actions import Rules, masked_space
@@ -32,12 +32,15 @@ class _Sampler:
     identity: int  # A space has no hash.
     space: Space[Any] = dataclasses.field(compare=False)
     masked_space: Space[Any] = dataclasses.field(compare=False)
+    row_axes: int
 
     def __call__(self, key: PRNGKeyArray, ts: VecTimeStep, *carry: PyTree) -> PyTree[Array]:
         if (mask := getattr(ts, "action_mask", None)) is None:
             actions = spaces.sample(self.space, key)
         else:
-            actions = Rules(self.masked_space, mask.shape[1:]).sample(mask, as_key(key))
+            actions = Rules(self.masked_space, mask.shape[self.row_axes :]).sample(
+                mask, as_key(key)
+            )
         return (actions, *carry) if carry else actions
 
 
@@ -52,7 +55,8 @@ def random_policy(
     Args:
         envs: the batch to act in.
     """
-    return Partial(_Sampler(id(envs.action_space), envs.action_space, masked_space(envs)))
+    space, axes = envs.action_space, len(row_shape(envs, 0))
+    return Partial(_Sampler(id(space), space, masked_space(envs), axes))
 
 
 def act(

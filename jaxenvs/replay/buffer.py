@@ -15,7 +15,7 @@ from jaxenvs.core.errors import UsageError, whole_number
 from jaxenvs.core.keys import as_key
 from jaxenvs.core.state_dicts import StateDict
 from jaxenvs.core.timestep import Transition
-from jaxenvs.core.vec_env import VecEnv, check_batch
+from jaxenvs.core.vec_env import VecEnv, check_one_agent
 from jaxenvs.numerics import placement
 from jaxenvs.replay import arguments, sampling, transitions
 from jaxenvs.replay.frame_ring import FrameRing, ReplayState
@@ -65,7 +65,7 @@ class Buffer(Compiles):
         aux_example: PyTree = None,
         stacked_frames: int | None = None,
     ) -> None:
-        check_batch(envs, "jaxenvs.replay.Buffer needs")
+        check_one_agent(envs, "jaxenvs.replay.Buffer needs")
         self._n_step = whole_number("n_step", n_step, 1, _MOST_STEPS)
         self._gamma = arguments.fraction("gamma", gamma)
         like = arguments.kept_part(transitions.row_layout(envs), info_keys, aux_example)

@@ -18,7 +18,7 @@ from jaxenvs.core.trees import (
     with_axes,
     without_axes,
 )
-from jaxenvs.core.vec_env import VecEnv
+from jaxenvs.core.vec_env import AS_ONE, VecEnv
 
 _MASKS = ("obs_mask", "action_mask", "next_action_mask")
 _REMEDY = "Pass the batch, with its wrappers, that gave the transitions."
@@ -42,6 +42,8 @@ def leading_axes(traj: object) -> tuple[int, ...]:
             f"Expected a jaxenvs.Transition, not a {type(traj).__name__}. rollout returns one, "
             "and Transition.between(ts, action, next_ts) builds one."
         )
+    if traj.acting is not None:
+        raise UsageError(f"These transitions are of a batch with several agents. {AS_ONE}")
     if jnp.ndim(traj.valid) not in (1, 2):
         raise UsageError(
             f"The transitions have the leading axes {jnp.shape(traj.valid)}, but need [T, N] or "

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from gymnasium import Space
-from gymnasium.vector.utils import batch_space
 from jaxtyping import PyTree
 
 from jaxenvs.core import attributes, faults, memory, spaces, trees
@@ -24,7 +23,7 @@ from jaxenvs.core.spec import Spec
 from jaxenvs.core.state_dicts import Settings, in_words
 from jaxenvs.core.timestep import VecTimeStep
 from jaxenvs.core.trees import Tree
-from jaxenvs.core.vec_env import VecEnv
+from jaxenvs.core.vec_env import VecEnv, row_shape
 from jaxenvs.numerics import placement, threefry, varying
 from jaxenvs.vector import (
     checkpoints,
@@ -37,7 +36,6 @@ from jaxenvs.vector import (
     snapshots,
 )
 from jaxenvs.vector.episode_stats import EpisodeStats, merge_repeats, record_reset, record_step
-from jaxenvs.vector.legal_actions import Rules
 from jaxenvs.vector.mask_sources import MaskSources
 from jaxenvs.vector.native import sharding
 from jaxenvs.vector.state import BatchState, HostBatchState
@@ -70,13 +68,14 @@ class Batch(VecEnv):
 
         tasks = backend.tasks
         self.task_ids, self.task_names = backend.task_ids, tuple(task.name for task in tasks)
+        self.agents = tasks[0].agents.names if tasks[0].agents else None
         self.single_observation_space = backend.observation_space
         self.single_action_space = joined_spaces.shared_action_space(tasks)
         self._masks = MaskSources(backend, spec.options.get("action_masks"))
 
         # A step holds the old state and the new, and two observations.
         obs_bytes = memory.size_of(spaces.layout(self.single_observation_space))
-        nbytes = 2 * self.num_envs * (backend.row_bytes + obs_bytes)
+        nbytes = 2 * self.num_envs * (backend.row_bytes + obs_bytes * len(self.agents or [0]))
         memory.check_fits(f"A batch of {self.num_envs:,} envs", nbytes, FEWER, mesh=mesh)
 
         asked = _NO_LIMIT if max_episode_steps == -1 else max_episode_steps  # As in Gymnasium.
@@ -124,7 +123,7 @@ class Batch(VecEnv):
     # These grow with the batch, and most programs never read them.
     @functools.cached_property
     def observation_space(self) -> Space[Any]:  # type: ignore[override]
-        return batch_space(self.single_observation_space, self.num_envs)
+        return spaces.batched(self.single_observation_space, row_shape(self, self.num_envs))
 
     @functools.cached_property
     def action_space(self) -> Space[Any]:  # type: ignore[override]
@@ -161,7 +160,9 @@ class Batch(VecEnv):
         seeds = jnp.stack(threefry.fold_in(*threefry.words(key), seed_ids), axis=-1)
         inner, view = backend.reset(seeds, constants, level)
         count = len(seed_ids)
-        blank = EpisodeStats.blank(count, autoreset=self.autoreset, has_lives=self.has_lives)
+        blank = EpisodeStats.blank(
+            row_shape(self, count), autoreset=self.autoreset, has_lives=self.has_lives
+        )
         stats, ts = record_reset(blank, self._masks.view(view), jnp.ones(count, bool))
         return varying.alike((self._idle_state(inner, stats), ts), backend.fields())
 
@@ -218,10 +219,10 @@ class Batch(VecEnv):
         if active is not None:
             active = guards.as_mask("active", active, self.num_envs)
         mask = state.stats.action_mask
-        to_read = (state.stats.stopped, actions, active, mask)
+        to_read = (state.stats.stopped, state.stats.acting, actions, active, mask)
         if not trees.is_traced((state, actions, active)) and placement.is_local(to_read):
             asked = True if active is None else np.asarray(active)
-            guards.refuse_invalid(self, actions, asked & ~self._stopped(state), mask=mask)
+            guards.refuse_invalid(self, actions, self._asked_to_act(state, asked), mask=mask)
         given = guards.Screened(actions, rejected)
         state, ts = self._opened(self._jit_step(self._bind(state), given, active))
         return state, endings.vouch_for(ts)
@@ -229,7 +230,7 @@ class Batch(VecEnv):
     def _step(
         self, backend: Backend, state: BatchState, given: guards.Screened, active: jax.Array | None
     ) -> tuple[BatchState, VecTimeStep]:
-        actions, bad_action = guards.sanitize(self, *given, mask=state.stats.action_mask)
+        actions, bad_action = self._sanitize(state.stats, given)
 
         def inner_step(state: BatchState, active: jax.Array) -> tuple[BatchState, VecTimeStep]:
             command = self._command(state.stats, actions, active)
@@ -243,16 +244,24 @@ class Batch(VecEnv):
             state, earlier = so_far
             goes_on = earlier.valid & ~earlier.done
             if (mask := earlier.action_mask) is not None:
-                rules = Rules.of(self, mask)
-                goes_on &= ~rules.forbids(mask, actions) & ~rules.is_empty(mask)
+                goes_on &= ~self._sanitize(state.stats, guards.Screened(actions, None)).rejected
+                goes_on &= ~guards.has_no_action(self, mask, earlier.acting)
+            if acting is not None and earlier.acting is not None:
+                # One who has just come to act has chosen nothing yet.
+                goes_on &= ~guards.by_env(~acting & earlier.acting)
             state, later = inner_step(state, goes_on)
             return state, merge_repeats(earlier, later)
 
-        state = self._unless_in_flight(state, "step")
+        state, acting = self._unless_in_flight(state, "step"), state.stats.acting
         state, ts = inner_step(state, jnp.ones_like(bad_action) if active is None else active)
         if self.action_repeat > 1:
             state, ts = jax.lax.fori_loop(1, self.action_repeat, repeat, (state, ts))
         return state.advanced(backend.unbind(state.backend)), ts
+
+    def _sanitize(self, stats: EpisodeStats, given: guards.Screened) -> guards.Screened:
+        """With one verdict for each env."""
+        actions, is_bad = guards.sanitize(self, *given, None, stats.action_mask, stats.acting)
+        return guards.Screened(actions, guards.by_env(is_bad))
 
     def _record(
         self,
@@ -264,7 +273,9 @@ class Batch(VecEnv):
     ) -> tuple[EpisodeStats, VecTimeStep]:
         fault = faults.flag(Fault.INVALID_ACTION, bad_action)
         if (mask := stats.action_mask) is not None:
-            fault |= faults.flag(Fault.NO_LEGAL_ACTION, Rules.of(self, mask).is_empty(mask))
+            fault |= faults.flag(
+                Fault.NO_LEGAL_ACTION, guards.has_no_action(self, mask, stats.acting)
+            )
         return record_step(stats, self._masks.outcome(outcome, env_ids), active, fault)
 
     def _unless_in_flight(self, state: BatchState, method: str) -> BatchState:
@@ -281,7 +292,8 @@ class Batch(VecEnv):
 
     def _command(self, stats: EpisodeStats, actions: PyTree, active: jax.Array) -> Command:
         *_, length = stats.totals_so_far()
-        return Command(actions, stats.running(active), length + 1 >= self._limits, self.autoreset)
+        at_limit = length + 1 >= self._limits
+        return Command(actions, stats.running(active), at_limit, self.autoreset, stats.finished)
 
     def send(self, state: BatchState, actions: PyTree, env_ids: object) -> BatchState:
         self._check_overlap(state)
@@ -291,13 +303,13 @@ class Batch(VecEnv):
         if not trees.is_traced((state, actions, ids)):
             rows = np.asarray(ids)
             mask = trees.rows(jax.device_get(state.stats.action_mask), rows)
-            guards.refuse_invalid(self, actions, ~self._stopped(state)[rows], rows, mask)
+            guards.refuse_invalid(self, actions, self._asked_to_act(state)[rows], rows, mask)
         return self._jit_send(state, guards.Screened(actions, rejected), ids)
 
     def _send(self, state: BatchState, given: guards.Screened, env_ids: jax.Array) -> BatchState:
         assert state.queue is not None
         given, chosen = overlap.spread(given, env_ids, self.num_envs)
-        actions, bad_action = guards.sanitize(self, *given, mask=state.stats.action_mask)
+        actions, bad_action = self._sanitize(state.stats, given)
         queue, misuse = state.queue.push(env_ids, chosen, bad_action)
         inner = self._backend.refuse(state.backend, misuse[None], lambda _: overlap.BAD_SEND)
         inner = self._backend.send(inner, self._command(state.stats, actions, chosen))
@@ -408,8 +420,10 @@ class Batch(VecEnv):
     def _opened(self, tree: Tree) -> Tree:
         return bundles.opened(tree) if self._has_wide_infos else tree
 
-    def _stopped(self, state: BatchState) -> np.ndarray:
-        return np.zeros(self.num_envs, bool) if self.autoreset else np.asarray(state.stats.stopped)
+    def _asked_to_act(self, state: BatchState, active: Any = True) -> np.ndarray:
+        stopped, acting = jax.device_get((state.stats.stopped, state.stats.acting))
+        running = np.ones(self.num_envs, bool) if stopped is None else ~stopped
+        return guards.among(running & active, acting)
 
     def _check_state(self, state: object) -> None:
         if not isinstance(state, BatchState):

@@ -7,13 +7,14 @@ afterwards, or is a fault where it cannot be.
 import contextvars
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import PyTree
 
 from jaxenvs.core import faults, trees
+from jaxenvs.core.errors import UsageError
 from jaxenvs.core.faults import Fault
 from jaxenvs.core.timestep import STANDING, VecTimeStep
 from jaxenvs.core.vec_env import VecEnv, layers
@@ -53,12 +54,22 @@ def call_guarded(envs: Any, name: str, method: Any, /, *args: Any, **kwargs: Any
     state, ts, *rest = result
     keeps_rows = envs.num_envs == layers(envs)[-1].num_envs and ts.valid.ndim == 1
     same_flags = (ts.terminated is x.terminated and ts.truncated is x.truncated for x in seen)
+    if ts.was_reset is not None and not any(same_flags):
+        refuse_for_one_agent(envs)
     if keeps_rows and not any(same_flags):
         if name == "step" and _can_reset(envs, ts, seen):
             state, ts = carry_out(envs, state, ts)
         else:
             state, ts = report(envs, state, ts, rest[0] if name == "recv" else None)
     return state, vouch_for(ts), *rest
+
+
+def refuse_for_one_agent(envs: VecEnv) -> NoReturn:
+    """The rows of `AgentsAsEnvs` share their env's episode."""
+    raise UsageError(
+        f"{type(envs).__name__} sets terminated or truncated, which would end an episode for one "
+        "agent alone. Put it inside AgentsAsEnvs, where it ends the env's."
+    )
 
 
 def _can_reset(envs: Any, ts: VecTimeStep, seen: list[VecTimeStep]) -> bool:
@@ -81,6 +92,8 @@ def carry_out(
     """End the episodes in `added`: by default, those that `ts` calls done and the batch did not."""
     added = _added(envs, state, ts, None) if added is None else added
     ts = ts.replace(episode_done=ts.episode_done | added)
+    if ts.acting is not None:
+        ts = _for_all_agents(ts, added & ts.terminated, _outermost_stats(state))
     if not envs.autoreset:
         return _pause(state, added), ts
 
@@ -102,14 +115,23 @@ def carry_out(
     return jax.lax.cond(any_of_all_runs(added), restart, lambda: varying.alike((state, ts)))
 
 
+def _for_all_agents(ts: Any, terminated: jax.Array, stats: Any) -> VecTimeStep:
+    """An added termination ends the part of each agent that was still playing."""
+    ended = ts.agent_terminated | (terminated[:, None] & ~stats.finished)
+    return ts.replace(agent_terminated=ended, next_acting=ts.next_acting & ~ended)
+
+
 def _with_totals(state: PyTree, ts: VecTimeStep, mask: jax.Array) -> PyTree:
     """As after any ending, the final totals stay until the env next steps."""
+    stats = _outermost_stats(state)
 
     def keep(node: Any) -> Any:
-        if not _is_stats(node):
+        if node is not stats:
             return node
         names = ("episode_return", "episode_length")
-        return node.replace(**{x: jnp.where(mask, getattr(ts, x), getattr(node, x)) for x in names})
+        return node.replace(
+            **{x: trees.where(mask, getattr(ts, x), getattr(node, x)) for x in names}
+        )
 
     return jax.tree.map(keep, state, is_leaf=_is_stats)
 
@@ -129,10 +151,14 @@ def report(
 
 
 def _added(envs: VecEnv, state: PyTree, ts: VecTimeStep, env_ids: jax.Array | None) -> jax.Array:
-    stats = next(filter(_is_stats, jax.tree.leaves(state, is_leaf=_is_stats)), None)
+    stats = _outermost_stats(state)
     if stats is None or envs.autoreset:  # No statistics: a batch that the user wrote.
         return ts.valid & ts.done & ~(ts.first if envs.autoreset else ts.episode_done)
     return ts.valid & ts.done & ~(stats.stopped if env_ids is None else stats.stopped[env_ids])
+
+
+def _outermost_stats(state: PyTree) -> Any:
+    return next(filter(_is_stats, jax.tree.leaves(state, is_leaf=_is_stats)), None)
 
 
 def _is_stats(node: object) -> bool:

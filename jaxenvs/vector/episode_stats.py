@@ -27,18 +27,22 @@ class EpisodeStats(Node):
     stopped: jax.Array | None  # Without autoreset: ended, and waiting for `reset_where`.
     mid_game: jax.Array | None  # With lives: `first` marks a new life, and the totals go on.
     extras: Extras = optional()  # Those that go with `obs`.
+    finished: jax.Array | None = optional()  # With several agents: those whose part is over.
+    residues: jax.Array | None = optional()  # And a word for the residue of each one's return.
 
     @classmethod
-    def blank(cls, count: int, *, autoreset: bool, has_lives: bool) -> "EpisodeStats":
-        """The statistics of envs that are about to be reset."""
-        no, zero = jnp.zeros(count, bool), jnp.zeros(count, jnp.int32)
+    def blank(cls, rows: tuple[int, ...], *, autoreset: bool, has_lives: bool) -> "EpisodeStats":
+        """The statistics of envs that are about to be reset. `rows` is the shape of a reward."""
+        no, zero = jnp.zeros(rows[0], bool), jnp.zeros(rows[0], jnp.int32)
         return cls(
             first=no,
-            episode_return=jnp.zeros(count, jnp.float32),
+            episode_return=jnp.zeros(rows, jnp.float32),
             episode_length=zero,
             faults=zero,
             stopped=None if autoreset else no,
             mid_game=no if has_lives else None,
+            finished=jnp.zeros(rows, bool) if rows[1:] else None,
+            residues=jnp.zeros(rows, jnp.int32) if rows[1:] else None,
         )
 
     @property
@@ -50,6 +54,11 @@ class EpisodeStats(Node):
     def action_mask(self) -> jax.Array | None:
         """The actions that are legal now, if the batch has masks."""
         return None if self.extras is None else self.extras.get("action_mask")
+
+    @property
+    def acting(self) -> jax.Array | None:
+        """The agents whose actions count now, if there are several."""
+        return None if self.extras is None else self.extras.get("acting")
 
     def raised(self) -> jax.Array:
         """The `Fault` flags since `reset`."""
@@ -66,7 +75,12 @@ class EpisodeStats(Node):
     def totals_so_far(self) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The return, the word with its residue, and the length that the next step adds to."""
         is_new = self.first if self.mid_game is None else self.first & ~self.mid_game
-        return trees.zero_unless(~is_new, (self.episode_return, self.faults, self.episode_length))
+        word = self.faults if self.residues is None else self.residues
+        return trees.zero_unless(~is_new, (self.episode_return, word, self.episode_length))
+
+    def with_residue(self, word: jax.Array) -> "EpisodeStats":
+        """These statistics, which hold no residue, with that of `residues.add`."""
+        return self.with_faults(word) if self.residues is None else self.replace(residues=word)
 
     def restart(self, mask: jax.Array, extras: Extras) -> "EpisodeStats":
         """Open a new episode for the envs in `mask`."""
@@ -99,13 +113,14 @@ def without_step(
         **_standing(stats, view, has(stats.faults, RESTORED)),
         **_as_next(stats.extras),
         next_obs=view.obs,
-        reward=jnp.zeros(no.shape, jnp.float32),
+        reward=jnp.zeros_like(stats.episode_return),
         terminated=no,
         truncated=no,
         info=trees.zero_unless(was_reset, view.reset_info),
         valid=no,
         episode_done=no,
         fault=fault,
+        agent_terminated=jax.tree.map(jnp.zeros_like, stats.finished),
     )
 
 
@@ -125,7 +140,7 @@ def record_step(
     fault = (
         jnp.where(active, action_fault, 0)
         | flag(Fault.NONFINITE_OBS, valid & ~obs_is_finite)
-        | flag(Fault.NONFINITE_REWARD, ~jnp.isfinite(reward))
+        | flag(Fault.NONFINITE_REWARD, ~all_finite(reward))
     )
 
     if outcome.view.overflowed is not None:
@@ -135,16 +150,24 @@ def record_step(
     score = reward if outcome.score is None else outcome.score
     episode_return, residue = residues.add(episode_return, residue, score)
     autoreset = stats.stopped is None
-    extras = outcome.next_extras
+    extras, finished, agent_terminated = outcome.next_extras, stats.finished, None
+    if finished is not None and extras is not None:
+        is_over = terminated[:, None]
+        is_over |= False if outcome.agent_terminated is None else outcome.agent_terminated
+        agent_terminated = is_over & ~finished & valid[:, None]
+        finished |= agent_terminated
+        extras = extras | {"acting": extras["acting"] & ~finished}
     stepped = EpisodeStats(
         first=done if autoreset else jnp.zeros_like(done),
         episode_return=episode_return,
         episode_length=episode_length + 1,
-        faults=stats.raised() | residue,
+        faults=stats.raised(),
         stopped=None if autoreset else done,
         mid_game=None if stats.mid_game is None else done & ~episode_done,
         extras=trees.where(done, outcome.view.extras, extras) if autoreset else extras,
-    )
+        finished=trees.zero_unless(~done, finished) if autoreset else finished,
+        residues=stats.residues,
+    ).with_residue(residue)
     stays_restored = ~valid & has(stats.faults, RESTORED)
     stats = trees.where(valid, stepped, stats)
     if restarted is not None:
@@ -163,6 +186,7 @@ def record_step(
         valid=valid,
         episode_done=episode_done,
         fault=fault,
+        agent_terminated=agent_terminated,
     )
 
 
@@ -188,5 +212,6 @@ def merge_repeats(earlier: VecTimeStep, later: VecTimeStep) -> VecTimeStep:
     """Two inner steps of a repeated action as one: rewards add up, and the last real step wins."""
     restarted = has(later.fault, Fault.RESTARTED)
     merged = trees.where(later.valid | restarted, later, earlier)
-    reward = jnp.where(merged.valid, earlier.reward + later.reward, 0)
-    return merged.replace(reward=reward, fault=earlier.fault | later.fault)
+    ended = jax.tree.map(jnp.logical_or, earlier.agent_terminated, later.agent_terminated)
+    reward, ended = trees.zero_unless(merged.valid, (earlier.reward + later.reward, ended))
+    return merged.replace(reward=reward, fault=earlier.fault | later.fault, agent_terminated=ended)

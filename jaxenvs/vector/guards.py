@@ -1,6 +1,7 @@
 """Guards: no bad action reaches an env.
 
-A batch and each wrapper that acts use them, each with its own action space.
+A batch and each wrapper that acts use them, each with its own action space. A *row* is one env, or
+with several agents one of those.
 """
 
 import functools
@@ -16,7 +17,8 @@ from jaxtyping import PyTree
 from jaxenvs.core import spaces, trees
 from jaxenvs.core.conform import as_array, checked
 from jaxenvs.core.errors import UsageError
-from jaxenvs.core.vec_env import VecEnv, layers
+from jaxenvs.core.vec_env import VecEnv, layers, row_shape
+from jaxenvs.numerics import choices
 from jaxenvs.vector.legal_actions import Rules
 
 
@@ -76,9 +78,10 @@ def as_ids(env_ids: Any) -> Any:
 
 def conform(envs: VecEnv, actions: PyTree, count: int) -> PyTree:
     """`actions` as a tree of arrays. A wrong tree, shape or kind of dtype is refused."""
+    rows = row_shape(envs, count)
 
     def conform_leaf(path: str, leaf: Space[Any], given: object) -> jax.Array | np.ndarray:
-        wanted = jax.ShapeDtypeStruct((count, *shape_of(envs, leaf)), spaces.dtype_of(leaf))
+        wanted = jax.ShapeDtypeStruct((*rows, *shape_of(envs, leaf)), spaces.dtype_of(leaf))
         kinds = {"f": "f", "b": "b"}.get(wanted.dtype.kind, "iu")
         kinds += "b" if isinstance(leaf, MultiBinary) else ""
         value = checked(given, wanted, path, owner=envs, kinds=kinds)
@@ -92,13 +95,16 @@ def conform(envs: VecEnv, actions: PyTree, count: int) -> PyTree:
 
 
 def _are_valid(envs: VecEnv, actions: PyTree, env_ids: Any, xp: Any) -> Any:
-    """For each env, whether its action may pass. `xp` is NumPy or `jax.numpy`."""
+    """For each row, whether its action may pass. `xp` is NumPy or `jax.numpy`."""
+
+    def in_whole_row(flags: Any) -> Any:
+        return flags.all(axis=tuple(range(len(row_shape(envs, 0)), flags.ndim)))
 
     def check(_: str, leaf: Space[Any], value: Any) -> Any:
         value = xp.asarray(value)
         cast = value.astype(spaces.dtype_of(leaf))
         if isinstance(leaf, Box) and cast.dtype.kind == "f":
-            return _all_in_row(xp.isfinite(cast))
+            return in_whole_row(xp.isfinite(cast))
         fine = xp.ones(value.shape, bool)
         if not isinstance(leaf, Box):
             low, high = bounds_of(envs, leaf, value, env_ids, xp)
@@ -106,7 +112,7 @@ def _are_valid(envs: VecEnv, actions: PyTree, env_ids: Any, xp: Any) -> Any:
         if cast.dtype != value.dtype:  # The cast must not have wrapped the value round.
             signs = (x < xp.zeros_like(x) for x in (cast, value))
             fine &= (cast.astype(value.dtype) == value) & operator.eq(*signs)
-        return _all_in_row(fine)
+        return in_whole_row(fine)
 
     verdicts = jax.tree.leaves(spaces.map_space(check, space_of(envs), actions))
     return functools.reduce(operator.and_, verdicts)
@@ -118,19 +124,24 @@ def sanitize(
     rejected: jax.Array | None,
     env_ids: jax.Array | None = None,
     mask: jax.Array | None = None,
+    acting: jax.Array | None = None,
 ) -> Screened:
-    """The actions in their space's dtypes, with each bad, masked or rejected one replaced."""
+    """The actions in their space's dtypes, with each bad, masked or rejected one replaced.
+
+    That of an agent who is not acting is replaced too, so that it can have no effect.
+    """
     with jax.named_scope("guards"):
         is_bad = ~_are_valid(envs, actions, env_ids, jnp)
         is_bad = is_bad if rejected is None else is_bad | rejected
         actions = spaces.map_space(
             lambda _, leaf, value: value.astype(spaces.dtype_of(leaf)), space_of(envs), actions
         )
+        if mask is not None:
+            is_bad |= Rules.of(envs, mask).forbids(mask, actions)
+        unused, is_bad = (is_bad, is_bad) if acting is None else (is_bad | ~acting, is_bad & acting)
         if mask is None:
-            return Screened(replace(envs, actions, is_bad, env_ids), is_bad)
-        rules = Rules.of(envs, mask)
-        is_bad |= rules.forbids(mask, actions)
-        return Screened(trees.where(is_bad, rules.first(mask), actions), is_bad)
+            return Screened(replace(envs, actions, unused, env_ids), is_bad)
+        return Screened(trees.where(unused, Rules.of(envs, mask).first(mask), actions), is_bad)
 
 
 def replace(envs: VecEnv, actions: PyTree, rows: jax.Array, env_ids: jax.Array | None) -> PyTree:
@@ -147,7 +158,7 @@ def replace(envs: VecEnv, actions: PyTree, rows: jax.Array, env_ids: jax.Array |
 def refuse_invalid(
     envs: VecEnv, actions: PyTree, running: Any, env_ids: Any = None, mask: Any = None
 ) -> None:
-    """Raise for the first running env whose concrete action is invalid. `mask` has those rows."""
+    """Raise for the first running row whose concrete action is invalid. `mask` has those rows."""
     with np.errstate(over="ignore"):
         is_bad = ~_are_valid(envs, actions, env_ids, np) & np.asarray(running)
     is_masked = mask is not None and not is_bad.any()
@@ -156,24 +167,37 @@ def refuse_invalid(
         is_bad = Rules.of(envs, mask).forbids(mask, np.asarray(actions)) & np.asarray(running)
     # Concrete arguments can also be constants of a function that is being jitted.
     if is_bad.any() and not trees.is_tracing():
-        position = int(is_bad.argmax())
+        position = np.unravel_index(is_bad.argmax(), is_bad.shape)
         action = jax.tree.map(lambda leaf: np.asarray(leaf)[position].tolist(), actions)
-        env = position if env_ids is None else int(env_ids[position])
+        env = int(position[0] if env_ids is None else env_ids[position[0]])
+        who = f"env {env}" if envs.agents is None else f"{envs.agents[position[1]]} in env {env}"
         space, is_wrapper = space_of(envs), len(layers(envs)) > 1
         task = repr(envs) if is_wrapper else envs.task_names[envs.task_ids[env]]
         if envs.single_action_space is None and isinstance(space, MultiDiscrete):
             space = space[env]
         if is_masked:
             raise UsageError(
-                f"The action {action} for env {env} of {task} is illegal: its action_mask is "
+                f"The action {action} for {who} of {task} is illegal: its action_mask is "
                 f"{np.array2string(mask[position].astype(int), threshold=64)}. No env was stepped. "
                 "Choose among the actions that ts.action_mask allows."
             )
         raise UsageError(
-            f"The action {action} for env {env} of {task} is out of range or not finite: the "
+            f"The action {action} for {who} of {task} is out of range or not finite: the "
             f"space is {space}. No env was stepped. Check the policy's output."
         )
 
 
-def _all_in_row(flags: Any) -> Any:
-    return flags.all(axis=tuple(range(1, flags.ndim)))
+def by_env(flags: Any) -> Any:
+    """For each env, whether the flag of any of its rows is set."""
+    return flags if flags.ndim == 1 else choices.count(flags) > 0
+
+
+def has_no_action(envs: VecEnv, mask: jax.Array, acting: jax.Array | None) -> jax.Array:
+    """For each env, whether one who must act has no legal action."""
+    is_empty = Rules.of(envs, mask).is_empty(mask)
+    return is_empty if acting is None else by_env(is_empty & acting)
+
+
+def among(running: Any, acting: Any) -> Any:
+    """The rows whose action counts, in the envs that are running."""
+    return running if acting is None else running[:, None] & acting

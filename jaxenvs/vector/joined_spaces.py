@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import numpy as np
-from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete, Space
+from gymnasium.spaces import Space
 from gymnasium.vector.utils import batch_space
 from jaxtyping import Bool, Int
 
-from jaxenvs.core import spaces
+from jaxenvs.core import covers, spaces
 from jaxenvs.core.backend import Task
 from jaxenvs.core.errors import UsageError
 
@@ -22,48 +21,37 @@ def shared_action_space(tasks: Sequence[Task]) -> Space[Any] | None:
 
 def batched_action_space(tasks: Sequence[Task], task_ids: Int[np.ndarray, " envs"]) -> Space[Any]:
     """The space of the whole batch's actions, in which each env has its own bounds."""
+    if (agents := tasks[0].agents) is not None:
+        return agents.joint_action_space(len(task_ids))
     if (shared := shared_action_space(tasks)) is not None:
         return batch_space(shared, len(task_ids))
-
-    def stack(*leaves: Any) -> Space[Any]:
-        low, high = (bound[task_ids] for bound in _bounds_by_task(leaves, leaves[0].shape))
-        if isinstance(leaves[0], Box):
-            return Box(low, high, dtype=low.dtype)
-        if isinstance(leaves[0], MultiBinary) and low.size:
-            return MultiBinary(low.shape)
-        return MultiDiscrete(high.astype(int) - low + 1, start=low)
-
-    return spaces.map_leaves(stack, *(task.action_space for task in tasks))
+    return covers.stack([task.action_space for task in tasks], task_ids)
 
 
 def action_mask(
     tasks: Sequence[Task], task_ids: Int[np.ndarray, " envs"]
-) -> Bool[np.ndarray, "envs widest"] | None:
-    """For discrete actions, column j says whether the env has a j-th action."""
-    sizes = [task.action_space.n for task in tasks if isinstance(task.action_space, Discrete)]
-    if len(sizes) < len(tasks):
-        return None
-    return np.arange(max(sizes)) < np.asarray(sizes)[task_ids, None]
+) -> Bool[np.ndarray, "envs *agents widest"] | None:
+    """For discrete actions, column j says whether the env, or its agent, has a j-th action."""
+    if (agents := tasks[0].agents) is not None:
+        widths = covers.widths(agents.action_spaces)
+        return None if widths is None else widths[None][task_ids]
+    widths = covers.widths([task.action_space for task in tasks])
+    return None if widths is None else widths[task_ids]
 
 
 def padded_observation_space(tasks: Sequence[Task]) -> Space[Any]:
     """The smallest space that holds every task's observations, padded with zeros."""
-
-    def cover(*leaves: Any) -> Space[Any]:
-        if all(leaf == leaves[0] for leaf in leaves):
-            return leaves[0]
-        shape = tuple(map(max, zip(*(leaf.shape for leaf in leaves), strict=True)))
-        lows, highs = _bounds_by_task(leaves, shape)
-        low, high = lows.min(axis=0), highs.max(axis=0)
-        if all(isinstance(leaf, Discrete) for leaf in leaves):
-            return Discrete(int(high - low + 1), start=int(low))
-        return Box(np.asarray(low), np.asarray(high), dtype=lows.dtype)
-
-    return spaces.map_leaves(cover, *(task.observation_space for task in tasks))
+    return covers.cover([task.observation_space for task in tasks])
 
 
 def check_joinable(tasks: Sequence[Task]) -> None:
     """Refuse the first pair of tasks that cannot share a batch."""
+
+    if several := [task.name for task in tasks if task.agents is not None]:
+        raise UsageError(
+            f"{several[0]} has several agents, so it cannot share a batch. Make a batch for each "
+            "task, or vary one env's fields with per_env=."
+        )
 
     def observation_form(_: str, leaf: Any) -> tuple[object, ...]:
         return len(leaf.shape), spaces.dtype_of(leaf)
@@ -83,14 +71,3 @@ def check_joinable(tasks: Sequence[Task]) -> None:
                     f"{tasks[0].name} and {task.name} cannot share a batch: their {attribute}s, "
                     f"{ours} and {theirs}, must have one {needs}. Make a batch for each."
                 )
-
-
-def _bounds_by_task(leaves: Sequence[Any], shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
-    """Low and high bounds `[tasks, *shape]`, zero where a task is padded."""
-    dtype = jax.dtypes.canonicalize_dtype(np.result_type(*(leaf.dtype for leaf in leaves)))
-    table = np.zeros((2, len(leaves), *shape), dtype)
-    for task, leaf in enumerate(leaves):
-        for side, bound in enumerate(spaces.bounds(leaf)):
-            region: Any = (side, task, *map(slice, leaf.shape))
-            table[region] = bound
-    return table[0], table[1]

@@ -10,7 +10,7 @@ from gymnasium.spaces import Discrete, MultiDiscrete, Space
 
 from jaxenvs.core import spaces, trees
 from jaxenvs.core.errors import UsageError
-from jaxenvs.core.vec_env import VecEnv
+from jaxenvs.core.vec_env import VecEnv, row_shape
 from jaxenvs.numerics import choices, threefry
 
 
@@ -46,27 +46,30 @@ class Rules:
                 f"The action mask of {owner} has the shape {shape}, but {space} needs "
                 f"{' or '.join(map(str, dict.fromkeys(forms)))}. Give one flag for each action."
             )
-        self._space, self._sizes = space, sizes
+        self._space, self._sizes, self._rank = space, sizes, len(shape)
         self._is_joint, self._is_table = shape == forms[0], len(shape) > 1
 
     @classmethod
     def of(cls, envs: VecEnv, mask: Any) -> Self:
         """For a batch's masks, which have a row for each of some envs."""
-        return cls(masked_space(envs), mask.shape[1:], envs)
+        return cls(masked_space(envs), mask.shape[len(row_shape(envs, 0)) :], envs)
+
+    def _rows(self, mask: Any) -> tuple[int, ...]:
+        return mask.shape[: mask.ndim - self._rank]
 
     def _options(self, mask: Any) -> list[Any]:
-        """For each choice, `[envs, options]`."""
+        """For each choice, `[*rows, options]`."""
         if self._is_joint:
-            return [mask.reshape(len(mask), math.prod(self._sizes))]
+            return [mask.reshape(*self._rows(mask), math.prod(self._sizes))]
         if self._is_table:
-            return [mask[:, part, :size] for part, size in enumerate(self._sizes)]
+            return [mask[..., part, :size] for part, size in enumerate(self._sizes)]
         ends = np.cumsum(self._sizes).tolist()
-        return [mask[:, end - size : end] for end, size in zip(ends, self._sizes, strict=True)]
+        return [mask[..., end - size : end] for end, size in zip(ends, self._sizes, strict=True)]
 
     def _picks(self, actions: Any) -> list[Any]:
         starts = np.ravel(self._space.start).tolist()
-        columns = actions.reshape(len(actions), len(starts)).astype(np.int32)
-        parts = [columns[:, part] - start for part, start in enumerate(starts)]
+        columns = (actions if self._space.shape else actions[..., None]).astype(np.int32)
+        parts = [columns[..., part] - start for part, start in enumerate(starts)]
         if not self._is_joint:
             return parts
         return [sum(x * math.prod(self._sizes[part + 1 :]) for part, x in enumerate(parts))]
@@ -90,21 +93,21 @@ class Rules:
         return np.concatenate(self._options(mask), axis=1)
 
     def is_empty(self, mask: jax.Array) -> jax.Array:
-        """For each env, whether some choice has no legal option."""
+        """For each row, whether some choice has no legal option."""
         return trees.any_of(choices.count(one) == 0 for one in self._options(mask))
 
     def forbids(self, mask: Any, actions: Any) -> Any:
-        """For each env, in JAX or NumPy, whether its action is masked. An empty mask bars none."""
+        """For each row, in JAX or NumPy, whether its action is masked. An empty mask bars none."""
         pairs = zip(self._options(mask), self._picks(actions), strict=True)
         return trees.any_of(choices.rules_out(options, pick) for options, pick in pairs)
 
     def first(self, mask: jax.Array) -> jax.Array:
         """Each env's first legal action."""
-        zero = jnp.zeros(len(mask), np.int32)
+        zero = jnp.zeros(self._rows(mask), np.int32)
         return self._actions([choices.nth(options, zero) for options in self._options(mask)])
 
     def sample(self, mask: jax.Array, key: jax.Array) -> jax.Array:
-        """For each env, a legal action, drawn uniformly."""
+        """For each row, a legal action, drawn uniformly."""
         each = self._options(mask)
-        bits = threefry.bits(key, (len(each), len(mask)))
+        bits = threefry.bits(key, (len(each), *self._rows(mask)))
         return self._actions([choices.draw(one, bits[part]) for part, one in enumerate(each)])

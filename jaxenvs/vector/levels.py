@@ -26,21 +26,28 @@ _WHY_NOT = {
 
 
 def as_level(envs: VecEnv, backend: Backend, **given: object) -> Level | None:
-    """What a reset was given, as arrays with a row for each env."""
+    """What a reset was given, if the backend reads it."""
+    for name, values in given.items():
+        if isinstance(values, Mapping) and values and name not in backend.level_parts:
+            raise UsageError(_WHY_NOT[name].format(envs=envs))
+    parts = as_rows(envs.num_envs, **given)
+    return Level(**parts) if parts else None
+
+
+def as_rows(count: int, **given: object) -> dict[str, Any]:
+    """Those that are not empty, as arrays with this many rows."""
     parts = {}
     for name, values in given.items():
-        if values is not None and not (
-            isinstance(values, Mapping) and all(isinstance(key, str) for key in values)
-        ):
+        if values is None:
+            continue
+        if not (isinstance(values, Mapping) and all(isinstance(key, str) for key in values)):
             raise UsageError(
                 f"{name} must be a dict from names to arrays with a row for each env, not "
                 f"{values!r}."
             )
         if values:
-            if name not in backend.level_parts:
-                raise UsageError(_WHY_NOT[name].format(envs=envs))
-            parts[name] = _as_rows(name, dict(values), envs.num_envs)
-    return Level(**parts) if parts else None
+            parts[name] = _as_rows(name, dict(values), count)
+    return parts
 
 
 def _as_rows(name: str, values: dict[str, Any], count: int) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from gymnasium import Space
 from jaxtyping import PyTree
 
 from jaxenvs.core import spaces, trees
-from jaxenvs.core.backend import Backend, Extras, Outcome, View
+from jaxenvs.core.backend import Backend, Extras, Outcome, Task, View
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.info import Info, Text, bundles, columns_of
 from jaxenvs.vector import joined_spaces
@@ -21,7 +21,8 @@ KEY = "action_mask"
 
 def _shapes_by_source(part: Backend) -> dict[str, tuple[int, ...]]:
     """Of the masks that a task has, the preferred one first."""
-    obs, infos = spaces.layout(part.observation_space), part.info_template
+    agents, infos = part.tasks[0].agents, part.info_template
+    obs = trees.with_axes(spaces.layout(part.observation_space), *[len(agents)] if agents else [])
     is_array = not isinstance(columns_of(infos).get(KEY), Info | Text)
     found: dict[str, Any] = {
         "own": (part.extras_template or {}).get(KEY),
@@ -42,16 +43,18 @@ class MaskSources:
     def __init__(self, backend: Backend, asked: bool | str | None) -> None:
         self._task_ids, self._sources = backend.task_ids, {}
         self._widths = joined_spaces.action_mask(backend.tasks, np.arange(len(backend.tasks)))
+        agents = backend.tasks[0].agents
+        self._by_agent = None if agents is None else agents.action_mask
         self._is_mixed, shapes = len(backend.tasks) > 1, set()
         for task, part in enumerate(backend.parts):
             found = _shapes_by_source(part)
             source = next(iter(found), None)
             if source == "own" or (source and asked):
-                Rules(part.tasks[0].action_space, found[source], part.tasks[0].name)
+                _check_shape(part.tasks[0], found[source])
                 self._sources[task] = source
                 shapes.add(found[source])
         names = " and ".join(task.name for task in backend.tasks)
-        if asked is True and not shapes:
+        if asked is True and not shapes and self._by_agent is None:
             raise UsageError(
                 f"action_masks=True, but {names} gave no info[{KEY!r}] or obs[{KEY!r}], and has no "
                 "method action_masks. Add one, or pass action_masks='auto' to go on without. If "
@@ -65,7 +68,7 @@ class MaskSources:
             )
 
     def __bool__(self) -> bool:
-        return bool(self._sources)
+        return bool(self._sources) or self._by_agent is not None
 
     def view(self, view: View, env_ids: Any = None) -> View:
         """With the masks of the envs' latest resets. `env_ids` gives the env of each row."""
@@ -91,7 +94,10 @@ class MaskSources:
             return widened(opened[KEY]) | ~trees.expand_like(opened.mask[KEY], opened[KEY])
 
         masks = {source: read(source) for source in dict.fromkeys(self._sources.values())}
-        mask = next(iter(masks.values()))
+        mask: Any = next(iter(masks.values()), True)
+        if self._by_agent is not None:
+            count = len(jax.tree.leaves(obs)[0])
+            mask &= jnp.broadcast_to(self._by_agent, (count, *self._by_agent.shape))
         if self._is_mixed:
             tasks = self._task_ids if env_ids is None else jnp.asarray(self._task_ids)[env_ids]
             mask = jnp.ones_like(mask)
@@ -99,6 +105,15 @@ class MaskSources:
                 mask = trees.where(tasks == task, masks[source], mask)
             mask &= True if self._widths is None else jnp.asarray(self._widths)[tasks]
         return {**(extras or {}), KEY: mask}
+
+
+def _check_shape(task: Task, shape: tuple[int, ...]) -> None:
+    if task.agents is not None and shape[:1] != (len(task.agents),):
+        raise UsageError(
+            f"The action mask of {task.name} has the shape {shape}, but needs a row for each of "
+            f"its {len(task.agents)} agents. Stack them."
+        )
+    Rules(task.action_space, shape[task.agents is not None :], task.name)
 
 
 def _can_share(each: list[Any], shapes: set[tuple[int, ...]]) -> bool:

@@ -135,7 +135,11 @@ def of_batch(backend: Backend, state: BatchState) -> Snapshot:
     """Traced, for one device's envs."""
     saved, stats = backend.snapshot(state.backend), state.stats
     total, word, length = stats.totals_so_far()
-    rest = {"reset_info": saved.pop("reset_info"), "extras": stats.extras}
+    rest = {
+        "reset_info": saved.pop("reset_info"),
+        "extras": stats.extras,
+        "finished": stats.finished,
+    }
     return Snapshot(
         **saved,
         task=_task_ids(backend, length),
@@ -166,10 +170,11 @@ def into_batch(
         first=no,
         episode_return=snapshot.episode_return,
         episode_length=snapshot.episode_length,
-        faults=stats.raised() | snapshot._rest["residue"] | RESTORED,
+        faults=stats.raised() | RESTORED,
         stopped=snapshot.ended,
         extras=snapshot._rest["extras"],
-    )
+        finished=snapshot._rest["finished"],
+    ).with_residue(snapshot._rest["residue"])
     fault = faults.flag(Fault.BAD_SNAPSHOT, chosen & ~is_own)
     fault |= faults.flag(Fault.NONFINITE_OBS, mask & ~all_finite(view.obs))
     stats = trees.where(mask, restored, stats).with_faults(fault)

@@ -1,5 +1,6 @@
 """Wrappers round a `VecEnv`. Each serves native, host, mixed and sharded batches alike."""
 
+from jaxenvs.wrappers.agents_as_envs import AgentsAsEnvs
 from jaxenvs.wrappers.clip_action import ClipAction
 from jaxenvs.wrappers.end_episode import EndEpisode
 from jaxenvs.wrappers.flatten_observation import FlattenObservation
@@ -11,9 +12,11 @@ from jaxenvs.wrappers.rescale_action import RescaleAction
 from jaxenvs.wrappers.sticky_action import StickyAction
 from jaxenvs.wrappers.transform_observation import TransformObservation
 from jaxenvs.wrappers.transform_reward import TransformReward
+from jaxenvs.wrappers.versus import Versus
 from jaxenvs.wrappers.wrapper import Wrapper
 
 __all__ = [
+    "AgentsAsEnvs",
     "ClipAction",
     "EndEpisode",
     "FlattenObservation",
@@ -26,6 +29,7 @@ __all__ = [
     "StickyAction",
     "TransformObservation",
     "TransformReward",
+    "Versus",
     "Wrapper",
     "statistics",
 ]

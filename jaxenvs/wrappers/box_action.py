@@ -11,7 +11,7 @@ from jaxtyping import ArrayLike, PyTree
 from jaxenvs.core import spaces
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.spaces import leaves_of, map_leaves
-from jaxenvs.core.vec_env import VecEnv
+from jaxenvs.core.vec_env import AS_ONE, VecEnv
 from jaxenvs.vector.guards import bounds_of, shape_of, space_of
 from jaxenvs.wrappers.arguments import is_continuous
 from jaxenvs.wrappers.protocol import Memory, Transformation
@@ -21,6 +21,8 @@ from jaxenvs.wrappers.wrapper import Wrapper
 class BoxAction(Wrapper):
     """Offers each continuous action with new bounds, and maps it to each env's own."""
 
+    per_agent = True
+
     def __init__(self, envs: VecEnv, low: ArrayLike, high: ArrayLike) -> None:
         super().__init__(envs)
         self._low, self._high = low, high
@@ -29,6 +31,13 @@ class BoxAction(Wrapper):
             raise UsageError(
                 f"{type(self).__name__} needs continuous actions (a Box of floats), but {envs!r} "
                 f"has {space_of(envs)}. Leave the wrapper out."
+            )
+        if envs.agents is not None and not all(
+            map(_has_bounds, leaves_of(envs.action_space), leaves)
+        ):
+            raise UsageError(
+                f"{type(self).__name__} needs one set of bounds, but the agents of {envs!r} "
+                f"differ in theirs. {AS_ONE}"
             )
         if envs.single_action_space is not None or all(map(is_continuous, leaves)):
             self.single_action_space = map_leaves(
@@ -60,3 +69,11 @@ class BoxAction(Wrapper):
 
     def _convert(self, action: jax.Array, low: jax.Array, high: jax.Array) -> jax.Array:
         raise NotImplementedError
+
+
+def _has_bounds(whole: Any, single: Any) -> bool:
+    """Whether every agent's continuous actions, but for padding, have these bounds."""
+    if not is_continuous(single):
+        return True
+    is_same = (whole.low == single.low) & (whole.high == single.high)
+    return bool((is_same | (whole.low == whole.high)).all())

@@ -39,7 +39,7 @@ def between(old: VecTimeStep, new: object, space: Space[Any], where: str) -> dic
             raise UsageError(f"{where} changes one of {' and '.join(pair)}. Change both alike.")
     for name in ("obs", "next_obs"):
         # Even an unchanged one, since the wrapper may have changed its space alone.
-        obs = as_obs(getattr(new, name), space, f"After {where}, {name}", old.valid.shape)
+        obs = as_obs(getattr(new, name), space, f"After {where}, {name}", old.reward.shape)
         changes |= {name: obs} if name in changes else {}
     if new.obs_mask is not None and not trees.same_shapes(new.obs_mask, obs):
         raise UsageError(

@@ -30,6 +30,8 @@ class FlattenObservation(Wrapper):
         (16,)
     """
 
+    per_agent = True
+
     def __init__(self, envs: VecEnv) -> None:
         super().__init__(envs)
         self.single_observation_space = flatten_space(envs.single_observation_space)

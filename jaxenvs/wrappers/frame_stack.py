@@ -1,5 +1,7 @@
 """`FrameStack`: each env's latest observations, on a new leading axis."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 from gymnasium.vector.utils import batch_space
@@ -10,7 +12,7 @@ from jaxenvs.core.errors import whole_number
 from jaxenvs.core.memory import check_fits, size_of
 from jaxenvs.core.spaces import map_leaves
 from jaxenvs.core.timestep import VecTimeStep
-from jaxenvs.core.vec_env import VecEnv
+from jaxenvs.core.vec_env import VecEnv, row_shape
 from jaxenvs.wrappers.protocol import Memory, Transformation
 from jaxenvs.wrappers.wrapper import Wrapper
 
@@ -30,10 +32,14 @@ class FrameStack(Wrapper):
         (8, 3, 4)
     """
 
+    per_agent = True
+
     def __init__(self, envs: VecEnv, n: int) -> None:
         super().__init__(envs)
         self._n = whole_number("n", n)
-        frames = size_of(spaces.layout(envs.single_observation_space)) * envs.num_envs
+        frames = size_of(spaces.layout(envs.single_observation_space)) * math.prod(
+            row_shape(envs, envs.num_envs)
+        )
         # The stack that is kept, `obs` and `next_obs`.
         check_fits(f"FrameStack with n={n:_}", 3 * n * frames, "Lower n.", mesh=envs.mesh)
         self.single_observation_space = map_leaves(

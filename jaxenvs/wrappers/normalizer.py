@@ -22,6 +22,7 @@ from jaxenvs.wrappers.wrapper import Wrapper
 class Normalizer(Wrapper):
     """Scales values of one space by their running moments."""
 
+    per_agent = True
     _kind: str  # Its field in `Statistics`.
 
     def __init__(

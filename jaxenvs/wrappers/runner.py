@@ -39,6 +39,7 @@ class Rows(Node):
     stopped: jax.Array | None  # Without autoreset: ended, so that an action for it is ignored.
     shown: tuple[PyTree, PyTree] | None = None
     action_mask: jax.Array | None = optional()  # If this wrapper changes it.
+    acting: jax.Array | None = optional()
 
     @property
     def tracks_stops(self) -> bool:
@@ -109,23 +110,25 @@ class Runner:
         """The shared memory, and the rows, the actions to pass on and which were rejected."""
 
         def act(shared: PyTree, rows: Rows, given: guards.Screened, active: Any) -> Any:
-            actions, is_bad = guards.sanitize(self.wrapper, *given, env_ids, rows.action_mask)
-            running = jnp.ones_like(is_bad) if active is None else active
+            limits = env_ids, rows.action_mask, rows.acting
+            actions, is_bad = guards.sanitize(self.wrapper, *given, *limits)
+            running = jnp.ones_like(rows.faults, bool) if active is None else active
             running = running if rows.stopped is None else running & ~rows.stopped
+            counts = is_bad & guards.among(running, rows.acting)
             memory = Memory(rows.memory, shared, rows.shown)
             if self.transformation.on_actions is not None:
                 memory, actions = self.transformation.on_actions(memory, actions, env_ids)
             flags = rows.faults
             if rows.action_mask is not None:  # The batch's own replacement might break this mask.
-                flags |= faults.flag(_UNREPORTED, is_bad & running)
+                flags |= faults.flag(_UNREPORTED, guards.by_env(counts))
             elif self.inner._takes_screened:
                 actions = guards.Screened(actions, is_bad)
             else:  # A user's own `step` is inside. It gets a valid action, and this the fault.
                 actions = guards.conform(self.inner, actions, len(is_bad))
                 actions = guards.replace(self.inner, actions, is_bad, env_ids)
-                flags |= faults.flag(_UNREPORTED, is_bad & running)
+                flags |= faults.flag(_UNREPORTED, guards.by_env(counts))
             per_env = trees.where(running, memory.per_env, rows.memory)
-            return memory.shared, ((per_env, flags), actions, is_bad & running)
+            return memory.shared, ((per_env, flags), actions, counts)
 
         shared, (kept, actions, is_bad) = self._run(
             act, shared, _pick(rows, env_ids), given, active
@@ -143,6 +146,8 @@ class Runner:
         """After a step, a `recv` or a `reset_where`: as for `_start`."""
         moved = ts.valid if reset_mask is None else reset_mask
         moved |= faults.has(ts.fault, Fault.RESTARTED)
+        if ts.was_reset is not None:  # An agent's row starts when its env does.
+            moved = ts.valid | ts.was_reset
         shared, (chosen, *rest) = self._run(self._observe, shared, _pick(rows, env_ids), ts, moved)
         return shared, (_put(rows, chosen, env_ids), *rest)
 
@@ -195,13 +200,14 @@ class Runner:
         if rows.stopped is not None:
             rows = rows.replace(stopped=jnp.where(moved, ts.done, rows.stopped))
         per_env = trees.where(moved, memory.per_env, rows.memory)
-        return memory.shared, (rows.replace(memory=per_env, shown=shown), ts, added)
+        rows = rows.replace(memory=per_env, shown=shown, acting=ts.acting)
+        return memory.shared, (rows, ts, added)
 
     def _report_actions(self, ts: VecTimeStep, rows: Rows) -> tuple[VecTimeStep, Rows]:
         """Raise the faults of actions that the batch inside was not told of."""
         fault = faults.flag(Fault.INVALID_ACTION, ts.valid & faults.has(rows.faults, _UNREPORTED))
         if (mask := rows.action_mask) is not None:
-            is_stuck = Rules.of(self.wrapper, mask).is_empty(mask)
+            is_stuck = guards.has_no_action(self.wrapper, mask, rows.acting)
             fault |= faults.flag(Fault.NO_LEGAL_ACTION, ts.valid & is_stuck)
         return _raise(fault, ts, rows.replace(faults=rows.raised()))
 

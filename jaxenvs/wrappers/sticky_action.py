@@ -12,7 +12,7 @@ from jaxenvs.core import faults, spaces, trees
 from jaxenvs.core.faults import Fault
 from jaxenvs.core.keys import Seeded
 from jaxenvs.core.timestep import VecTimeStep
-from jaxenvs.core.vec_env import VecEnv
+from jaxenvs.core.vec_env import VecEnv, check_one_agent
 from jaxenvs.numerics import threefry
 from jaxenvs.vector.guards import shape_of, space_of
 from jaxenvs.vector.legal_actions import Rules
@@ -46,6 +46,7 @@ class StickyAction(Wrapper):
 
     def __init__(self, envs: VecEnv, repeat_action_probability: float = 0.25) -> None:
         super().__init__(envs)
+        check_one_agent(envs, f"{type(self).__name__} needs")
         self._probability = real_number(
             "repeat_action_probability", repeat_action_probability, 0, 1
         )

@@ -40,6 +40,8 @@ class TransformObservation(Wrapper):
         Box(-inf, inf, (2,), float32)
     """
 
+    per_agent = True
+
     def __init__(
         self, envs: VecEnv, fn: Callable[[PyTree], PyTree], space: Space[Any] | None = None
     ) -> None:

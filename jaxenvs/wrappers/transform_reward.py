@@ -22,6 +22,8 @@ class TransformReward(Wrapper):
         fn: a JAX function of one scalar, such as `jnp.sign`.
     """
 
+    per_agent = True
+
     def __init__(self, envs: VecEnv, fn: Callable[[Float32[Array, ""]], ArrayLike]) -> None:
         super().__init__(envs)
         self._fn = fn

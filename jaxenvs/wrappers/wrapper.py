@@ -8,10 +8,9 @@ from typing import Any, Self
 import jax
 import numpy as np
 from gymnasium.spaces import Discrete, Space
-from gymnasium.vector.utils import batch_space
 from jaxtyping import PRNGKeyArray, PyTree
 
-from jaxenvs.core import faults, trees
+from jaxenvs.core import faults, spaces, trees
 from jaxenvs.core.attributes import Access
 from jaxenvs.core.backend import SpilledInfo
 from jaxenvs.core.capabilities import Capabilities
@@ -19,12 +18,20 @@ from jaxenvs.core.errors import FaultError, UsageError
 from jaxenvs.core.keys import as_key
 from jaxenvs.core.snapshot import Snapshot
 from jaxenvs.core.timestep import VecTimeStep
-from jaxenvs.core.vec_env import SHORTHANDS, ByEnv, Forwarded, VecEnv, check_batch, layers
+from jaxenvs.core.vec_env import (
+    SHORTHANDS,
+    ByEnv,
+    Forwarded,
+    VecEnv,
+    check_batch,
+    layers,
+    row_shape,
+)
 from jaxenvs.numerics import placement
 from jaxenvs.vector import checkpoints, endings, guards, levels, snapshots
 from jaxenvs.vector.overlap import recv_in_order
 from jaxenvs.vector.take import as_indices
-from jaxenvs.wrappers import edits, hooks, overrides
+from jaxenvs.wrappers import agent_axis, edits, hooks, overrides
 from jaxenvs.wrappers.protocol import Transformation
 from jaxenvs.wrappers.runner import Runner, WrapperState
 
@@ -50,6 +57,8 @@ class Wrapper(VecEnv):
         envs: the wrapped batch. Every attribute of `VecEnv` that is not set here is read from it.
         key_stream: a label for the keys that `init_memory` gets. They depend on it, and on how
             many wrappers inside have the same label and take keys too.
+        per_agent: with several agents, whether the hooks get one agent's row, as if it were an
+            env. By default they get one env's, with its axis over agents.
 
     Examples:
         >>> import jaxenvs
@@ -63,6 +72,7 @@ class Wrapper(VecEnv):
     """
 
     key_stream = "Wrapper"
+    per_agent = False
     _seed_ids: np.ndarray | None = None  # After `take`: each env's index in the original batch.
 
     def __init__(self, envs: VecEnv) -> None:
@@ -153,6 +163,8 @@ class Wrapper(VecEnv):
                 if hook == "init_memory":
                     lifted = functools.partial(lifted, own.init)
                 own = own._replace(**{_HOOKS[hook]: lifted})  # type: ignore[arg-type]
+            if self.per_agent and self.agents is not None:
+                own = agent_axis.for_each_agent(own, len(self.agents), type(self).__name__)
             stream = self.key_stream if self._overrides("init_memory") else None
             inside = [one._runner for one in layers(self.envs) if isinstance(one, Wrapper)]
             depth = sum(one.transformation.key_stream == stream for one in inside)
@@ -185,21 +197,22 @@ class Wrapper(VecEnv):
     def observation_space(self) -> Space[Any]:  # type: ignore[override]
         if self.single_observation_space is self.envs.single_observation_space:
             return self.envs.observation_space
-        return batch_space(self.single_observation_space, self.num_envs)
+        return spaces.batched(self.single_observation_space, row_shape(self, self.num_envs))
 
     @functools.cached_property
     def action_space(self) -> Space[Any]:  # type: ignore[override]
         single = self.single_action_space
         if single is None or single is self.envs.single_action_space:
             return self.envs.action_space
-        return batch_space(single, self.num_envs)
+        return spaces.batched(single, row_shape(self, self.num_envs))
 
     @functools.cached_property
     def action_mask(self) -> np.ndarray | None:  # type: ignore[override]
         if self.single_action_space is self.envs.single_action_space:
             return self.envs.action_mask
         single = self.single_action_space
-        return np.ones((self.num_envs, single.n), bool) if isinstance(single, Discrete) else None
+        rows = row_shape(self, self.num_envs)
+        return np.ones((*rows, single.n), bool) if isinstance(single, Discrete) else None
 
     def reset(
         self, key: jax.Array, *, fields: ByEnv | None = None, options: ByEnv | None = None
@@ -269,15 +282,20 @@ class Wrapper(VecEnv):
     def take(self, state: PyTree, indices: Any) -> tuple[Self, PyTree]:
         envs, inner = self.envs.take(self._inner(state), indices)
         kept = as_indices(indices, self.num_envs)
+        smaller = self._around(envs, kept)
+        if not self._has_state:
+            return smaller, inner
+        rows, shared = placement.gather((state.rows, state.shared), self.mesh)
+        return smaller, state.replace(inner=inner, rows=trees.rows(rows, kept), shared=shared)
+
+    def _around(self, envs: VecEnv, kept: np.ndarray) -> Self:
+        """A copy of this wrapper, for what `take` left of the batch inside."""
         smaller = copy.copy(self)
         for sized in ("observation_space", "action_space", "action_mask"):
             vars(smaller).pop(sized, None)
         smaller.envs = envs
         smaller._seed_ids = kept if self._seed_ids is None else self._seed_ids[kept]
-        if not self._has_state:
-            return smaller, inner
-        rows, shared = placement.gather((state.rows, state.shared), self.mesh)
-        return smaller, state.replace(inner=inner, rows=trees.rows(rows, kept), shared=shared)
+        return smaller
 
     def render(self, state: PyTree, index: int = 0) -> np.ndarray:
         return self.envs.render(self._inner(state), index)
@@ -332,6 +350,8 @@ class Wrapper(VecEnv):
             *trees.detached((state.shared, state.rows)), ts, mask, env_ids
         )
         state = state.replace(inner=inner, rows=rows, shared=shared)
+        if added is not None and ts.was_reset is not None:
+            endings.refuse_for_one_agent(self)
         if added is not None and env_ids is not None:  # No env can reset while others step.
             state, ts = endings.report(self, state, ts, env_ids, added)
         elif added is not None and mask is None:

@@ -19,8 +19,15 @@ from jaxenvs.core.errors import UsageError, check_choice
 from jaxenvs.core.goal import GoalEnv, NativeGoals, has_goals
 from jaxenvs.core.info import bundles, padding
 from jaxenvs.core.time_limit import split_limit
-from jaxenvs.numerics import columns, fusion, jaxprs, threads, threefry, varying
-from jaxenvs.vector.native import paused_gradients, resets, shared_obs, signature, variation
+from jaxenvs.numerics import choices, columns, fusion, jaxprs, threads, threefry, varying
+from jaxenvs.vector.native import (
+    agent_steps,
+    paused_gradients,
+    resets,
+    shared_obs,
+    signature,
+    variation,
+)
 from jaxenvs.vector.native.state import BORROWS, NativeState, Origin, Slot
 
 Start = tuple[Slot, jax.Array | None]  # And whether its observation overflowed, if it can.
@@ -51,8 +58,12 @@ class NativeBackend(Backend):
                 signature.read_space(self.env, "observation_space"),
                 signature.read_space(self.env, "action_space"),
                 limit,
+                agents=agent_steps.read_agents(self.env),
             ),
         )
+        self._agents = self.tasks[0].agents
+        if self._agents is not None:
+            self.capabilities = self.capabilities.replace(turn_based=self.env.turn_based)  # type: ignore[attr-defined]
         if randomize is not None and not callable(randomize):
             raise UsageError("randomize must be a function: lambda key: {'field': value}.")
         self._randomize, self._action_masks = randomize, action_masks
@@ -79,7 +90,7 @@ class NativeBackend(Backend):
         @functools.cache
         def trace_step(*state_leaves: Any) -> Any:
             state = trees.flatten(first.state)[1].unflatten(state_leaves)
-            action = spaces.layout(self.tasks[0].action_space)
+            action = self._action_layout()
             trace = jax.make_jaxpr(self._step_one, return_shape=True)
             return trace(state, action, self.varied_fields)
 
@@ -111,6 +122,10 @@ class NativeBackend(Backend):
         if reset_strategy == "prefetch":
             self._resets = resets.Prefetch(jaxprs.checksum(traced, self.constants))
 
+    def _action_layout(self) -> PyTree:
+        axes = [len(self._agents)] if self._agents else []
+        return trees.with_axes(spaces.layout(self.tasks[0].action_space), *axes)
+
     def _find_copies(self, key: Any, fixed: PyTree) -> set[tuple[int, int]]:
         """Traced with abstract fields, so that a state's tree is the same whichever are traced."""
 
@@ -119,7 +134,7 @@ class NativeBackend(Backend):
             traced, shapes = run(env, *args)
             return traced.jaxpr, shapes
 
-        action = spaces.layout(self.tasks[0].action_space)
+        action = self._action_layout()
         try:
             env = jax.tree.map(signature.as_strong_shape, self.env)
             reset, (first, _) = trace(NativeBackend._reset_one, key, fixed)
@@ -186,7 +201,10 @@ class NativeBackend(Backend):
             elif self._action_masks and raw.action_mask is None:
                 masks = getattr(env, "action_masks", None)
                 raw = raw.replace(action_mask=masks(state) if callable(masks) else None)
-        ts = signature.conform_time_step(raw, self.observation_space, where)
+        if self._agents is None:
+            ts = signature.conform_time_step(raw, self.observation_space, where)
+        else:
+            ts = agent_steps.conform_time_step(raw, self._agents, where)
         return state, ts.replace(obs=columns.split(ts.obs))
 
     def _reset_one(self, key: jax.Array, fixed: dict[str, PyTree], level: Any = None) -> Start:
@@ -220,7 +238,9 @@ class NativeBackend(Backend):
             info = padding.absent(bundles.template(self.info_template), state.next_episode.shape)
         else:
             info = bundles.pad(state.slots.reset_info, self.info_template)
-        return View(self._obs(state.slots), info, overflowed=overflowed, extras=state.slots.extras)
+        mask = self._agents.obs_mask(len(state.next_episode)) if self._agents else None
+        obs, extras = self._obs(state.slots), state.slots.extras
+        return View(obs, info, mask, overflowed=overflowed, extras=extras)
 
     def _obs(self, slots: Slot) -> PyTree:
         return columns.join(self._shared_obs.restore(slots.obs, slots.state))
@@ -328,6 +348,9 @@ class NativeBackend(Backend):
         inner, obs = trees.where(command.active, stepped, (slots.state, slots.obs))
         state = state.replace(slots=slots.replace(state=inner, obs=obs))
         truncated = ts.truncated | command.at_limit
+        if ts.agent_terminated is not None and command.finished is not None:
+            has_players = choices.count(~(ts.agent_terminated | command.finished)) > 0
+            ts = ts.replace(terminated=ts.terminated | ~has_players)
         if command.autoreset:
             state, view = self.reset_where(state, command.active & (ts.terminated | truncated))
         else:
@@ -337,7 +360,8 @@ class NativeBackend(Backend):
             view = view.replace(overflowed=(command.active & ts.overflowed) | at_start)
         info = bundles.pad(ts.info, self.info_template)
         result = columns.join(ts.obs), ts.reward, ts.terminated, truncated, info
-        return state, Outcome(view, *result, next_extras=ts.extras)
+        more: Any = {"next_extras": ts.extras, "agent_terminated": ts.agent_terminated}
+        return state, Outcome(view, *result, **more)
 
     def take(self, state: NativeState, indices: np.ndarray) -> tuple[Self, NativeState]:
         smaller = copy.copy(self)

@@ -62,15 +62,18 @@ def unpack(result: object, where: str) -> tuple[PyTree[Array], TimeStep]:
     return jax.tree.map_with_path(as_array, result[0]), result[1]
 
 
-def conform_obs(obs: object, space: Space[Any], where: str) -> tuple[PyTree[Array], Any]:
+def conform_obs(
+    obs: object, space: Space[Any], where: str, axes: tuple[int, ...] = ()
+) -> tuple[PyTree[Array], Any]:
     """`obs` in its space's dtypes, and whether that changed it, or None if it cannot."""
-    with _blaming(where):
-        obs = conform.to_space(obs, space, "obs", remedy="Make the two agree.")
+    with blaming(where):
+        obs = conform.to_space(obs, space, "obs", axes, "Make the two agree.")
     return conform.narrow_to_space(obs, space)
 
 
 @contextlib.contextmanager
-def _blaming(where: str) -> Iterator[None]:
+def blaming(where: str) -> Iterator[None]:
+    """Make a value that does not fit the fault of this method of the env."""
     try:
         yield
     except UsageError as error:
@@ -81,7 +84,7 @@ def conform_scalar(ts: TimeStep, field: str, where: str) -> jax.Array:
     """The reward as a float32 scalar, or a flag as a bool one."""
     wanted = jax.ShapeDtypeStruct((), np.float32 if field == "reward" else bool)
     remedy = "It must be a scalar: write the env for one instance, and index or reduce the value."
-    with _blaming(where):
+    with blaming(where):
         return conform.to_layout(
             getattr(ts, field), wanted, field, owner="a time step", remedy=remedy, kinds="biuf"
         )
@@ -89,7 +92,7 @@ def conform_scalar(ts: TimeStep, field: str, where: str) -> jax.Array:
 
 def conform_info(info: object, where: str) -> Info:
     """An env's info dict as an `Info`."""
-    with _blaming(where):
+    with blaming(where):
         return from_dict(info)
 
 
@@ -103,20 +106,25 @@ class Conformed(struct.PyTreeNode):
     info: Info
     overflowed: Bool[Array, ""] | None
     extras: Extras
+    agent_terminated: Bool[Array, " agents"] | None = None
 
 
 def conform_time_step(ts: TimeStep, space: Space[Any], where: str) -> Conformed:
     """What an env gave, in the form that a batch holds."""
+    for name in ("acting", "agent_terminated", "global_obs"):
+        if getattr(ts, name) is not None:
+            raise EnvError(f"{where} gives {name}. Make the class a jaxenvs.MultiAgentEnv.")
     scalars = {
         name: conform_scalar(ts, name, where) for name in ("reward", "terminated", "truncated")
     }
     info = conform_info(ts.info, where)
     obs, overflowed = conform_obs(ts.obs, space, where)
-    extras = None if ts.action_mask is None else {"action_mask": _as_mask(ts.action_mask, where)}
+    extras = None if ts.action_mask is None else {"action_mask": as_mask(ts.action_mask, where)}
     return Conformed(obs=obs, info=info, overflowed=overflowed, extras=extras, **scalars)
 
 
-def _as_mask(given: object, where: str) -> jax.Array:
+def as_mask(given: object, where: str) -> jax.Array:
+    """An action mask as bools."""
     mask = conform.as_array(given)
     if mask.dtype.kind not in "biu":
         raise EnvError(

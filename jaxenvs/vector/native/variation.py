@@ -14,10 +14,12 @@ from jaxenvs.core.attributes import Access
 from jaxenvs.core.env import Env, check_field_names, static_field_names
 from jaxenvs.core.errors import EnvError, UsageError, suggest
 from jaxenvs.core.goal import GoalEnv
+from jaxenvs.core.multi_agent import MultiAgentEnv
 from jaxenvs.core.state_dicts import Settings, in_words
 from jaxenvs.core.trees import describe, detached, flatten, is_traced, same_structure, with_axes
 from jaxenvs.vector.native.signature import read_space
 
+_BASES = (Env, GoalEnv, MultiAgentEnv)
 Randomize = Callable[[jax.Array], Mapping[str, Any]]
 
 
@@ -105,9 +107,7 @@ def settings(
     env: Env, per_env: Mapping[str, PyTree], varied: Collection[str], shared_only: bool
 ) -> Settings:
     """The env's class and fields, for a checkpoint. A subclass counts as its base."""
-    family = [
-        cls for cls in type(env).__mro__ if issubclass(cls, Env) and cls not in (Env, GoalEnv)
-    ]
+    family = [cls for cls in type(env).__mro__ if issubclass(cls, Env) and cls not in _BASES]
     found = {"the env": family[-1].__name__}
     for field in dataclasses.fields(env):
         value = per_env.get(field.name, getattr(env, field.name))

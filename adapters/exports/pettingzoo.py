@@ -1,0 +1,65 @@
+"""`to_pettingzoo`. PettingZoo is imported when it is called."""
+
+import contextlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from jaxenvs.core.env import Env
+from jaxenvs.core.errors import UsageError, check_choice, import_extra
+from jaxenvs.core.spec import Spec
+from jaxenvs.core.vec_env import VecEnv
+from jaxenvs.wrappers.agent_view import takes_turns
+
+from .gymnasium_env import make_one
+from .table import Table
+
+if TYPE_CHECKING:
+    from pettingzoo import AECEnv, ParallelEnv
+
+
+def to_pettingzoo(
+    env: Env[Any] | str | Callable[..., object] | Spec | VecEnv,
+    *,
+    api: str | None = None,
+    render_mode: str | None = None,
+    **options: Any,
+) -> "AECEnv[str, Any, Any] | ParallelEnv[str, Any, Any]":
+    """A PettingZoo env that takes and gives NumPy values. It needs the extra `pettingzoo`.
+
+    Each agent has its own spaces, with no padding. Where there are masks, an observation is
+    `{"observation": ..., "action_mask": ...}`, and any `global_obs` is the `state()`.
+
+    Args:
+        env: whatever `make_vec` takes for one env with several agents, or a batch of one such env.
+        api: "aec" or "parallel". By default, "aec" if the agents take turns.
+        render_mode: None or "rgb_array".
+        **options: for `make_vec`: the env's fields, `max_episode_steps` and so on.
+
+    Examples:
+        >>> env = to_pettingzoo("ConnectFour-v0")
+        >>> env.reset(seed=0)
+        >>> env.step(3)
+        >>> env.agent_selection
+        'player_1'
+    """
+    import_extra("pettingzoo", "pettingzoo")
+    from .pettingzoo_envs import AECExport, ParallelExport
+
+    check_choice("api", "aec" if api is None else api, ["aec", "parallel"])
+    check_choice("render_mode", "rgb_array" if render_mode is None else render_mode, ["rgb_array"])
+    if clashes := sorted(options.keys() & {"num_envs", "autoreset"}):
+        raise UsageError(f"to_pettingzoo makes one env, so it takes no {clashes[0]}=.")
+    with contextlib.ExitStack() as on_failure:
+        is_batch = isinstance(env, VecEnv)
+        envs: Any = env if is_batch else on_failure.enter_context(make_one(env, options))
+        if envs.agents is None:
+            raise UsageError(f"{envs!r} has one agent in each env. Use to_gymnasium.")
+        if envs.num_envs != 1 or (is_batch and options):
+            raise UsageError(
+                f"to_pettingzoo takes a batch only if it has one env, and then no options, but got "
+                f"{envs!r} and {options}."
+            )
+        is_aec = takes_turns(envs) if api is None else api == "aec"
+        exported = (AECExport if is_aec else ParallelExport)(Table(envs), render_mode)
+        on_failure.pop_all()
+    return exported

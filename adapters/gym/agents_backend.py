@@ -1,0 +1,120 @@
+"""PettingZoo's envs as a backend: the device's side of `pettingzoo_env`."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from gymnasium.spaces import Discrete, Tuple
+from jaxtyping import PyTree
+
+from jaxenvs.core import spaces, trees
+from jaxenvs.core.agents import Agents, stack_padded, unpadded
+from jaxenvs.core.backend import Command, Extras, Level, Outcome, Task, View
+from jaxenvs.core.info import Info, bundles
+
+from ..host.backend import CallbackBackend
+from ..host.protocol import HostEnvs
+from .pettingzoo_env import MASK
+
+
+class AgentsBackend(CallbackBackend):
+    """Puts what the pool holds for each agent on one axis.
+
+    Args:
+        task: with the spaces of a `PettingZooEnv`.
+        envs: the pool.
+        names: of the agents.
+        turn_based: whether the envs are `AECEnv`s.
+        wants_masks: whether to pass on those in the agents' observations or infos.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        envs: HostEnvs,
+        names: tuple[str, ...],
+        turn_based: bool,
+        wants_masks: bool,
+    ) -> None:
+        packed: Any = task.observation_space
+        assert isinstance(task.action_space, Tuple)
+        agents = self._agents = Agents(names, packed[0].spaces, task.action_space.spaces)
+        super().__init__(task, envs)
+        own = {"observation_space": agents.observation_space, "action_space": agents.action_space}
+        self.tasks = (dataclasses.replace(task, agents=agents, **own),)  # type: ignore[arg-type]
+        self.capabilities = self.capabilities.replace(turn_based=turn_based)
+        self._wants_masks = wants_masks and isinstance(agents.action_space, Discrete)
+        like = trees.with_axes((spaces.layout(packed), self.info_template), 1)
+        self.extras_template = trees.without_axes(jax.eval_shape(self._extras, *like), 1)
+
+    def reset(
+        self, seeds: jax.Array, constants: PyTree, level: Level | None = None
+    ) -> tuple[PyTree, View]:
+        state, view = super().reset(seeds, constants, level)
+        return state, self._view(view)
+
+    def reset_where(
+        self, state: PyTree, mask: jax.Array, level: Level | None = None
+    ) -> tuple[PyTree, View]:
+        state, view = super().reset_where(state, mask, level)
+        return state, self._view(view)
+
+    def step(self, state: PyTree, command: Command) -> tuple[PyTree, Outcome]:
+        return self._unpack(*super().step(state, command))
+
+    def recv(self, state: PyTree, mask: jax.Array) -> tuple[PyTree, Outcome]:
+        return self._unpack(*super().recv(state, mask))
+
+    def recv_rows(self, state: PyTree, env_ids: jax.Array) -> tuple[PyTree, Outcome]:
+        return self._unpack(*super().recv_rows(state, env_ids))
+
+    def _pack(self, command: Command) -> list[jax.Array]:
+        def own(agent: int, space: Any) -> PyTree:
+            action = unpadded(space, command.action, slice(None), agent)
+            return jax.tree.map(lambda x, like: x.astype(like.dtype), action, spaces.layout(space))
+
+        each = tuple(own(*pair) for pair in enumerate(self._agents.action_spaces))
+        return super()._pack(command.replace(action=each))
+
+    def _unpack(self, state: PyTree, outcome: Outcome) -> tuple[PyTree, Outcome]:
+        each, rewards, _, finished, *_ = outcome.next_obs
+        return state, outcome.replace(
+            view=self._view(outcome.view),
+            next_obs=stack_padded(each, axis=1),
+            reward=rewards,
+            next_extras=self._extras(outcome.next_obs, outcome.info),
+            agent_terminated=finished,
+        )
+
+    def _view(self, view: View) -> View:
+        return view.replace(
+            obs=stack_padded(view.obs[0], axis=1),
+            obs_mask=self._agents.obs_mask(len(view.obs[1])),
+            extras=self._extras(view.obs, view.reset_info),
+        )
+
+    def _extras(self, packed: PyTree, info: Info) -> Extras:
+        each, _, acting, _, *state = packed
+        extras = {"acting": acting} | ({"global_obs": state[0]} if state else {})
+        info = bundles.as_info(info)
+        masks = [_mask(*pair, info) for pair in zip(self._agents.names, each, strict=True)]
+        if self._wants_masks and any(mask is not None for mask in masks):
+            sizes = [space.n for space in self._agents.action_spaces]  # type: ignore[attr-defined]
+            pairs = zip(masks, sizes, strict=True)
+            masks = [
+                jnp.ones((len(acting), n), bool) if mask is None else mask for mask, n in pairs
+            ]
+            extras[MASK] = stack_padded(masks, axis=1)
+        return extras
+
+
+def _mask(name: str, obs: PyTree, info: Info) -> jax.Array | None:
+    """One agent's. Where its info has none, every action is legal."""
+    if isinstance(obs, Mapping) and MASK in obs:
+        return obs[MASK].astype(bool)
+    own = info.get(name)
+    if not isinstance(own, Info) or not hasattr(own.get(MASK), "dtype"):
+        return None
+    return own[MASK].astype(bool) | ~trees.expand_like(own.mask[MASK], own[MASK])

@@ -1,0 +1,209 @@
+"""A PettingZoo env as one Gymnasium env, so that the worker pool can step it.
+
+Its action is a tuple of every agent's. Its observation holds all that differs by agent:
+`(observations, rewards, acting, finished)`, and then any state. `agents_backend` unpacks that.
+"""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from ..host.stepping import RefusalError
+
+MASK = "action_mask"
+
+
+def adapt(env: Any) -> Any:
+    """`env` itself, unless it is of either of PettingZoo's kinds."""
+    if isinstance(env, type) or not callable(getattr(env, "observation_space", None)):
+        return env
+    if hasattr(env, "possible_agents"):
+        return (TakingTurns if hasattr(type(env), "agent_iter") else AllAtOnce)(env)
+    if any(kind.__module__.startswith("pettingzoo.") for kind in type(env).__mro__):
+        raise RefusalError(
+            f"The factory returned {env}, which has no possible_agents. A batch needs a place for "
+            "each agent that can ever play, so list them there."
+        )
+    return env
+
+
+class PettingZooEnv(gymnasium.Env[Any, Any]):
+    """What the two kinds share.
+
+    Attributes:
+        names: of the agents, as text.
+        name: the env's.
+        ends_by_itself: it is known to have a limit.
+    """
+
+    turn_based: bool
+
+    def __init__(self, game: Any) -> None:
+        self._game, core = game, getattr(game, "unwrapped", game)
+        self._core, self._places = core, {agent: i for i, agent in enumerate(game.possible_agents)}
+        self.names = tuple(map(str, game.possible_agents))
+        if not self.names or len(set(self.names)) < len(self.names):
+            raise RefusalError(f"possible_agents is {game.possible_agents}. Give distinct names.")
+        self.name = getattr(game, "metadata", {}).get("name", type(core).__name__)
+        is_board_game = type(core).__module__.startswith("pettingzoo.classic.")
+        self.ends_by_itself = is_board_game or bool(getattr(core, "max_cycles", None))
+
+        own = spaces.Tuple(map(game.observation_space, game.possible_agents))
+        flags = spaces.Box(0, 1, (len(own),), np.bool_)  # type: ignore[arg-type]
+        parts = [own, spaces.Box(-np.inf, np.inf, (len(own),), np.float32), flags, flags]
+        # A picture of the whole world would cost far more than the step.
+        state: Any = getattr(game, "state_space", None)
+        self._has_state = isinstance(state, spaces.Box) and len(state.shape) == 1
+        self.observation_space = spaces.Tuple(parts + [state] * self._has_state)
+        self.action_space = spaces.Tuple(map(game.action_space, game.possible_agents))
+        self._blanks = list(_blank(own))
+
+    @property
+    def unwrapped(self) -> Any:
+        return self._core
+
+    def _begin(self) -> None:
+        self._obs, self._infos = list(self._blanks), dict[Any, Any]()
+        self._finished = np.zeros(len(self.names), bool)
+
+    def _place(self, agent: Any) -> int:
+        if agent not in self._places:
+            raise RefusalError(f"The agent {agent!r} is not among possible_agents. List it there.")
+        return self._places[agent]
+
+    def _pack(self, rewards: np.ndarray, actors: list[Any]) -> tuple[Any, dict[str, Any]]:
+        acting = np.zeros(len(self.names), bool)
+        acting[[self._place(agent) for agent in actors]] = True
+        if (acting & self._finished).any():
+            back = self.names[(acting & self._finished).argmax()]
+            raise RefusalError(f"{back} came back after it had finished. Give it a new name.")
+        state = (self._game.state(),) if self._has_state else ()
+        info = {str(key): own for key, own in self._infos.items() if not _is_empty(own)}
+        return (tuple(self._obs), rewards, acting, self._finished, *state), info
+
+    def _end(self, ended: Mapping[Any, bool], is_over: bool) -> tuple[bool, bool]:
+        """The env's two flags. `ended` says of each agent that has just left if it terminated."""
+        for agent, has_terminated in ended.items():
+            place = self._place(agent)
+            self._obs[place] = copy.deepcopy(self._obs[place])  # It is shown from now on.
+            self._finished[place] = has_terminated or not is_over
+        terminated = is_over and all(ended.values())
+        return terminated, is_over and not terminated
+
+    def masks(self) -> tuple[np.ndarray | None, ...]:
+        """Each agent's legal actions, as a `Tuple` space samples with them."""
+        pairs = zip(self._places, self._obs, self.action_space, strict=True)  # type: ignore[call-overload]
+        return tuple(mask_in(obs, self._infos.get(agent), own) for agent, obs, own in pairs)
+
+    def get_wrapper_attr(self, name: str) -> Any:
+        return getattr(self._game if hasattr(self._game, name) else self._core, name)
+
+    def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
+        setattr(self._core if hasattr(self._core, name) else self._game, name, value)
+        return True
+
+    def render(self) -> Any:
+        return self._game.render()
+
+    def close(self) -> None:
+        getattr(self._game, "close", lambda: None)()
+
+
+class AllAtOnce(PettingZooEnv):
+    """A `ParallelEnv`."""
+
+    turn_based = False
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        self._begin()
+        obs, self._infos = self._game.reset(seed=seed, options=options)
+        self._note(obs)
+        return self._pack(np.zeros(len(self.names), np.float32), self._game.agents)
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        actions = {agent: action[self._places[agent]] for agent in self._game.agents}
+        obs, paid, terminations, truncations, self._infos = self._game.step(actions)
+        self._note(obs)
+        rewards = np.array([paid.get(agent, 0) for agent in self._places], np.float32)
+        ended = {
+            agent: bool(terminations.get(agent))
+            for agent in self._places
+            if terminations.get(agent) or truncations.get(agent)
+            if not self._finished[self._places[agent]]
+        }
+        actors = [agent for agent in self._game.agents if agent not in ended]
+        flags = self._end(ended, is_over=not actors)
+        obs, info = self._pack(rewards, actors)
+        return obs, 0.0, *flags, info
+
+    def _note(self, observations: Mapping[Any, Any]) -> None:
+        for agent, place in self._places.items():
+            self._obs[place] = observations.get(agent, self._obs[place])
+
+
+class TakingTurns(PettingZooEnv):
+    """An `AECEnv`. A step is one agent's move, and the empty ones of any that it finished."""
+
+    turn_based = True
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        self._begin()
+        self._game.reset(seed=seed, options=options)
+        self._look()
+        return self._pack(np.zeros(len(self.names), np.float32), [self._game.agent_selection])
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        game, rewards = self._game, np.zeros(len(self.names), np.float32)
+        move, self._infos = action[self._places[game.agent_selection]], {}
+        ended: dict[Any, bool] = {}
+        while True:
+            game.step(move)
+            for agent, reward in game.rewards.items():
+                rewards[self._place(agent)] += reward
+            leaving = self._look()
+            ended |= {one: leaving[one] for one in leaving if not self._finished[self._place(one)]}
+            is_over = len(leaving) == len(game.agents)
+            if is_over or game.agent_selection not in leaving:
+                break
+            move = None
+        flags = self._end(ended, is_over)
+        obs, info = self._pack(rewards, [] if is_over else [game.agent_selection])
+        return obs, 0.0, *flags, info
+
+    def _look(self) -> dict[Any, bool]:
+        """Note what each agent sees. For those that must leave: whether they terminated."""
+        game, leaving = self._game, {}
+        terminations, truncations = game.terminations, game.truncations
+        self._infos |= game.infos
+        for agent in game.agents:
+            if (obs := game.observe(agent)) is not None:
+                self._obs[self._place(agent)] = obs
+            if terminations[agent] or truncations[agent]:
+                leaving[agent] = bool(terminations[agent])
+        return leaving
+
+
+def mask_in(obs: Any, info: Any, space: Any) -> np.ndarray | None:
+    """The legal actions of a `Discrete` space, if the env tells, as Gymnasium samples with them."""
+    for holder in (info, obs):
+        mask = holder.get(MASK) if isinstance(holder, Mapping) else None
+        if isinstance(space, spaces.Discrete) and np.shape(mask) == (space.n,):  # type: ignore[arg-type]
+            return np.asarray(mask, bool).astype(np.int8)
+    return None
+
+
+def _is_empty(info: object) -> bool:
+    return isinstance(info, Mapping) and not info
+
+
+def _blank(space: Any) -> Any:
+    """What an agent shows before it joins."""
+    if isinstance(space, spaces.Dict):
+        return {key: _blank(part) for key, part in space.spaces.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(map(_blank, space.spaces))
+    return "" if space.shape is None else np.zeros(space.shape, space.dtype)

@@ -1,0 +1,183 @@
+"""PettingZoo's own envs in, and ours out under its own tests."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+from mpe2.simple_speaker_listener import simple_speaker_listener
+from mpe2.simple_spread import simple_spread
+from pettingzoo.classic.connect_four import connect_four
+from pettingzoo.classic.rps import rps
+from pettingzoo.classic.tictactoe import tictactoe
+from pettingzoo.test import api_test, parallel_api_test, parallel_seed_test, seed_test
+from pettingzoo.utils import BaseParallelWrapper, BaseWrapper, parallel_to_aec
+
+import jaxenvs
+from jaxenvs import UsageError, wrappers
+from jaxenvs.adapters import to_pettingzoo
+from tests.agents.host_races import LAPS, HostRace
+from tests.agents.races import KEY, Race, Turns, roll
+
+# Its tests advise on style by warnings, as on an observation that is all zeros.
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:pettingzoo")
+
+
+def seeded(make):
+    """With a seed that the test knows."""
+
+    def factory():
+        env = make()
+
+        class Seeded(BaseWrapper if hasattr(env, "agent_iter") else BaseParallelWrapper):
+            def reset(self, seed=None, options=None):
+                return super().reset(seed=None if seed is None else 5, options=options)
+
+        return Seeded(env)
+
+    return factory
+
+
+def assert_shows(padded, own):
+    for whole, part in zip(*map(jax.tree.leaves, (padded, own)), strict=True):
+        np.testing.assert_array_equal(whole[tuple(map(slice, np.shape(part)))], part)
+
+
+def column(tree, at):
+    return jax.tree.map(lambda leaf: leaf[at], tree)
+
+
+@pytest.mark.parametrize(
+    ("make", "workers"),
+    [
+        (functools.partial(simple_spread.parallel_env, max_cycles=4), 2),
+        (functools.partial(simple_speaker_listener.parallel_env, max_cycles=4), 0),
+        (functools.partial(simple_speaker_listener.parallel_env, continuous_actions=True), 0),
+    ],
+)
+def test_a_parallel_env_equals_the_original(make, workers):
+    with jaxenvs.make_vec(seeded(make), 2, workers=workers) as envs:
+        traj, env = roll(envs, 30)[:, 1], make()
+    obs, _ = env.reset(seed=5)
+    for step in (traj[t] for t in range(30)):
+        actions = {}
+        for at, name in enumerate(envs.agents):
+            assert_shows(step.obs[at], obs[name])
+            actions[name] = step.action[at, *map(slice, env.action_space(name).shape)]
+        obs, rewards, terminations, truncations, _ = env.step(actions)
+        np.testing.assert_array_equal(step.reward, np.float32(list(rewards.values())))
+        np.testing.assert_array_equal(step.next_global_obs, env.state())
+        assert_shows(step.next_obs[0], obs[envs.agents[0]])
+        assert (step.terminated, step.truncated) == (any(terminations.values()), not env.agents)
+        assert not step.agent_terminated.any()
+        obs = env.reset()[0] if all(truncations.values()) else obs
+    assert traj.truncated.any()
+
+
+@pytest.mark.parametrize(
+    ("make", "workers"),
+    [(connect_four.env, 2), (tictactoe.env, 0), (lambda: rps.env(max_cycles=3), 0)],
+)
+def test_a_turn_based_env_equals_the_original(make, workers):
+    with jaxenvs.make_vec(seeded(make), 2, workers=workers) as envs:
+        traj, env = roll(envs, 90)[:, 1], make()
+    env.reset(seed=5)
+    for step in (traj[t] for t in range(90)):
+        (at,) = np.flatnonzero(step.acting)
+        obs = env.observe(env.agent_selection)
+        assert envs.agents[at] == env.agent_selection
+        assert_shows(column(step.obs, at), obs)
+        if isinstance(obs, dict):
+            np.testing.assert_array_equal(step.action_mask[at], obs["action_mask"])
+        env.step(step.action[at])
+        assert step.reward.tolist() == list(env.rewards.values())
+        assert step.agent_terminated.tolist() == list(env.terminations.values())
+        assert step.truncated == all(env.truncations.values())
+        assert_shows(column(step.next_obs, 0), env.observe(envs.agents[0]))
+        if step.done:
+            env.reset()
+    assert traj.done.sum() > 1
+
+
+def test_agents_that_leave_a_turn_based_env_take_no_step_of_the_batch():
+    with jaxenvs.make_vec(lambda: parallel_to_aec(HostRace()), 1, workers=0) as envs:
+        traj = roll(envs, sum(LAPS))[:, 0]
+    assert traj.acting.argmax(1).tolist() == [0, 1, 2, 0, 1, 2, 1, 2, 1]
+    assert traj.agent_terminated.argmax(0).tolist() == [5, 8, 7]
+    assert traj.terminated.tolist() == [False] * 8 + [True]
+    assert traj.episode_return[-1].tolist() == ((traj.action + 1) * traj.acting).sum(0).tolist()
+
+
+class MaskInInfo(HostRace):
+    def reset(self, seed=None, options=None):
+        obs, infos = super().reset(seed, options)
+        return obs, infos | {"b": {"action_mask": np.int8([0, 0, 1])}}
+
+
+def test_infos_masks_options_attributes_and_overlap():
+    with jaxenvs.make_vec(MaskInInfo, 2, workers=1) as envs:
+        envs.set_attr("bonus", [0, 10])
+        state, ts = envs.reset(KEY, options={"count": [0, 1]})
+        assert ts.action_mask[0].tolist() == [[1, 1, 0], [0, 0, 1], [1, 0, 0]]
+        state, ts, _ = envs.recv(envs.send(state, [[1, 2, 0]], [1]), 1)
+        assert ts.info.to_list() == [{"a": {"took": 1}, "b": {"took": 2}, "c": {"took": 0}}]
+        assert (ts.reward.tolist(), ts.acting.tolist()) == ([[12, 13, 11]], [[False, True, True]])
+        assert ts.action_mask[0, 1].all()
+        assert envs.get_attr("count") == (0, 2)
+        smaller, state = envs.take(state, [1])
+        with smaller:
+            assert smaller.step(state, [[0, 0, 0]])[1].reward.tolist() == [[0, 11, 11]]
+
+
+def test_it_renders_plays_versus_and_runs_under_vmap():
+    with jaxenvs.make_vec(tictactoe.env, 2, runs=2, workers=0) as game:
+        envs = wrappers.Versus(game, jaxenvs.random_policy(game), agent=1)
+        run = functools.partial(jaxenvs.evaluate, envs, jaxenvs.random_policy(envs), episodes=20)
+        result = jax.jit(jax.vmap(run))(jax.random.split(KEY))
+    assert set(result.returns.ravel().tolist()) == {-1, 0, 1}
+    assert (result.lengths.min(), result.lengths.max(), result.fault.any()) == (2, 4, False)
+    with jaxenvs.make_vec(simple_spread.parallel_env, workers=1) as envs:
+        assert np.ptp(envs.render(envs.reset(KEY)[0])) > 0
+
+
+@pytest.mark.parametrize(
+    ("source", "is_aec"),
+    [("ConnectFour-v0", True), ("SimpleSpread-v0", False), (Race(), False), (Turns(), True)],
+)
+def test_exports_pass_pettingzoos_own_tests(source, is_aec):
+    assert hasattr(to_pettingzoo(source), "agent_iter") == is_aec
+    batch = jaxenvs.make_vec(source)
+    aec, parallel = (
+        functools.partial(to_pettingzoo, batch, api=api) for api in ("aec", "parallel")
+    )
+    api_test(aec(), num_cycles=50)
+    seed_test(aec, num_cycles=50)
+    if not is_aec:
+        parallel_api_test(parallel(), num_cycles=50)
+    if source == "SimpleSpread-v0":  # This test reads no masks.
+        parallel_seed_test(parallel)
+
+
+def test_an_export_gives_each_agent_its_own_values_and_refuses_bad_actions():
+    ours, theirs = to_pettingzoo(Race()), HostRace()
+    assert [ours.action_space(name) for name in "abc"] == [theirs.action_space(x) for x in "abc"]
+    ours.reset(seed=0), theirs.reset()
+    for actions, message in [
+        ({"a": 0}, "an action for each of"),
+        ({"a": 2, "b": 0, "c": 0}, "for a in env 0 .* is illegal"),
+        ({"a": 0.5, "b": 0, "c": 0}, "The action of a"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            ours.step(actions)
+    while theirs.agents:
+        actions = {name: theirs.action_space(name).sample() for name in theirs.agents}
+        (obs, *found), (expected_obs, *expected) = ours.step(actions), theirs.step(actions)
+        assert (found[:3], ours.agents) == (expected[:3], theirs.agents)
+        np.testing.assert_equal(
+            [obs[x]["observation"] for x in obs], [expected_obs[x] for x in obs]
+        )
+        np.testing.assert_array_equal(ours.state(), theirs.state())
+    with pytest.raises(UsageError, match="Call reset"):
+        ours.step({})
+    with pytest.raises(UsageError, match="Use to_gymnasium"):
+        to_pettingzoo("CartPole-v1")
