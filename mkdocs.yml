@@ -64,6 +64,8 @@ nav:
       - how-to/atari.md
       - how-to/mixed-batches.md
       - how-to/send-and-recv.md
+      - how-to/several-agents.md
+      - how-to/pettingzoo.md
       - how-to/other-suites.md
       - how-to/add-a-backend.md
       - how-to/wrappers.md

@@ -13,7 +13,7 @@ from jaxenvs.adapters.host.cores import usable_cores
 HERE = Path(__file__).parent
 # A script's name, and its flags.
 BENCHMARKS = ["native", "native --mesh", "fused", "scaling", "choices", "host", "atari", "her"]
-BENCHMARKS += ["replay", "episodes", "resets", "wide"]
+BENCHMARKS += ["replay", "episodes", "agents", "resets", "wide"]
 ON_A_GPU = ["fused", "native --headline", "choices"]
 ON_A_GPU += ["atari pong-64 network", "host cartpole hopper-64"]
 # Craftax is installed apart from the other peers.

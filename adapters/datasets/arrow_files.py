@@ -11,7 +11,7 @@ from . import atomic
 from .episodes import Episode
 from .folders import METADATA, import_minari
 
-# Arrow splits a longer episode into record batches, and Minari reads each as an episode.
+# Arrow splits a longer episode into record batches, and Minari 0.5 reads each as an episode.
 ARROW_MAX_STEPS = 32_767
 
 

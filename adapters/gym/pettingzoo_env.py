@@ -25,8 +25,8 @@ def adapt(env: Any) -> Any:
         return (TakingTurns if hasattr(type(env), "agent_iter") else AllAtOnce)(env)
     if any(kind.__module__.startswith("pettingzoo.") for kind in type(env).__mro__):
         raise RefusalError(
-            f"The factory returned {env}, which has no possible_agents. A batch needs a place for "
-            "each agent that can ever play, so list them there."
+            f"The factory returned a {type(env).__name__}, which has no possible_agents. A batch "
+            "needs a place for each agent that can ever play, so list them there."
         )
     return env
 

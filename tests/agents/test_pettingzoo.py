@@ -99,8 +99,14 @@ def test_a_turn_based_env_equals_the_original(make, workers):
     assert traj.done.sum() > 1
 
 
+class Tidy(HostRace):
+    def step(self, actions):
+        obs, *rest = super().step(actions)
+        return {name: obs[name] for name in actions}, *rest
+
+
 def test_agents_that_leave_a_turn_based_env_take_no_step_of_the_batch():
-    with jaxenvs.make_vec(lambda: parallel_to_aec(HostRace()), 1, workers=0) as envs:
+    with jaxenvs.make_vec(lambda: parallel_to_aec(Tidy()), 1, workers=0) as envs:
         traj = roll(envs, sum(LAPS))[:, 0]
     assert traj.acting.argmax(1).tolist() == [0, 1, 2, 0, 1, 2, 1, 2, 1]
     assert traj.agent_terminated.argmax(0).tolist() == [5, 8, 7]

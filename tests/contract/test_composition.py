@@ -15,6 +15,7 @@ from gymnasium.spaces import Box, Dict, Discrete
 
 import jaxenvs
 from jaxenvs import her, replay, wrappers
+from tests.agents.races import Race, Turns
 from tests.episodes.ladder import Ladder, heights, spend
 from tests.fakes import Counter, Wanderer
 from tests.host_fakes import GymCounter
@@ -108,6 +109,17 @@ def branching(key):
     return snapshot, jaxenvs.rollout(envs, policy, start, key, 3)[1], result
 
 
+@functools.cache
+def games():
+    game = jaxenvs.make_vec(Turns(), 2)
+    team = wrappers.AgentsAsEnvs(wrappers.FrameStack(jaxenvs.make_vec(Race(), 2), 2))
+    return game, wrappers.Versus(game, jaxenvs.random_policy(game), agent=1), team
+
+
+def several_agents(key):
+    return [roll(envs, key)[1] for envs in games()]
+
+
 def small_functions(key):
     value = jaxenvs.sample(SPACE, key)
     info = jaxenvs.stack_infos([{"room": jaxenvs.when(value["room"] > 1, value["room"])}, {}])
@@ -152,7 +164,7 @@ TRANSFORMATIONS = {
     "checkpoint": rematerialized,
 }
 PROGRAMS = [own_loop, loops, hindsight, replaying, small_functions, made_inside, on_the_host]
-PROGRAMS += [branching]
+PROGRAMS += [branching, several_agents]
 REFUSED = {(on_the_host, name): name for name in ("vmap", "shard_map")}
 
 
@@ -164,7 +176,7 @@ def under_jit(program):
 @pytest.fixture(scope="module", autouse=True)
 def _batches():
     with host():
-        yield wrapped(), mixed(), goals(), ladders()  # Made outside any transformation.
+        yield wrapped(), mixed(), goals(), ladders(), games()  # Made outside any transformation.
 
 
 @pytest.mark.parametrize("computes", [False, pytest.param(True, marks=pytest.mark.slow)])
@@ -242,7 +254,7 @@ def pytrees():
     return [
         *map(filled, [wrapped().reset, mixed().reset, single.reset, own_loop, loops, hindsight]),
         filled(lambda key: (her.Buffer(goals(), 8).init(), roll(host(), key)[1])),
-        *map(filled, [replaying, branching, ladders().reset]),
+        *map(filled, [replaying, branching, ladders().reset, *(x.reset for x in games())]),
         jaxenvs.make("CartPole-v1"),
         (jaxenvs.stack_infos(odd), jaxenvs.stack_infos([{}])),
     ]

@@ -107,7 +107,7 @@ def test_an_overridden_method_is_never_bypassed(host_counters):
     [
         (lambda m, ts: ts, r"the pair \(memory, ts\)"),
         (lambda m, ts: (m, ts.replace(obs=ts.obs + 1)), "one of obs and next_obs"),
-        (lambda m, ts: (m, ts.replace(truncated=ts.first)), r"changes \['truncated'\]"),
+        (lambda m, ts: (m, ts.replace(first=ts.valid)), r"changes \['first'\]"),
         (lambda m, ts: (m, ts.replace(obs=ts.obs[None], next_obs=ts.obs[None])), "a space that"),
         (lambda m, ts: (ts.reward, ts), "Make the two agree"),
     ],

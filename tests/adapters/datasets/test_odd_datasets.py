@@ -112,8 +112,12 @@ def test_the_return_of_a_long_episode_is_its_sum():
 
 
 def test_an_arrow_episode_that_minari_cuts_short_is_refused():
-    with pytest.raises(UsageError, match="40,000 steps, of which Minari reads only 32,767"):
-        from_minari(stored(episode(40_000), data_format="arrow"))
+    dataset = stored(episode(40_000), data_format="arrow")
+    assert from_minari(dataset).valid.shape == (40_000, 1)
+    # Before 0.6, Minari read no more than 32,767 of the steps that it had stored.
+    dataset.storage.update_episode_metadata([{"total_steps": 50_000}], [0])
+    with pytest.raises(UsageError, match="50,000 steps, of which Minari reads only 40,000"):
+        from_minari(dataset)
 
 
 def test_values_on_a_float64_bound_stay_inside_it_both_ways():

@@ -213,7 +213,7 @@ class WithSpecs:
 def pettingzoo_env():
     from pettingzoo import ParallelEnv
 
-    return type("Duel", (ParallelEnv,), {"possible_agents": ["left", "right"]})()
+    return type("Duel", (ParallelEnv,), {})()
 
 
 def sb3_vec_env():
@@ -226,7 +226,7 @@ def sb3_vec_env():
     ("factory", "message"),
     [
         (WithSpecs, r"dm_env.*shimmy.DmControlCompatibilityV0\(env\)"),
-        (pettingzoo_env, "Duel, which is a PettingZoo env.*one agent"),
+        (pettingzoo_env, "Duel, which has no possible_agents"),
         (sb3_vec_env, "VecEnv. Return one env"),
         (lambda: GymCounter, r"return GymCounter\(\)"),
         (lambda: "CartPole-v1", r"gymnasium.make\(id\)"),
