@@ -26,7 +26,7 @@ test: .venv/.dev
 test-slow: .venv/.dev
 	$(BIN)/python $(PYTEST) -m slow --old-emitters
 
-# Brax, Craftax, Jumanji and MuJoCo Playground compile slowly and have pins of their own.
+# The other JAX suites compile slowly and have pins of their own.
 test-suites: .venv-suites/.installed
 	.venv-suites/bin/python -m pytest -q -m suites tests/adapters/suites
 
@@ -76,9 +76,9 @@ clean:
 	$(BIN)/python $(PIP_INSTALL) --no-deps -r requirements/no-deps.txt
 	touch $@ .venv/.demo
 
-.venv-suites/.installed: pyproject.toml requirements/suites.txt requirements/no-deps.txt | .venv-suites/pyvenv.cfg
+.venv-suites/.installed: pyproject.toml requirements/suites.txt requirements/suites-no-deps.txt requirements/no-deps.txt | .venv-suites/pyvenv.cfg
 	.venv-suites/bin/python $(PIP_INSTALL) -e '.[test]' -r requirements/suites.txt
-	.venv-suites/bin/python $(PIP_INSTALL) --no-deps -r requirements/no-deps.txt
+	.venv-suites/bin/python $(PIP_INSTALL) --no-deps -r requirements/suites-no-deps.txt
 	touch $@
 
 .venv-gpu/.installed: pyproject.toml requirements/no-deps.txt | .venv-gpu/pyvenv.cfg

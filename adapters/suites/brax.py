@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray, UInt8
 
 from jaxenvs.core.env import Env, static
 from jaxenvs.core.errors import UsageError, whole_number
@@ -18,7 +18,9 @@ from jaxenvs.core.timestep import TimeStep
 from jaxenvs.core.trees import fresh_containers, where
 from jaxenvs.numerics.threefry import is_key
 
-from .support import box, is_instance, layers, limited, relink, without_wrappers
+from .drawing import no_renderer
+from .keywords import check_keywords, construct, keywords_of
+from .support import box, is_instance, layers, limited, relink, unbounded, without_wrappers
 
 _PACKAGES = ("brax", "mujoco_playground")
 # What these do, a batch does.
@@ -66,7 +68,26 @@ def from_brax(env: object) -> Env[Any]:
             "one by one. Load the env with config_overrides={'impl': 'jax'}."
         )
     kept = without_wrappers(chain, _PACKAGES, *_BYPASSED)
-    return limited(BraxEnv(model, _Source(kept, model_name, repeat)), limit)
+    # Brax's `observation_size` runs a reset, and overlooks wrappers.
+    obs = jax.eval_shape(lambda: relink(kept, "env").reset(jax.random.key(0)).obs)
+    return limited(BraxEnv(model, _Source(kept, model_name, repeat, unbounded(obs))), limit)
+
+
+def ids() -> list[str]:
+    """What may follow "brax/"."""
+    from brax import envs
+
+    return list(envs._envs)
+
+
+def make(name: str, /, **keywords: Any) -> Env[Any]:
+    """The env of a "brax/" id. Keywords go to `brax.envs.create`."""
+    from brax import envs
+
+    # Checked first, since some envs swallow what they do not know.
+    known = keywords_of(envs._envs[name]) - {"sys"} | {"episode_length", "action_repeat"}
+    check_keywords(f"brax/{name}", keywords, known)
+    return from_brax(construct(f"brax/{name}", functools.partial(envs.create, name), keywords))
 
 
 def _episode_settings(chain: list[Any]) -> tuple[int | None, int]:
@@ -96,18 +117,13 @@ class _Source:
     chain: list[Any]
     model_name: str | None
     action_repeat: int
+    observation_space: spaces.Space[Any]
 
     def with_model(self, model: object) -> Any:
         """A copy of the env that simulates `model`."""
         if (name := self.model_name) is None:
             return relink(self.chain, "env")
         return relink(self.chain, "env", lambda bare: setattr(bare, name, model))
-
-    @functools.cached_property
-    def observation_space(self) -> spaces.Space[Any]:
-        # Brax's `observation_size` runs a reset, and overlooks wrappers.
-        env = relink(self.chain, "env")
-        return _unbounded(jax.eval_shape(lambda: env.reset(jax.random.key(0)).obs))
 
 
 class BraxEnv(Env[Any]):
@@ -142,6 +158,14 @@ class BraxEnv(Env[Any]):
         flags = done & ~timed_out, done & timed_out
         return state, TimeStep(state.obs, state.reward, *flags, _info(state))
 
+    def render(self, state: Any) -> UInt8[np.ndarray, "height width 3"]:
+        env = self.source.chain[-1]
+        if is_instance(env, "mujoco_playground", "MjxEnv"):
+            return env.render(state)
+        if not hasattr(env, "render"):
+            raise no_renderer(env)
+        return env.render([state.pipeline_state])[0]
+
 
 def _repeated(step: Callable[[Any], Any], state: Any, times: int) -> Any:
     """The state after that many steps, or at an ending before, with the sum of their rewards."""
@@ -153,12 +177,6 @@ def _repeated(step: Callable[[Any], Any], state: Any, times: int) -> Any:
 
     start = state.replace(reward=jnp.zeros_like(state.reward), done=jnp.zeros_like(state.done))
     return jax.lax.fori_loop(0, times, once_more, start)
-
-
-def _unbounded(obs: Any) -> spaces.Space[Any]:
-    if isinstance(obs, Mapping):
-        return spaces.Dict([(key, _unbounded(part)) for key, part in obs.items()])
-    return box(-np.inf, np.inf, obs.shape, obs.dtype)
 
 
 def _info(state: Any) -> dict[str, Any]:

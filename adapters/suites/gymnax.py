@@ -1,6 +1,8 @@
 """gymnax's envs, and those with its interface such as Craftax's, as a `jaxenvs.Env`."""
 
 import dataclasses
+import functools
+import importlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from gymnasium import spaces
-from jaxtyping import Array, Int32, PRNGKeyArray, PyTree
+from jaxtyping import Array, Int32, PRNGKeyArray, PyTree, UInt8
 
 from jaxenvs.core import trees
 from jaxenvs.core.env import Env, static
@@ -17,6 +19,8 @@ from jaxenvs.core.errors import UsageError
 from jaxenvs.core.keys import as_key
 from jaxenvs.core.timestep import TimeStep
 
+from .drawing import no_renderer, pixels_of
+from .keywords import check_keywords, construct, field_names, keywords_of, needs_download
 from .support import NEVER, box, limited, owners, package_of, warn_unused
 
 _LIMIT_NAMES = ("max_steps_in_episode", "max_timesteps")  # gymnax's, and Craftax's.
@@ -49,6 +53,34 @@ def from_gymnax(env: Any, params: Any = None) -> Env[Any]:
     limit = None if limit is None or trees.is_traced(limit) else int(min(limit, NEVER))
     source = _Source(env, _concrete(params, defaults), limit_name, limit)
     return limited(GymnaxEnv(params, source), limit)
+
+
+def ids() -> list[str]:
+    """What may follow "gymnax/"."""
+    import gymnax
+
+    return list(gymnax.registered_envs)
+
+
+def make(name: str, /, **keywords: Any) -> Env[Any]:
+    """The env of a "gymnax/" id. Keywords go to the env's class, or else to its parameters."""
+    import gymnax
+
+    if name == "MNISTBandit-bsuite":
+        raise needs_download(f"gymnax/{name}", f"Call from_gymnax(*gymnax.make({name!r})).")
+    return with_keywords(f"gymnax/{name}", lambda **own: gymnax.make(name, **own)[0], keywords)
+
+
+def with_keywords(env_id: str, make_env: Callable[..., Any], keywords: dict[str, Any]) -> Env[Any]:
+    """`make_env` gets the keywords of its class. `params=` and the others set parameters."""
+    env = make_env()
+    of_class, of_params = keywords_of(type(env)), field_names(env.default_params)
+    check_keywords(env_id, keywords, of_class | of_params | {"params"})
+    if own := {name: keywords[name] for name in keywords.keys() & of_class}:
+        env = construct(env_id, make_env, own)
+    params = keywords.get("params", env.default_params)
+    changes = {name: keywords[name] for name in keywords.keys() - of_class - {"params"}}
+    return from_gymnax(env, params.replace(**changes) if changes else params)
 
 
 def _check_overrides(kind: type) -> None:
@@ -122,6 +154,36 @@ class GymnaxEnv(Env[GymnaxState]):
             limit = jnp.asarray(getattr(self.params, name)).astype(jnp.int32)
             truncated |= (limit != (self.source.outer_limit or NEVER)) & (steps >= limit)
         return GymnaxState(inner, key, steps), TimeStep(obs, reward, terminated, truncated, info)
+
+    def render(self, state: GymnaxState) -> UInt8[np.ndarray, "height width 3"]:
+        env = self.source.env
+        for kind in type(env).__mro__:
+            if package_of(kind) == "craftax":
+                game = ".".join(kind.__module__.split(".")[:2])
+                return np.asarray(_craftax_renderer(game)(state.suite)).astype(np.uint8)
+        return _draw(env, state.suite, self.params)
+
+
+@functools.cache
+def _craftax_renderer(game: str) -> Callable[[Any], jax.Array]:
+    renderer = importlib.import_module(f"{game}.renderer")
+    return jax.jit(renderer.make_craftax_pixel_renderer(renderer.BLOCK_PIXEL_SIZE_IMG))
+
+
+def _draw(env: Any, state: object, params: object) -> np.ndarray:
+    """A few envs plot themselves, and gymnax's visualizer knows others by name."""
+    if hasattr(env, "render"):
+        return pixels_of(env.render(state, params)[0])
+    from gymnax.visualize import Visualizer
+
+    visualizer = Visualizer(env, params, [state])
+    try:
+        visualizer.init()
+    finally:
+        frame = pixels_of(visualizer.fig)
+    if not hasattr(visualizer, "im"):
+        raise no_renderer(env)
+    return frame
 
 
 def _concrete(params: Any, fallback: object) -> Any:

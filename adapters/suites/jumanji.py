@@ -1,6 +1,8 @@
-"""Jumanji's envs as a `jaxenvs.Env`."""
+"""Jumanji's envs as a `jaxenvs.Env`, or where they pay each agent a `jaxenvs.MultiAgentEnv`."""
 
+import copy
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,29 +10,44 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
-from jaxtyping import Array, PRNGKeyArray, PyTree
+from jaxtyping import Array, PRNGKeyArray, PyTree, UInt8
 
 from jaxenvs.core.env import Env, static
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.keys import as_key
+from jaxenvs.core.multi_agent import MultiAgentEnv
 from jaxenvs.core.timestep import TimeStep
 from jaxenvs.core.trees import fresh_containers
 from jaxenvs.numerics.threefry import is_key
 
+from .drawing import new_axes, no_renderer, pixels_of
+from .keywords import construct, needs_download
 from .support import NEVER, box, is_instance, layers, limited, relink, without_wrappers
 
 # What these do, a batch does.
 _BYPASSED = ("AutoResetWrapper", "VmapAutoResetWrapper", "VmapWrapper")
+# The parts of the observation that have a row for each agent. All agents see the other parts.
+# Shapes cannot tell: Connector has 10 agents on a grid of 10 rows.
+_OF_EACH_AGENT = {
+    "Connector": ("action_mask",),
+    "LevelBasedForaging": ("agents_view", "action_mask"),
+    "SearchAndRescue": ("searcher_views", "positions"),
+}
 
 
-def from_jumanji(env: Any) -> Env[Any]:
+def from_jumanji(env: Any, *, action_masks: bool = False) -> Env[Any]:
     """A Jumanji env, with no autoreset and with truncation told from termination.
 
     Its autoreset and vmap wrappers are taken off, and any others kept. Observations become dicts,
     `extras` the info, and `time_limit` a limit that `max_episode_steps` replaces.
 
+    Connector, LevelBasedForaging and SearchAndRescue pay each agent, and become a `MultiAgentEnv`.
+    Each agent then sees its own row of the observation's parts that have one, and all of the rest.
+
     Args:
-        env: what `jumanji.make` gave. Its reward must be one scalar.
+        env: what `jumanji.make` gave. Unless it is one of those, its reward must be one scalar.
+        action_masks: give `obs["action_mask"]`, if there is one, as the time step's mask too.
+            Where it allows nothing and the episode goes on, that one allows everything.
     """
     if not is_instance(env, "jumanji", "Environment"):
         raise UsageError(
@@ -38,18 +55,39 @@ def from_jumanji(env: Any) -> Env[Any]:
         )
     chain = without_wrappers(layers(env, "_env"), ["jumanji"], *_BYPASSED)
     env, limit = relink(chain, "_env"), vars(chain[-1]).get("time_limit")
-    reward = jax.eval_shape(lambda: env.reset(jax.random.key(0))[1].reward)
-    if reward.shape != ():
-        raise UsageError(
-            f"{type(chain[-1]).__name__} pays each agent, with rewards of shape {reward.shape}. "
-            "Join them first, with jumanji.wrappers.MultiToSingleWrapper(env)."
-        )
     endless = None
     if limit is not None:
         endless = relink(chain, "_env", lambda bare: setattr(bare, "time_limit", NEVER))
     with jax.ensure_compile_time_eval():
-        source = _Source(env, endless, _space(env.observation_spec), _space(env.action_spec))
-    return limited(JumanjiEnv(source), limit)
+        obs, actions = _space(env.observation_spec), _space(env.action_spec)
+    gives_masks = action_masks and isinstance(obs, spaces.Dict) and "action_mask" in obs.spaces
+    if gives_masks and isinstance(actions, spaces.Box):  # MultiCVRP's choices of a customer.
+        count, options = obs["action_mask"].shape  # type: ignore[index]
+        actions = spaces.MultiDiscrete([options] * count, actions.dtype.type)
+    source = _Source(env, endless, obs, actions, gives_masks)
+    reward = jax.eval_shape(lambda: env.reset(jax.random.key(0))[1].reward)
+    if reward.shape == ():
+        return limited(JumanjiEnv(source), limit)
+    return limited(_for_agents(source, chain[-1], reward.shape), limit)
+
+
+def ids() -> list[str]:
+    """What may follow "jumanji/"."""
+    import jumanji
+
+    return sorted(jumanji.registered_environments())
+
+
+def make(name: str, /, **keywords: Any) -> Env[Any]:
+    """The env of a "jumanji/" id, with masks. Keywords go to `jumanji.make`."""
+    import jumanji
+
+    def make_env(**own: Any) -> Any:
+        if name.startswith("Sokoban-") and own.get("generator") is None:
+            raise needs_download(f"jumanji/{name}", "Pass generator=, to choose its levels.")
+        return jumanji.make(name, **own)
+
+    return from_jumanji(construct(f"jumanji/{name}", make_env, keywords), action_masks=True)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -58,6 +96,7 @@ class _Source:
     endless: Any  # The env with no time limit, if it has one.
     observation_space: spaces.Space[Any]
     action_space: spaces.Space[Any]
+    gives_masks: bool
 
 
 class JumanjiEnv(Env[Any]):
@@ -75,8 +114,7 @@ class JumanjiEnv(Env[Any]):
 
     def reset(self, key: PRNGKeyArray) -> tuple[Any, TimeStep]:
         state, ts = self.source.env.reset(as_key(key))
-        obs = _to_dicts(ts.observation, self.observation_space)
-        return _with_typed_key(state), TimeStep(obs, info=ts.extras or {})
+        return _with_typed_key(state), self._standing(ts)
 
     def step(self, state: Any, action: PyTree[Array]) -> tuple[Any, TimeStep]:
         source = self.source
@@ -84,10 +122,97 @@ class JumanjiEnv(Env[Any]):
         # Most envs report a timeout as a termination, so ask one that never times out. The limit
         # may shape observations and rewards, so only the ending is read, and XLA drops the rest.
         ending = ts if source.endless is None else source.endless.step(state, action)[1]
-        has_future = jnp.any(ending.discount != 0)
-        flags = ending.last() & ~has_future, ending.last() & has_future
-        obs = _to_dicts(ts.observation, self.observation_space)
-        return _with_typed_key(after), TimeStep(obs, ts.reward, *flags, ts.extras or {})
+        result = self._standing(ts).replace(reward=ts.reward, **self._flags(ending))
+        return _with_typed_key(after), result
+
+    def _flags(self, ts: Any) -> dict[str, jax.Array]:
+        has_future = jnp.any(ts.discount != 0)
+        return {"terminated": ts.last() & ~has_future, "truncated": ts.last() & has_future}
+
+    def _standing(self, ts: Any) -> TimeStep:
+        source = self.source
+        obs = _to_dicts(ts.observation, source.observation_space)
+        mask = _never_empty(obs["action_mask"], source.action_space) if source.gives_masks else None
+        return TimeStep(obs, info=ts.extras or {}, action_mask=mask)
+
+    def render(self, state: Any) -> UInt8[np.ndarray, "height width 3"]:
+        env = copy.copy(self.source.env.unwrapped)
+        for name, viewer in vars(env).items():
+            if is_instance(viewer, "jumanji", "MatplotlibViewer"):
+                # Whatever its mode, it draws on our figure, and opens no window.
+                drawn_on, viewer = new_axes(viewer.figure_size), copy.copy(viewer)
+                viewer._get_fig_ax = lambda *_, drawn_on=drawn_on, **__: drawn_on
+                viewer._display = viewer._clear_display = lambda *_: None
+                setattr(env, name, viewer)
+                env.render(state)
+                return pixels_of(drawn_on[0])
+        try:
+            frame = env.render(state)
+        except NotImplementedError:
+            frame = None
+        if frame is None:
+            raise no_renderer(env)
+        return np.asarray(frame)[..., :3]
+
+
+class JumanjiAgentsEnv(JumanjiEnv, MultiAgentEnv[Any]):
+    """What `from_jumanji` gives for an env that pays each agent."""
+
+    count: int = static()
+    own_parts: tuple[str, ...] = static()
+
+    turn_based = False
+
+    @property
+    def agents(self) -> tuple[str, ...]:
+        return tuple(f"agent_{index}" for index in range(self.count))
+
+    @property
+    def observation_space(self) -> spaces.Space[Any]:
+        parts = self.source.observation_space.spaces.items()  # type: ignore[attr-defined]
+        return spaces.Dict([(k, _one_row(v) if k in self.own_parts else v) for k, v in parts])
+
+    @property
+    def action_space(self) -> spaces.Space[Any]:
+        return _one_row(self.source.action_space)
+
+    def _flags(self, ts: Any) -> dict[str, jax.Array]:
+        finished = jnp.broadcast_to(ts.discount == 0, self.count)
+        return super()._flags(ts) | {"agent_terminated": finished}
+
+    def _standing(self, ts: Any) -> TimeStep:
+        joint = super()._standing(ts)
+        to_all = functools.partial(jax.tree.map, lambda x: jax.lax.broadcast(x, [self.count]))
+        obs = {k: v if k in self.own_parts else to_all(v) for k, v in joint.obs.items()}
+        return joint.replace(obs=obs)
+
+
+def _for_agents(source: _Source, bare: object, rewards: tuple[int, ...]) -> Env[Any]:
+    parts: Any = getattr(source.observation_space, "spaces", {})
+    for name, own in _OF_EACH_AGENT.items():
+        # A wrapper may have changed the layout.
+        if is_instance(bare, "jumanji", name) and parts.keys() >= set(own):
+            rows = {space.shape[:1] for space in (source.action_space, *map(parts.get, own))}
+            if rows == {rewards}:
+                return JumanjiAgentsEnv(source, rewards[0], own)
+    raise UsageError(
+        f"{type(bare).__name__} pays each agent, with rewards of shape {rewards}, and it is not "
+        "known which parts of its observation are whose. Join the rewards first, with "
+        "jumanji.wrappers.MultiToSingleWrapper(env), or write a jaxenvs.MultiAgentEnv around it."
+    )
+
+
+def _one_row(space: Any) -> spaces.Space[Any]:
+    if isinstance(space, spaces.MultiDiscrete):
+        return spaces.Discrete(int(space.nvec[0]))
+    return box(space.low.min(0), space.high.max(0), space.shape[1:], space.dtype)
+
+
+def _never_empty(mask: jax.Array, actions: spaces.Space[Any]) -> jax.Array:
+    """A trapped snake must still move, and dies of it. To a batch, an empty mask is a fault."""
+    is_table = isinstance(actions, spaces.MultiDiscrete) and mask.shape != tuple(actions.nvec)
+    mask = mask.astype(bool)
+    return mask | ~mask.any(-1 if is_table else None, keepdims=True)
 
 
 def _with_typed_key(state: Any) -> Any:

@@ -2,23 +2,49 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Collection, Iterable
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, Self
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
-from gymnasium.spaces import Box
+from flax import struct
+from gymnasium.spaces import Box, Dict, Space
+from jaxtyping import Array, Int32, PRNGKeyArray
 
 from jaxenvs.core.env import Env
 from jaxenvs.core.errors import EnvWarning, whole_number
-from jaxenvs.core.time_limit import TimeLimit
+from jaxenvs.core.time_limit import with_limit
 
 NEVER = 2**31 - 1  # A time limit that no episode reaches.
 
 
+class KeyedState(struct.PyTreeNode):
+    """The state of a suite whose step takes a key: its own, this episode's key, and the steps."""
+
+    suite: Any
+    key: PRNGKeyArray
+    steps: Int32[Array, ""]
+
+    @classmethod
+    def start(cls, suite: object, reset_key: PRNGKeyArray) -> Self:
+        """The suite's reset gets the key itself, for its own starts. No split reaches NEVER."""
+        return cls(suite, jax.random.fold_in(reset_key, NEVER), jnp.int32(0))
+
+    @property
+    def step_key(self) -> PRNGKeyArray:
+        """Not split off, so that it costs nothing in an env whose steps draw nothing."""
+        return jax.random.fold_in(self.key, self.steps)
+
+    def then(self, suite: object) -> Self:
+        """One step later."""
+        return self.replace(suite=suite, steps=self.steps + 1)
+
+
 def limited(env: Env, limit: int | None) -> Env:
     """`env` under the kind of limit that `max_episode_steps` can replace."""
-    return env if limit is None else TimeLimit(env, whole_number("The env's time limit", limit))
+    return env if limit is None else with_limit(env, whole_number("The env's time limit", limit))
 
 
 def box(low: npt.ArrayLike, high: npt.ArrayLike, shape: int | Iterable[int], dtype: Any) -> Box:
@@ -32,13 +58,19 @@ def box(low: npt.ArrayLike, high: npt.ArrayLike, shape: int | Iterable[int], dty
         if dtype.kind in "iu":
             limits = np.iinfo(dtype)
             inside = np.where((value > limits.min) & (value < limits.max), value, 0).astype(dtype)
-            return np.select(
-                [value <= limits.min, value >= limits.max], [limits.min, limits.max], inside
-            )
+            ends = dtype.type(limits.min), dtype.type(limits.max)
+            return np.select([value <= limits.min, value >= limits.max], ends, inside)
         with np.errstate(over="ignore"):
             return value.astype(dtype)
 
     return Box(bound(low), bound(high), shape, dtype.type)
+
+
+def unbounded(like: Any) -> Space[Any]:
+    """The space of all values with these shapes and dtypes."""
+    if isinstance(like, Mapping):
+        return Dict([(key, unbounded(part)) for key, part in like.items()])
+    return box(-np.inf, np.inf, like.shape, like.dtype)
 
 
 def layers(env: object, link: str) -> list[Any]:

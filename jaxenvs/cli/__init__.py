@@ -14,7 +14,7 @@ import jaxenvs
 from jaxenvs.check import check_entry
 from jaxenvs.cli.bench import measure
 from jaxenvs.core.time_limit import split_limit
-from jaxenvs.registry import backends
+from jaxenvs.registry import backends, suites
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -42,11 +42,12 @@ def _parser() -> argparse.ArgumentParser:
         subparser.set_defaults(run=run)
         return subparser
 
-    command("list", _list)
+    listing = command("list", _list)
+    listing.add_argument("suite", nargs="?", choices=list(suites.SUITES), help="only this suite's")
     check = command("check", _check)
     bench, record = command("bench", _bench), command("record", _record)
     for subparser in (check, bench, record):
-        subparser.add_argument("id", help="a native, Gymnasium or Atari id, or module:Class")
+        subparser.add_argument("id", help="an id, as make_vec takes it, or module:Class")
         subparser.add_argument("--backend", choices=list(backends.BACKENDS))
     bench.add_argument("--num-envs", type=_positive, help="default: 4096 native, 16 on the host")
     bench.add_argument("--steps", type=_positive, help="steps in one scan (default: up to 256)")
@@ -70,8 +71,27 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def _list(_: argparse.Namespace) -> None:
-    """List the native envs."""
+def _list(args: argparse.Namespace) -> None:
+    """List the native envs, and those of other JAX suites."""
+    if args.suite:
+        print("\n".join(suites.ids_of(args.suite)))
+        return
+    _list_native()
+    for suite in suites.SUITES:
+        print(f"\n{_describe(suite)}", flush=True)
+    print("\nGymnasium ids, Crafter-v1 and ALE/*-v5 work too, on the host.")
+
+
+def _describe(suite: str) -> str:
+    try:
+        return "\n".join(suites.ids_of(suite))
+    except jaxenvs.MissingExtraError:
+        return f"{suite}/*  needs `{suites.SUITES[suite].install}`"
+    except Exception as error:  # One that does not suit this JAX should not hide the rest.
+        return f"{suite}/*  failed to import: {type(error).__name__}: {error}"
+
+
+def _list_native() -> None:
     rows = [("ID", "OBSERVATION", "ACTION", "LIMIT")]
     for env_id in jaxenvs.registered_ids():
         try:
@@ -84,7 +104,6 @@ def _list(_: argparse.Namespace) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
-    print("\nGymnasium ids, Crafter-v1 and ALE/*-v5 work too, on the host.")
 
 
 def _short(space: Space[Any]) -> str:

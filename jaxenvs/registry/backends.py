@@ -9,7 +9,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from jaxenvs.core.backend import Backend
 from jaxenvs.core.errors import UsageError, check_choice
-from jaxenvs.registry import ids, names, resolver
+from jaxenvs.registry import ids, names, resolver, suites
 from jaxenvs.vector.native.backend import NativeBackend
 
 MakeBackend = Callable[..., Backend]
@@ -59,6 +59,11 @@ def register_backend(name: str, make_backend: MakeBackend, *, prefix: str | None
 def locate(source: Any, requested: str | None, keywords: Mapping[str, Any]) -> resolver.Resolved:
     """What one entry means, and where it runs. A registered backend reads its entries itself."""
     if requested is not None:
+        if suites.suite_of(source) == "brax" and requested not in BACKENDS:
+            raise UsageError(
+                f"backend= chooses where a batch runs, and cannot be {requested!r}. For Brax's "
+                f"physics backend, pass env_kwargs={{'backend': {requested!r}}}."
+            )
         check_choice("backend", requested, BACKENDS)
     elif isinstance(source, str) and source not in ids.registered_ids():
         prefixes = {name: entry.prefix for name, entry in BACKENDS.items() if entry.prefix}

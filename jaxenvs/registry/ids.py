@@ -14,7 +14,7 @@ import numpy as np
 from jaxenvs.core.env import Env, check_fields
 from jaxenvs.core.errors import EnvWarning, UsageError, suggest, whole_number
 from jaxenvs.core.time_limit import TimeLimit, split_limit, with_limit
-from jaxenvs.registry import names
+from jaxenvs.registry import names, suites
 from jaxenvs.registry.builtin import BUILTIN
 
 Factory = Callable[..., Env[Any]]
@@ -38,7 +38,7 @@ def _entries() -> dict[str, _Entry]:
 
 
 def registered_ids() -> list[str]:
-    """Every native id, sorted."""
+    """Every native id, sorted. Those of other JAX suites are not among them."""
     return sorted(_entries())
 
 
@@ -81,9 +81,11 @@ def make(id: str, /, **fields: Any) -> Env[Any]:
 
     Args:
         id: one of `registered_ids()`, perhaps with no version or after "module:", or
-            "module:name" of an `Env` class or factory.
+            "module:name" of an `Env` class or factory, or another JAX suite's id after its name,
+            as in "gymnax/Breakout-MinAtar".
         **fields: values for the env's fields, and `max_episode_steps` to replace the limit, or -1
             for none. `render_mode="rgb_array"` and `disable_env_checker` are taken, and not needed.
+            Another suite's env gets them as keywords, or in its parameters.
 
     Examples:
         >>> make("CartPole-v1", gravity=1.6).gravity
@@ -113,10 +115,13 @@ def _find(id: object) -> _Entry:
             return _entries()[id]
         if (found := names.named_object(id)) is not None:
             return _Entry(found)
-        if name := names.latest(names.split(id)[1], _entries()):
+        bare = names.split(id)[1]
+        if name := names.latest(bare, _entries()):
             return _entries()[name]
+        if suites.suite_of(bare):
+            return _Entry(suites.creator_of(bare))
     raise UsageError(
-        f"No native env has the id {id!r}.{suggest(str(id), _entries())} "
+        f"No native env has the id {id!r}.{suites.hint(str(id))}{suggest(str(id), _entries())} "
         "`jaxenvs list` shows them all; Gymnasium and Atari ids work with make_vec."
     )
 

@@ -73,7 +73,8 @@ def make_vec(
 
     Args:
         env: an id or an `EnvSpec` as `gymnasium.make` takes them, "module:Class", an `Env`, a
-            factory of Gymnasium envs, a list of those, or a saved `Spec`.
+            factory of Gymnasium envs, a list of those, or a saved `Spec`. Another JAX suite's id
+            follows its name, as in "gymnax/Breakout-MinAtar".
             Options given beside a `Spec` beat the saved ones.
         num_envs: the copies of each entry, or a list of counts. Default: 1.
         backend: "jax", "gymnasium" or "ale", or one for each entry. By default a native id runs

@@ -112,9 +112,9 @@ def _package(path: str) -> str:
     return re.split("[.:]", path)[0]
 
 
-def refuse_unknown(name: str, known: Collection[str]) -> NoReturn:
-    """Say what an id that nothing has may have meant."""
-    start = f"No env has the id {name!r}."
+def refuse_unknown(name: str, known: Collection[str], hint: str = "") -> NoReturn:
+    """Say what an id that nothing has may have meant, starting with `hint`."""
+    start = f"No env has the id {name!r}.{hint}"
     has_atari = is_installed("ale_py")
     game = pkgutil.resolve_name(_NEAREST_GAME)(name) if has_atari else None
     if game:

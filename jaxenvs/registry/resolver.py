@@ -17,7 +17,7 @@ from jaxenvs.core.env import Env
 from jaxenvs.core.errors import EnvWarning, UsageError
 from jaxenvs.core.spec import encode_entry
 from jaxenvs.core.time_limit import split_limit
-from jaxenvs.registry import ids, names, originals
+from jaxenvs.registry import ids, names, originals, suites
 
 
 class Resolved(NamedTuple):
@@ -103,6 +103,13 @@ def _resolve_name(text: str, backend: str | None, keywords: dict[str, Any]) -> R
         module, name = names.split(text)
     prefix = "" if module is None else f"{module.__name__}:"
 
+    if _is_of_suite(name, backend):
+        if backend not in (None, "jax"):
+            raise UsageError(
+                f"{name} is written in JAX, and runs on backend='jax', not {backend!r}."
+            )
+        return Resolved(prefix + suites.full_id(name), "jax", keywords)
+
     native = [] if backend in ("gymnasium", "ale") else ids.registered_ids()
     if backend == "jax" or names.latest(name, native):
         known = native if backend == "jax" else [*native, *gymnasium.registry]
@@ -115,7 +122,7 @@ def _resolve_name(text: str, backend: str | None, keywords: dict[str, Any]) -> R
     if backend == "jax":
         return Resolved(text if env_id is None else _native_name(prefix, env_id), "jax", keywords)
     if env_id is None:
-        names.refuse_unknown(name, known)
+        names.refuse_unknown(name, known, suites.hint(name))
 
     spec = gymnasium.registry.get(env_id)
     if env_id in native and (spec is None or not ids.is_builtin(env_id) or _is_export(spec)):
@@ -125,6 +132,14 @@ def _resolve_name(text: str, backend: str | None, keywords: dict[str, Any]) -> R
     if spec is None or backend == "gymnasium" or not has_twin:
         return Resolved(prefix + env_id, "gymnasium", keywords)
     return _resolve_spec(spec, None, keywords)
+
+
+def _is_of_suite(name: str, backend: str | None) -> bool:
+    """An id that the user registered under a suite's prefix is theirs."""
+    if suites.suite_of(name) is None:
+        return False
+    on_host = [] if backend == "jax" else gymnasium.registry
+    return names.latest(name, [*ids.registered_ids(), *on_host]) is None
 
 
 def _native_name(prefix: str, env_id: str) -> str:
