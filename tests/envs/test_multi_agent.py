@@ -131,12 +131,13 @@ def test_connect_four_draws_each_disc_where_it_lies():
         {"continuous_actions": True},
         {"N": 1},
         {"N": 2, "local_ratio": 1.0},
-        {"N": 6, "local_ratio": 0.2, "continuous_actions": True},
+        {"N": 10, "local_ratio": 0.2, "continuous_actions": True},
     ],
     ids=str,
 )
 def test_simple_spread_matches_mpe2(fields):
-    envs = jaxenvs.make_vec("SimpleSpread-v0", 8, **fields)
+    count = 8 if fields.get("N", 3) <= 3 else 1  # The reference is slow with many agents.
+    envs = jaxenvs.make_vec("SimpleSpread-v0", count, **fields)
     traj = jaxenvs.rollout(envs, jaxenvs.random_policy(envs), envs.reset(KEY), KEY, 75)[1]
     traj, reference = jax.device_get(traj), simple_spread_v4.parallel_env(**fields)
     names, world = reference.possible_agents, reference.unwrapped.world
@@ -148,7 +149,7 @@ def test_simple_spread_matches_mpe2(fields):
     assert not traj.fault.any()
 
     collisions = 0
-    for env, step in np.ndindex(8, 75):
+    for env, step in np.ndindex(count, 75):
         at = step, env
         if traj.first[at]:
             reference.reset(seed=0)
@@ -168,7 +169,7 @@ def test_simple_spread_matches_mpe2(fields):
         assert (traj.terminated[at], traj.truncated[at]) == (any(terminated), all(truncated))
         scenario = reference.unwrapped.scenario
         collisions += any(scenario.reward(agent, world) for agent in world.agents)
-    assert traj.truncated.sum() == 24
+    assert traj.truncated.sum() == 3 * count
     assert collisions >= (10 if len(names) > 1 else 0)
 
 

@@ -9,7 +9,9 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int, UInt32
+from jaxtyping import Array, Bool, Int, Int8, UInt32
+
+from jaxenvs.envs.multi_agent.integers import stored
 
 ROWS, COLUMNS = 6, 7
 _ROW, _WORD = 8, 24  # In bits.
@@ -68,9 +70,13 @@ def open_columns(taken: Cells) -> Bool[Array, " 7"]:
     return taken.high & (1 << 2 * _ROW + np.arange(COLUMNS, dtype=np.uint32)) == 0
 
 
-def planes(first: Cells, second: Cells) -> Bool[Array, "2 6 7 2"]:
+def planes(first: Cells, second: Cells) -> Int8[Array, "2 6 7 2"]:
     """The board from each side, top row first: that side's cells, and then the other's."""
-    side, row, column, plane = np.indices((2, ROWS, COLUMNS, 2), np.uint32)
-    bit = (ROWS - 1 - row) * _ROW + column
-    low, high = (jnp.where(side == plane, *words) for words in zip(first, second, strict=True))
-    return jnp.where(bit < _WORD, low, high) & (1 << bit % _WORD) != 0
+    shape = 2, ROWS, COLUMNS, 2
+    # It is computed flat, since XLA does not vectorise over a last axis of 2.
+    side, row, column, plane = np.indices(shape).reshape(len(shape), -1)
+    half, bit = np.divmod((ROWS - 1 - row) * _ROW + column, _WORD)
+    source, found = 2 * (side ^ plane) + half, jnp.uint32(0)
+    for index, word in enumerate((*first, *second)):
+        found |= word & np.where(source == index, 1 << bit, 0).astype(np.uint32)
+    return stored((found != 0).astype(jnp.int8)).reshape(shape)

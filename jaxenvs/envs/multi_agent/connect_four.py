@@ -12,6 +12,7 @@ from jaxenvs.core.multi_agent import MultiAgentEnv
 from jaxenvs.core.timestep import TimeStep
 from jaxenvs.envs.multi_agent import bitboard
 from jaxenvs.envs.multi_agent.bitboard import COLUMNS, ROWS, Cells
+from jaxenvs.envs.multi_agent.integers import stored
 from jaxenvs.render import canvas
 
 
@@ -47,18 +48,20 @@ class ConnectFour(MultiAgentEnv[ConnectFourState]):
         return Discrete(COLUMNS)
 
     def reset(self, key: PRNGKeyArray) -> tuple[ConnectFourState, TimeStep]:
-        state = ConnectFourState((bitboard.empty(), bitboard.empty()), player=jnp.int32(0))
-        return state, _time_step(state, reward=jnp.zeros(2, jnp.float32))
+        with jax.ensure_compile_time_eval():  # A batch then sees that a reset is free.
+            state = ConnectFourState((bitboard.empty(), bitboard.empty()), player=jnp.int32(0))
+            return state, _time_step(state, reward=jnp.zeros(2, jnp.float32))
 
     def step(
         self, state: ConnectFourState, actions: Int[Array, " 2"]
     ) -> tuple[ConnectFourState, TimeStep]:
         (first, second), is_first = state.discs, state.player == 0
-        disc = bitboard.landing(first | second, jnp.where(is_first, actions[0], actions[1]))
+        columns = stored(jnp.asarray(actions, jnp.int32))
+        disc = bitboard.landing(first | second, jnp.where(is_first, columns[0], columns[1]))
         own = _choose(is_first, first, second) | disc
-        first, second = _choose(is_first, (own, second), (first, own))
+        first, second = stored(_choose(is_first, (own, second), (first, own)))
 
-        won, illegal = bitboard.has_four(own), ~disc.any()
+        won, illegal = stored((bitboard.has_four(own), ~disc.any()))
         to_mover = jnp.where(won, 1, jnp.where(illegal, -1, 0))
         to_other = jnp.where(won, -1, 0)
         reward = jnp.where(_is_player(state.player), to_mover, to_other).astype(jnp.float32)
@@ -89,7 +92,7 @@ def _is_player(player: jax.Array) -> jax.Array:
 def _time_step(state: ConnectFourState, **outcome: Any) -> TimeStep:
     first, second = state.discs
     return TimeStep(
-        obs=bitboard.planes(first, second).astype(jnp.int8),
+        obs=bitboard.planes(first, second),
         action_mask=jnp.broadcast_to(bitboard.open_columns(first | second), (2, COLUMNS)),
         acting=_is_player(state.player),
         **outcome,

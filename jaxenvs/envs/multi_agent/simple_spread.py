@@ -13,10 +13,13 @@ from jaxenvs.core.errors import UsageError, whole_number
 from jaxenvs.core.multi_agent import MultiAgentEnv
 from jaxenvs.core.timestep import TimeStep
 from jaxenvs.core.trees import is_traced
+from jaxenvs.envs.multi_agent.short_axes import fold
+from jaxenvs.numerics.fusion import stored
 from jaxenvs.numerics.threefry import uniform
 from jaxenvs.render import canvas
 
 STAY, LEFT, RIGHT, DOWN, UP = range(5)
+_FORWARDS, _BACKWARDS = np.array([(RIGHT, UP), (LEFT, DOWN)], np.int32)  # Along x and y.
 DT, DAMPING, THRUST = 0.1, 0.25, 5.0
 RADIUS, STIFFNESS, SOFTNESS = 0.15, 100.0, 1e-3
 
@@ -78,13 +81,14 @@ class SimpleSpread(MultiAgentEnv[SimpleSpreadState]):
     ) -> tuple[SimpleSpreadState, TimeStep]:
         force = THRUST * self._push(actions) + _contact_force(state.position)
         state = state._replace(
-            position=state.position + DT * state.velocity,
-            velocity=(1 - DAMPING) * state.velocity + DT * force,
+            position=stored(state.position + DT * state.velocity),
+            velocity=stored((1 - DAMPING) * state.velocity + DT * force),
         )
-        uncovered = _length(state.landmarks[None] - state.position[:, None]).min(0).sum()
-        touches = (_length(_to_others(state.position)) < 2 * RADIUS).sum(1, dtype=jnp.float32)
+        uncovered = fold(jnp.add, fold(jnp.minimum, _length(_to_landmarks(state))))
+        touches = _length(_to_others(state.position)) < 2 * RADIUS
+        collisions = fold(jnp.add, touches.astype(jnp.float32), axis=1)
         ratio = jnp.float32(self.local_ratio)
-        return state, _time_step(state, reward=-ratio * touches - (1 - ratio) * uncovered)
+        return state, _time_step(state, reward=-ratio * collisions - (1 - ratio) * uncovered)
 
     def render(self, state: SimpleSpreadState) -> UInt8[np.ndarray, "height width 3"]:
         position, landmarks = np.asarray(state.position), np.asarray(state.landmarks)
@@ -102,9 +106,10 @@ class SimpleSpread(MultiAgentEnv[SimpleSpreadState]):
         actions = jnp.asarray(actions)
         if self.continuous_actions:
             strength = jnp.clip(actions.astype(jnp.float32), 0, 1)
-        else:
-            strength = jax.nn.one_hot(actions, 5, dtype=jnp.float32)
-        return strength[:, RIGHT::2] - strength[:, LEFT::2]
+            return strength[:, _FORWARDS] - strength[:, _BACKWARDS]
+        action = actions.astype(jnp.int32)[:, None]
+        forwards, backwards = action == _FORWARDS[None], action == _BACKWARDS[None]
+        return forwards.astype(jnp.float32) - backwards.astype(jnp.float32)
 
 
 def _length(offsets: Float[Array, "*shape 2"]) -> Float[Array, "*shape"]:
@@ -112,26 +117,35 @@ def _length(offsets: Float[Array, "*shape 2"]) -> Float[Array, "*shape"]:
     return jnp.sqrt(jnp.maximum(offsets[..., 0] ** 2 + offsets[..., 1] ** 2, 1e-12))
 
 
+def _to_landmarks(state: SimpleSpreadState) -> Float[Array, "N N 2"]:
+    """From each agent to the landmarks."""
+    return state.landmarks[None] - state.position[:, None]
+
+
 def _to_others(position: Float[Array, "N 2"]) -> Float[Array, "N N-1 2"]:
     """From each agent to the others, in their order."""
-    own, other = np.indices((len(position), len(position) - 1))
-    return (
-        jnp.where((other < own)[..., None], position[None, :-1], position[None, 1:])
-        - position[:, None]
-    )
+    own, slot = np.indices((len(position), len(position) - 1))
+    others = jnp.where((slot < own)[..., None], position[None, :-1], position[None, 1:])
+    return others - position[:, None]
 
 
 def _contact_force(position: Float[Array, "N 2"]) -> Float[Array, "N 2"]:
     """Agents that overlap push each other apart, like springs with a softened onset."""
     offsets = _to_others(position)
-    distance = _length(offsets)
-    overlap = SOFTNESS * jax.nn.softplus((2 * RADIUS - distance) / SOFTNESS)
-    return -(offsets * (STIFFNESS * overlap / distance)[..., None]).sum(1)
+    distance = stored(_length(offsets).ravel())  # Flat, so that XLA vectorises exp and log.
+    overlap = SOFTNESS * _softplus((2 * RADIUS - distance) / SOFTNESS)
+    strength = (STIFFNESS * overlap / distance).reshape(*offsets.shape[:2], 1)
+    return -fold(jnp.add, offsets * strength, axis=1)
+
+
+def _softplus(x: jax.Array) -> jax.Array:
+    # That of jax.nn calls log1p, which is a library call for each element on CPU.
+    return (x + abs(x)) / 2 + jnp.log(1 + jnp.exp(-abs(x)))
 
 
 def _time_step(state: SimpleSpreadState, reward: jax.Array) -> TimeStep:
-    position, velocity, landmarks = state
+    position, velocity, _ = state
     others = jax.lax.collapse(_to_others(position), 1)
-    to_landmarks = jax.lax.collapse(landmarks[None] - position[:, None], 1)
+    to_landmarks = jax.lax.collapse(_to_landmarks(state), 1)
     obs = jnp.concatenate([velocity, position, to_landmarks, others, jnp.zeros_like(others)], 1)
     return TimeStep(obs=obs, reward=reward, global_obs=obs.ravel())
