@@ -3,6 +3,7 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from harness import Report, arguments, ratio, run_cases, side_by_side
 
@@ -25,42 +26,64 @@ def stepper(envs):
 
 
 def restore(report, quick):
-    count, calls = (16, 2) if quick else (4096, 512)
+    count, calls, repeats = (16, 2, 1) if quick else (4096, 512, 21)
     envs, key = jaxenvs.make_vec("CartPole-v1", count), jax.random.key(0)
-    start = envs.reset(key)
+    start, actions = envs.reset(key), jaxenvs.sample(envs.action_space, key)
+    snapshot = envs.snapshot(start[0])
+
+    def put_back(state, ts, key):
+        return envs.restore(state, snapshot, jaxenvs.numerics.uniform(key, (count,)) < 0.9)
 
     def branch(state, ts, key):
-        sources = jaxenvs.numerics.uniform(key, (count,), 0, count).astype(np.int32)
+        sources = jaxenvs.numerics.uniform(key, (count,), 0, count - 1).astype(np.int32)
         return envs.restore(state, jaxenvs.take(envs.snapshot(state), sources), sources % 8 > 0)
 
-    loops = {"step": scanned(stepper(envs), calls), "restore": scanned(branch, calls)}
-    runs = {name: functools.partial(loop, start, key) for name, loop in loops.items()}
-    rates = side_by_side(runs, count * calls, 1 if quick else 21)
-    case = f"snapshot, take and restore of {count} CartPoles, in a scan"
-    report.add(case, rates, steps_for_a_restore=ratio(rates, "step", "restore"))
+    loops = {"step": stepper(envs), "restore": put_back, "snapshot, take and restore": branch}
+    runs = {name: functools.partial(scanned(fn, calls), start, key) for name, fn in loops.items()}
+    rates = side_by_side(runs, count * calls, repeats)
+    steps = {f"steps for a {name}": ratio(rates, "step", name) for name in list(loops)[1:]}
+    report.add(f"{count} CartPoles, in a scan", rates, **steps)
 
-    snapshot, actions = envs.snapshot(start[0]), jaxenvs.sample(envs.action_space, key)
-    step, put_back = jax.jit(envs.step), jax.jit(envs.restore)
+    step, restore = jax.jit(envs.step), jax.jit(envs.restore)
     runs = {
         "step": lambda: [step(start[0], actions) for _ in range(calls)],
-        "restore": lambda: [put_back(start[0], snapshot) for _ in range(calls)],
+        "restore": lambda: [restore(start[0], snapshot) for _ in range(calls)],
     }
-    rates = side_by_side(runs, count * calls, 1 if quick else 21)
-    case = f"restore of {count} CartPoles, call by call"
-    report.add(case, rates, steps_for_a_restore=ratio(rates, "step", "restore"))
+    rates = side_by_side(runs, count * calls, repeats)
+    steps = {"steps for a restore": ratio(rates, "step", "restore")}
+    report.add(f"{count} CartPoles, call by call", rates, **steps)
+
+
+def masked_logits(key, ts):
+    """Without masks, a policy must piece them together from the infos."""
+    mask = ts.action_mask
+    if mask is None:
+        mask = (
+            jnp.where(ts.first[:, None], ts.reset_info["action_mask"], ts.info["action_mask"]) > 0
+        )
+    return jnp.where(mask, jaxenvs.numerics.uniform(key, mask.shape), -1).argmax(-1)
 
 
 def masks(report, quick):
-    count, steps = (16, 2) if quick else (4096, 512)
-    key, runs = jax.random.key(0), {}
-    for name, asked in (("no masks", None), ("masks", True)):
-        envs = jaxenvs.make_vec("Taxi-v4", count, action_masks=asked)
-        policy = jaxenvs.random_policy(envs)
-        run = functools.partial(jaxenvs.rollout, envs, policy, steps=steps)
-        runs[name] = functools.partial(jax.jit(run), envs.reset(key), key)
-    rates = side_by_side(runs, count * steps, 1 if quick else 21)
-    added = 100 * (ratio(rates, "no masks", "masks") - 1)
-    report.add(f"rollout of {count} Taxis, with random actions", rates, percent_added=added)
+    count, steps, repeats = (16, 2, 1) if quick else (4096, 256, 21)
+    key = jax.random.key(0)
+    batches = {
+        "no masks": jaxenvs.make_vec("Taxi-v4", count),
+        "masks": jaxenvs.make_vec("Taxi-v4", count, action_masks=True),
+    }
+    # Without masks, `random_policy` makes illegal moves, which it can draw ahead of the loop.
+    policies = {
+        "the same legal moves": lambda _: masked_logits,
+        "random_policy": jaxenvs.random_policy,
+    }
+    for case, policy_for in policies.items():
+        runs = {}
+        for name, envs in batches.items():
+            run = functools.partial(jaxenvs.rollout, envs, policy_for(envs), steps=steps)
+            runs[name] = functools.partial(jax.jit(run), envs.reset(key), key)
+        rates = side_by_side(runs, count * steps, repeats)
+        added = 100 * (ratio(rates, "no masks", "masks") - 1)
+        report.add(f"rollout of {count} Taxis, with {case}", rates, percent_added=added)
 
 
 def runs(report, quick):

@@ -18,7 +18,7 @@ from jaxenvs.core import spaces, trees
 from jaxenvs.core.conform import as_array, checked
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.vec_env import VecEnv, layers, row_shape
-from jaxenvs.numerics import choices
+from jaxenvs.numerics import bit_rows, choices
 from jaxenvs.vector.legal_actions import Rules
 
 
@@ -141,7 +141,8 @@ def sanitize(
         unused, is_bad = (is_bad, is_bad) if acting is None else (is_bad | ~acting, is_bad & acting)
         if mask is None:
             return Screened(replace(envs, actions, unused, env_ids), is_bad)
-        return Screened(trees.where(unused, Rules.of(envs, mask).first(mask), actions), is_bad)
+        actions = trees.where(unused, Rules.of(envs, mask).first(mask), actions)
+        return Screened(bit_rows.stored_word(actions), is_bad)
 
 
 def replace(envs: VecEnv, actions: PyTree, rows: jax.Array, env_ids: jax.Array | None) -> PyTree:

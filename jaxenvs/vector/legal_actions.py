@@ -103,8 +103,7 @@ class Rules:
 
     def first(self, mask: jax.Array) -> jax.Array:
         """Each env's first legal action."""
-        zero = jnp.zeros(self._rows(mask), np.int32)
-        return self._actions([choices.nth(options, zero) for options in self._options(mask)])
+        return self._actions([choices.first(options) for options in self._options(mask)])
 
     def sample(self, mask: jax.Array, key: jax.Array) -> jax.Array:
         """For each row, a legal action, drawn uniformly."""

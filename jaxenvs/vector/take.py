@@ -1,5 +1,6 @@
 """Keeping some envs' rows of the caller's own data."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from jaxtyping import ArrayLike, Bool, Int, PyTree
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.snapshot import Snapshot
 from jaxenvs.core.trees import Tree, describe, flatten, is_traced
-from jaxenvs.numerics import placement
+from jaxenvs.numerics import bit_rows, placement
 from jaxenvs.numerics.threefry import is_key
 
 
@@ -83,13 +84,15 @@ def take(
     lengths: dict[int, str] = {}
     has_snapshot = any(map(_is_snapshot, jax.tree.leaves(tree, _is_snapshot)))
 
+    traced = functools.cache(lambda: bit_rows.stored_word(_as_traced(indices)))
+
     def positions(length: int, name: str) -> Any:
         lengths.setdefault(length, name)
         if len(lengths) > 1:
             found = " but ".join(f"{where} has {n}" for n, where in lengths.items())
             raise UsageError(f"The parts disagree on the number of envs: {found}. Check axis=.")
         if is_traced(indices):
-            return _as_traced(indices)
+            return traced()
         return as_indices(indices, length, may_repeat=has_snapshot)
 
     def take_part(prefix: KeyPath, part_axis: Any, part: PyTree) -> PyTree:
