@@ -77,4 +77,4 @@ def _step_with_mask(step: Any, masks: Any, action: Any) -> Any:
 def _with_mask(obs: Any, info: Any, masks: Callable[[], Any]) -> Any:
     if any(isinstance(one, Mapping) and _KEY in one for one in (obs, info)):
         return info
-    return {**(info or {}), _KEY: np.array(masks(), bool)}
+    return {**(info or {}), _KEY: np.asarray(masks()) > 0}

@@ -13,6 +13,7 @@ from jaxenvs.core import spaces, trees
 from jaxenvs.core.agents import Agents, stack_padded, unpadded
 from jaxenvs.core.backend import Command, Extras, Level, Outcome, Task, View
 from jaxenvs.core.info import Info, bundles
+from jaxenvs.vector.legal_actions import as_flags
 
 from ..host.backend import CallbackBackend
 from ..host.protocol import HostEnvs
@@ -113,8 +114,8 @@ class AgentsBackend(CallbackBackend):
 def _mask(name: str, obs: PyTree, info: Info) -> jax.Array | None:
     """One agent's. Where its info has none, every action is legal."""
     if isinstance(obs, Mapping) and MASK in obs:
-        return obs[MASK].astype(bool)
+        return as_flags(obs[MASK])
     own = info.get(name)
     if not isinstance(own, Info) or not hasattr(own.get(MASK), "dtype"):
         return None
-    return own[MASK].astype(bool) | ~trees.expand_like(own.mask[MASK], own[MASK])
+    return as_flags(own[MASK]) | ~trees.expand_like(own.mask[MASK], own[MASK])

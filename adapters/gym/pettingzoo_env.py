@@ -192,7 +192,7 @@ def mask_in(obs: Any, info: Any, space: Any) -> np.ndarray | None:
     for holder in (info, obs):
         mask = holder.get(MASK) if isinstance(holder, Mapping) else None
         if isinstance(space, spaces.Discrete) and np.shape(mask) == (space.n,):  # type: ignore[arg-type]
-            return np.asarray(mask, bool).astype(np.int8)
+            return (np.asarray(mask) > 0).astype(np.int8)
     return None
 
 

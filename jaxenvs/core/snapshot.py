@@ -1,11 +1,13 @@
 """`Snapshot`: running episodes, as values."""
 
+import dataclasses
 from typing import Any, Self
 
 from flax import struct
 from jaxtyping import Array, Bool, Float32, Int32, PyTree
 
 from jaxenvs.core import trees
+from jaxenvs.core.errors import UsageError
 from jaxenvs.core.indexing import index_leading
 from jaxenvs.core.keys import serializing_keys
 
@@ -51,7 +53,32 @@ class Snapshot(struct.PyTreeNode):
         """Some rows, as in `snapshot[:2]`."""
         return index_leading(self, index, self.task.shape)
 
+    @property
+    def action_mask(self) -> Bool[Array, "envs ..."] | None:
+        """The env's own legal actions, in a batch with masks."""
+        return (self._rest["extras"] or {}).get("action_mask")
+
     def __repr__(self) -> str:
         names = ("env", "fields", "episode_length")
         parts = (f"{name}={trees.summarize(getattr(self, name))}" for name in names)
         return f"Snapshot({', '.join(parts)})"
+
+
+def _replace(self: Snapshot, **changes: Any) -> Snapshot:
+    """A copy with other values. A new `obs` is refused if something would still go with the old."""
+    if "obs" in changes:
+        if owners := [one.owner for one in self._wrappers if "shown" in one.rows]:
+            raise UsageError(
+                f"The snapshot holds what {owners[0]} made of the old obs, so that cannot be "
+                "replaced. Edit a snapshot of a batch without it, or choose a start with fields=."
+            )
+        if self.action_mask is not None and "action_mask" not in changes:
+            raise UsageError("The snapshot's mask goes with its old obs. Pass action_mask= too.")
+    if "action_mask" in changes:
+        extras = (self._rest["extras"] or {}) | {"action_mask": changes.pop("action_mask")}
+        changes["_rest"] = self._rest | {"extras": extras}
+    return dataclasses.replace(self, **changes)
+
+
+# Set here, since flax overwrites a `replace` in the class's body.
+Snapshot.replace = _replace  # type: ignore[method-assign]

@@ -14,6 +14,11 @@ from jaxenvs.core.vec_env import VecEnv, row_shape
 from jaxenvs.numerics import choices, threefry
 
 
+def as_flags(mask: jax.Array) -> jax.Array:
+    """Positive is legal. So a mask of 0 and -inf, meant to be added, allows nothing: a fault."""
+    return mask if mask.dtype == bool else mask > 0
+
+
 def masked_space(envs: VecEnv) -> Space[Any]:
     """The space that one env's mask describes. In a mixed batch, that is the widest task's."""
     if envs.single_action_space is not None or envs.action_mask is None:
@@ -45,6 +50,12 @@ class Rules:
             raise UsageError(
                 f"The action mask of {owner} has the shape {shape}, but {space} needs "
                 f"{' or '.join(map(str, dict.fromkeys(forms)))}. Give one flag for each action."
+            )
+        if forms.count(shape) > 1 and len(sizes) > 1:
+            raise UsageError(
+                f"The action mask of {owner} has the shape {shape}, which for {space} could be an "
+                "entry for each combination, or a row for each part. Give the parts end to end, "
+                f"as {forms[2]}, or make the actions one Discrete."
             )
         self._space, self._sizes, self._rank = space, sizes, len(shape)
         self._is_joint, self._is_table = shape == forms[0], len(shape) > 1

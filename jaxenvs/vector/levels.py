@@ -19,7 +19,7 @@ _WHY_NOT = {
         "batch with randomize=lambda key: {{'field': value}}. For Gymnasium envs, pass options=."
     ),
     "options": (
-        "options= goes to the reset of Gymnasium envs, and no env of {envs!r} takes any. For "
+        "options= goes to the reset of Gymnasium envs, and an env of {envs!r} takes none. For "
         "native envs pass fields=, or make the batch with backend='gymnasium'."
     ),
 }

@@ -14,7 +14,7 @@ from jaxenvs.core.backend import Backend, Extras, Outcome, Task, View
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.info import Info, Text, bundles, columns_of
 from jaxenvs.vector import joined_spaces
-from jaxenvs.vector.legal_actions import Rules
+from jaxenvs.vector.legal_actions import Rules, as_flags
 
 KEY = "action_mask"
 
@@ -85,7 +85,7 @@ class MaskSources:
 
     def _read(self, extras: Extras, obs: PyTree, info: Info, env_ids: Any) -> Extras:
         def widened(values: jax.Array) -> jax.Array:
-            return trees.pad_to(values.astype(bool), self.shape or ())
+            return trees.pad_to(as_flags(values), self.shape or ())
 
         def read(source: str) -> jax.Array:
             if source != "info":

@@ -58,6 +58,9 @@ class MixedBackend(Backend):
         )
         self.info_template = self._unite_infos()
         self.level_parts = frozenset().union(*(part.level_parts for part in parts))
+        hosts = [part for part in parts if not part.capabilities.can_snapshot]
+        if any("options" not in part.level_parts for part in hosts):  # It would drop its own.
+            self.level_parts -= {"options"}
         self.extras_template = _unite_extras(parts)
         for task, part in enumerate(parts):
             part.rows = np.flatnonzero(task_ids == task)

@@ -29,6 +29,10 @@ class _Vetted(NamedTuple):
     why: Callable[[int], str]
 
 
+class _ByRun(tuple[Any, ...]):
+    """One env's value in each run. Given back to `set_attr`, it is shared out again."""
+
+
 class RunsBackend(Backend):
     """One run's envs. Its state is its rows of the pool's, with the run's index after the stamp.
 
@@ -139,8 +143,16 @@ class RunsBackend(Backend):
 
     def access(self, accesses: Mapping[int, Access]) -> dict[int, Any]:
         firsts = [run * self.num_envs for run in range(self._runs)]
-        results = self._pool.access({at + row: accesses[row] for at in firsts for row in accesses})
-        return {row: tuple(results[at + row] for at in firsts) for row in accesses}
+
+        def own(access: Access, run: int) -> Access:
+            args = (arg[run] if isinstance(arg, _ByRun) else arg for arg in access.args)
+            return access._replace(args=tuple(args))
+
+        each = {
+            at + row: own(accesses[row], run) for run, at in enumerate(firsts) for row in accesses
+        }
+        results = self._pool.access(each)
+        return {row: _ByRun(results[at + row] for at in firsts) for row in accesses}
 
     def spills(self) -> list[Spill]:
         return self._pool.spills()

@@ -62,7 +62,8 @@ def restore(
     if snapshot.ended is None or not envs.autoreset:
         return envs._restore(state, snapshot, mask, strict)
     # Here an env that has ended goes on with a new episode.
-    ended, chosen = jnp.asarray(snapshot.ended), True if mask is None else mask
+    ended = jnp.asarray(snapshot.ended) & (snapshot.task == envs.task_ids)
+    chosen = True if mask is None else mask
     state, started = envs.reset_where(state, ended & chosen)
     state, ts = envs._restore(state, snapshot.replace(ended=None), ~ended & chosen, strict)
     return state, ts.replace(fault=ts.fault | started.fault)

@@ -73,7 +73,8 @@ def take(
     Args:
         tree: arrays, in any containers. NumPy arrays stay NumPy arrays.
         indices: the positions to keep, in order, or a mask of bools. Positions may be traced: one
-            that is then out of range gives NaNs, and in a snapshot a row that `restore` flags.
+            that is then out of range gives NaN, True or an extreme integer, and in a snapshot a
+            row that `restore` flags.
         axis: a tree prefix, like `vmap`'s `in_axes`. An int is the axis that runs over envs,
             None leaves a part alone, and "items" marks a list with one entry for each env.
 

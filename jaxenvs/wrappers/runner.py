@@ -172,6 +172,7 @@ class Runner:
         if rows.action_mask is not None or not self.inner._takes_screened:
             ts, rows = self._report_actions(ts, rows)
         old = ts
+        before = memory
         memory, new = own.on_timesteps(memory, ts, moved) if own.on_timesteps else (memory, ts)
         changed = changes.between(ts, new, self.wrapper.single_observation_space, self._name)
         ts, fault, shown, added = ts.replace(**changed), jnp.zeros_like(ts.fault), None, None
@@ -190,6 +191,11 @@ class Runner:
         if not own.stays_finite:
             ts, rows = _raise(fault, ts, rows)
         if changed.keys() & changes.ENDINGS:
+            if self.inner.has_lives and own.on_timesteps:
+                # A lost life has set `terminated` already, and would hide the wrapper's own.
+                alive = old.replace(terminated=old.terminated & old.episode_done)
+                ends_game = own.on_timesteps(before, alive, moved)[1].terminated & old.terminated
+                ts = ts.replace(episode_done=ts.episode_done | ends_game)
             ts, fault, added = rules.settle_endings(old, ts)
             ts, rows = _raise(fault, ts, rows)
         if changed.keys() & changes.INFOS:

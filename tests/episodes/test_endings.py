@@ -75,3 +75,14 @@ def test_hindsight_asks_what_an_added_termination_becomes():
     envs = wrappers.EndEpisode(jaxenvs.make_vec("PointReach-v0"), near)
     with pytest.raises(UsageError, match=r"EndEpisode adds terminations.*terminated_fn"):
         her.Buffer(envs, 8)
+
+
+def test_a_hook_ends_an_atari_game_also_in_the_step_that_loses_a_life():
+    class OneLife(wrappers.Wrapper):
+        def on_timestep(self, memory, ts):
+            return memory, ts.replace(terminated=ts.terminated | (ts.info["lives"] == 3))
+
+    with OneLife(jaxenvs.make_vec("ALE/Breakout-v5", episodic_life=True)) as envs:
+        traj = jaxenvs.rollout(envs, lambda key, ts: jnp.ones(1, int), envs.reset(KEY), KEY, 150)[1]
+    assert traj.info["lives"][traj.done].tolist()[:4] == [4, 3, 4, 3]
+    assert traj.episode_done[traj.done].tolist()[:4] == [False, True] * 2

@@ -44,6 +44,8 @@ def test_a_maze_can_be_chosen():
     np.testing.assert_array_equal(obs["observation"][1], before["observation"][1])
     rooms = np.stack([obs["achieved_goal"], obs["desired_goal"]], 1)[SOME].astype(int).tolist()
     assert [sorted(pair) for pair in rooms] == [[[1, 1], [1, 3]]] * 2
+    _, ts = envs.reset_where(state, SOME, fields={"walls": np.ones_like(corridor)})
+    assert ts.fault.tolist() == (SOME * jaxenvs.Fault.NONFINITE_OBS).tolist()
     with pytest.raises(jaxenvs.Error, match=r"needs \(9, 9\)"):
         jaxenvs.make_vec("PointMaze-v0", walls=corridor[0])
 
@@ -118,9 +120,9 @@ class NoOptions(gymnasium.Wrapper):
 def test_an_env_that_would_drop_options_refuses_them():
     with pytest.raises(jaxenvs.Error, match="takes no options"):
         jaxenvs.make_vec(lambda: NoOptions(Offset()), 3, workers=0, reset_options={"a": 1})
-    for source in (lambda: NoOptions(Offset()), "ALE/Pong-v5"):
-        with jaxenvs.make_vec(source, 1) as envs, pytest.raises(UsageError, match="takes any"):
-            envs.reset(KEY, options={"a": [1]})
+    for source in ([Offset, lambda: NoOptions(Offset())], "ALE/Pong-v5"):
+        with jaxenvs.make_vec(source, 1) as envs, pytest.raises(UsageError, match="takes none"):
+            envs.reset(KEY, options={"a": [1] * envs.num_envs})
 
 
 def test_an_env_that_has_a_keyword_of_that_name_still_gets_it():

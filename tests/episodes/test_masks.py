@@ -13,7 +13,7 @@ from scipy import stats
 import jaxenvs
 from jaxenvs import Fault, UsageError, wrappers
 from tests.fakes import Counter
-from tests.host_fakes import GymCounter
+from tests.host_fakes import GymCounter, Scripted
 
 KEY = jax.random.key(0)
 TABLE = np.array([[0, 1], [1, 0], [1, 1], [0, 0]], bool)  # A counter's mask, by its count.
@@ -148,7 +148,8 @@ def test_a_mask_with_no_legal_action_is_a_fault():
     [
         (Discrete(4, start=-1), [1, 0, 1, 1], [-1, 1, 2]),
         (Discrete(40), np.arange(40) % 9 == 4, [4, 13, 22, 31]),
-        (MultiDiscrete([2, 3]), [[1, 0, 0], [0, 1, 1]], [(0, 0), (1, 1), (1, 2)]),
+        (MultiDiscrete([3, 2]), [[1, 0], [0, 1], [0, 1]], [(0, 0), (1, 1), (2, 1)]),
+        (MultiDiscrete([3, 2]), [[1, 0, 1], [0, 1, 0]], [(0, 1), (2, 1)]),
         (MultiDiscrete([2, 3]), [0, 1, 1, 0, 1], [(1, 0), (1, 2)]),
         (MultiDiscrete([3, 3]), [1, 0, 1, 0, 1, 1], list(itertools.product([0, 2], [1, 2]))),
     ],
@@ -166,6 +167,17 @@ def test_random_policy_is_uniform_over_the_legal_actions(space, mask, expected):
 def test_a_mask_that_does_not_fit_is_refused(mask, message):
     with pytest.raises(jaxenvs.Error, match=message):
         jaxenvs.make_vec(Fixed(mask=mask, space=Discrete(2)))
+
+
+def test_a_mask_that_could_be_read_in_two_ways_is_refused():
+    with pytest.raises(UsageError, match=r"end to end, as \(5,\)"):
+        jaxenvs.make_vec(Fixed(mask=np.ones((2, 3), bool), space=MultiDiscrete([2, 3])))
+
+
+def test_a_mask_for_adding_to_logits_is_a_fault_and_not_its_opposite():
+    infos = [{"action_mask": np.float32([-np.inf, 0])}] * 3
+    with jaxenvs.make_vec(lambda: Scripted(infos), action_masks=True, workers=0) as envs:
+        assert envs.step(envs.reset(KEY)[0], [1])[1].fault.tolist() == [Fault.NO_LEGAL_ACTION]
 
 
 @pytest.mark.parametrize("repeats", ["action_repeat", "sticky"])

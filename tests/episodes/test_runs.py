@@ -85,6 +85,7 @@ def test_options_attributes_and_checkpoints_are_by_run():
         starts = jnp.arange(6).reshape(3, 2)
         state, ts = jax.vmap(lambda key, x: envs.reset(key, options={"a": x}))(KEYS, starts)
         assert ts.obs.tolist() == starts.tolist()
+        envs.set_attr("n", envs.get_attr("n"))
         assert envs.get_attr("n") == ((0, 2, 4), (1, 3, 5))
         state, ts = envs.load_state_dict(envs.state_dict(state, ts), restart_episodes=True)
         assert jax.vmap(envs.step)(state, np.zeros((3, 2), int))[1].valid.all()

@@ -11,6 +11,7 @@ from jax.sharding import AxisType
 
 import jaxenvs
 from jaxenvs import Fault, UsageError, wrappers
+from jaxenvs.envs.classic import CartPole
 from tests.fakes import Counter, Wanderer
 from tests.host_fakes import GymCounter
 from tests.wrappers.fakes import Row
@@ -92,12 +93,30 @@ def test_an_edited_snapshot_sets_the_envs_state():
     assert (ts.next_obs.tolist(), ts.terminated.tolist()) == ([6, 9], [False, True])
 
 
+def test_no_edit_leaves_a_mask_or_a_stack_of_the_old_observation():
+    envs = jaxenvs.make_vec("Taxi-v4", 8, action_masks=True)
+    state, before = envs.reset(KEY)
+    snapshot = envs.snapshot(state)
+    edits = {name: getattr(snapshot[::-1], name) for name in ("env", "obs")}
+    with pytest.raises(UsageError, match="action_mask= too"):
+        snapshot.replace(**edits)
+    _, ts = envs.restore(state, snapshot.replace(**edits, action_mask=snapshot.action_mask[::-1]))
+    np.testing.assert_array_equal(ts.action_mask, before.action_mask[::-1])
+    with pytest.raises(UsageError, match="what FrameStack made of the old obs"):
+        source()[0].replace(obs=None)
+
+
 def test_an_episode_that_had_ended_is_followed_by_a_new_one_where_envs_reset_themselves():
     paused = jaxenvs.make_vec(Counter(), 2, autoreset=False, per_env={"limit": [1, 9]})
     envs = jaxenvs.make_vec(Counter(), 2, per_env={"limit": [9, 9]})
     snapshot = paused.snapshot(paused.step(paused.reset(KEY)[0], np.zeros(2, int))[0])
     _, ts = envs.restore(envs.reset(KEY)[0], snapshot)
     assert (snapshot.ended.tolist(), ts.obs.tolist()) == ([True, False], [0, 1])
+    state, _ = envs.step(envs.reset(KEY)[0], np.zeros(2, int))
+    _, ts = jax.jit(lambda rows: envs.restore(state, jaxenvs.take(snapshot, rows)))(
+        jnp.array([0, 7])
+    )
+    assert (ts.fault.tolist(), ts.obs.tolist()) == ([0, Fault.BAD_SNAPSHOT], [0, 1])
 
 
 def test_a_mixed_batch_restores_within_each_task():
@@ -132,6 +151,7 @@ def cartpoles(count=2, **options):
     ("make", "message"),
     [
         (lambda: jaxenvs.make_vec("Acrobot-v1", 2), "the env was Acrobot, and is here CartPole"),
+        (lambda: jaxenvs.make_vec(type("Mine", (CartPole,), {})(), 2), "the env was Mine"),
         (lambda: cartpoles(gravity=1.0), "the field gravity was 1"),
         (lambda: cartpoles(max_episode_steps=3), "max_episode_steps was 3, and is here 500"),
         (lambda: cartpoles(3), r"rows of shape \(3,\)"),

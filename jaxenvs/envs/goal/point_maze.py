@@ -49,7 +49,8 @@ class PointMaze(PointEnv[PointMazeState]):
     Attributes:
         size: the rooms along each side.
         walls: None, or the maze of every episode, as `dig` gives one. Its border counts as solid,
-            and the start and the goal lie in rooms that are not.
+            and the start and the goal lie in rooms that are not. With fewer than two such rooms
+            the position is NaN, which is a fault.
     """
 
     size: int = static(4)
@@ -93,6 +94,8 @@ class PointMaze(PointEnv[PointMazeState]):
         _, rooms = jax.lax.top_k(preferences, 2)
         middles = 2 * jnp.stack(jnp.divmod(rooms, self.size), axis=1).astype(jnp.float32) + 1.5
         position, goal = middles + uniform(offset_key, (2, 2), -0.25, 0.25)
+        if self.walls is not None:
+            position = jnp.where(preferences[rooms[1]] < 0, jnp.nan, position)
         state = PointMazeState(position, jnp.zeros(2, jnp.float32), goal, walls)
         return state, TimeStep(obs=_observe(state))
 

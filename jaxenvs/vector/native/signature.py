@@ -22,6 +22,7 @@ from jaxenvs.core.info.stacking import from_dict
 from jaxenvs.core.timestep import TimeStep
 from jaxenvs.core.trees import Tree, describe, is_traced, same_structure
 from jaxenvs.numerics.threefry import is_key
+from jaxenvs.vector.legal_actions import as_flags
 
 _STATIC_ADVICE = " Declare a field that sets a shape or a branch as jaxenvs.static(default)."
 explaining = functools.partial(errors.explaining, advice=_STATIC_ADVICE)
@@ -131,7 +132,7 @@ def as_mask(given: object, where: str) -> jax.Array:
             f"In {where}, action_mask is {describe(mask)}. Give a bool for each action, which is "
             "true where that is legal."
         )
-    return jnp.asarray(mask).astype(bool)
+    return as_flags(jnp.asarray(mask))
 
 
 def check_extras(at_reset: Extras, at_step: Extras, name: str) -> None:

@@ -106,9 +106,12 @@ def as_level(
 def settings(
     env: Env, per_env: Mapping[str, PyTree], varied: Collection[str], shared_only: bool
 ) -> Settings:
-    """The env's class and fields, for a checkpoint. A subclass counts as its base."""
+    """The env's class and fields.
+
+    For a checkpoint, but not for a snapshot (`shared_only`), a subclass counts as its base.
+    """
     family = [cls for cls in type(env).__mro__ if issubclass(cls, Env) and cls not in _BASES]
-    found = {"the env": family[-1].__name__}
+    found = {"the env": (type(env) if shared_only else family[-1]).__name__}
     for field in dataclasses.fields(env):
         value = per_env.get(field.name, getattr(env, field.name))
         if shared_only and (field.name in varied or is_traced(value)):
