@@ -9,12 +9,12 @@ from jaxtyping import UInt8
 from jaxenvs.core.errors import EnvError, MissingExtraError
 
 
-def new_axes(size: tuple[float, float] = (5, 5)) -> tuple[Any, Any]:
+def new_axes() -> tuple[Any, Any]:
     """A Matplotlib figure and its axes. It opens no window."""
     from matplotlib.backends.backend_agg import FigureCanvasAgg
     from matplotlib.figure import Figure
 
-    figure = FigureCanvasAgg(Figure(size)).figure
+    figure = FigureCanvasAgg(Figure((5, 5))).figure
     return figure, figure.add_subplot()
 
 

@@ -15,7 +15,7 @@ from jaxtyping import Array, PRNGKeyArray, PyTree, UInt8
 
 from jaxenvs.core.agents import unpadded
 from jaxenvs.core.env import Env, static
-from jaxenvs.core.errors import MissingExtraError, UsageError
+from jaxenvs.core.errors import EnvError, MissingExtraError, UsageError
 from jaxenvs.core.keys import as_key
 from jaxenvs.core.multi_agent import MultiAgentEnv
 from jaxenvs.core.timestep import TimeStep
@@ -299,7 +299,15 @@ def _draw(env: Any, state: Any) -> Any:
         return env.env.render([state.pipeline_state])[0]
     if _is(env, "HanabiEnv", "SwitchRiddle") or not hasattr(env, "render"):
         raise no_renderer(env)
-    return env.render(state)
+    try:
+        return env.render(state)
+    except AttributeError as error:
+        if error.name != "tostring_rgb":
+            raise
+        raise EnvError(
+            f"JaxMARL draws {type(env).__name__} with a method that Matplotlib has dropped. "
+            "To render it, pip install 'matplotlib<3.10'."
+        ) from error
 
 
 @functools.cache

@@ -20,7 +20,7 @@ from jaxenvs.core.timestep import TimeStep
 from jaxenvs.core.trees import fresh_containers
 from jaxenvs.numerics.threefry import is_key
 
-from .drawing import new_axes, no_renderer, pixels_of
+from .drawing import no_renderer, pixels_of
 from .keywords import construct, needs_download
 from .support import NEVER, box, is_instance, layers, limited, relink, without_wrappers
 
@@ -139,13 +139,13 @@ class JumanjiEnv(Env[Any]):
         env = copy.copy(self.source.env.unwrapped)
         for name, viewer in vars(env).items():
             if is_instance(viewer, "jumanji", "MatplotlibViewer"):
-                # Whatever its mode, it draws on our figure, and opens no window.
-                drawn_on, viewer = new_axes(viewer.figure_size), copy.copy(viewer)
-                viewer._get_fig_ax = lambda *_, drawn_on=drawn_on, **__: drawn_on
-                viewer._display = viewer._clear_display = lambda *_: None
+                # Whatever its mode, a copy opens no window and hands over its figure.
+                viewer, figures = copy.copy(viewer), list[Any]()
+                viewer._get_fig_ax = functools.partial(viewer._get_fig_ax, "_array", show=False)
+                viewer._display, viewer._clear_display = figures.append, lambda: None
                 setattr(env, name, viewer)
                 env.render(state)
-                return pixels_of(drawn_on[0])
+                return pixels_of(figures[0])
         try:
             frame = env.render(state)
         except NotImplementedError:

@@ -109,17 +109,26 @@ def creator_of(id: str) -> Factory:
         raise UsageError(f"{id} is registered as {factory}, which failed: {error}") from error
 
 
+def is_native(id: str) -> bool:
+    """Whether `make` finds this id without asking another suite."""
+    return _find_native(id) is not None
+
+
+def _find_native(id: str) -> _Entry | None:
+    if id in _entries():
+        return _entries()[id]
+    if (found := names.named_object(id)) is not None:
+        return _Entry(found)
+    name = names.latest(names.split(id)[1], _entries())
+    return _entries()[name] if name else None
+
+
 def _find(id: object) -> _Entry:
     if isinstance(id, str):
-        if id in _entries():
-            return _entries()[id]
-        if (found := names.named_object(id)) is not None:
-            return _Entry(found)
-        bare = names.split(id)[1]
-        if name := names.latest(bare, _entries()):
-            return _entries()[name]
-        if suites.suite_of(bare):
-            return _Entry(suites.creator_of(bare))
+        if entry := _find_native(id):
+            return entry
+        if suites.suite_of(name := names.split(id)[1]):
+            return _Entry(suites.creator_of(name))
     raise UsageError(
         f"No native env has the id {id!r}.{suites.hint(str(id))}{suggest(str(id), _entries())} "
         "`jaxenvs list` shows them all; Gymnasium and Atari ids work with make_vec."

@@ -76,6 +76,8 @@ def keywords_of(source: Any) -> set[str]:
     """The keywords that an entry's env names, as far as that shows without making one."""
     try:
         if isinstance(source, str):
+            if not ids.is_native(source):
+                return _gymnasium_keywords(source)
             source = ids.creator_of(source)
         source = type(split_limit(source)[0]) if isinstance(source, Env) else source
         return set(inspect.signature(source).parameters)

@@ -110,7 +110,7 @@ def hint(name: str) -> str:
     try:
         if not names.latest(full, ids_of(suite)):
             return _nearest(full, suite)
-    except MissingExtraError:
+    except Exception:  # It is missing or broken, which must not hide the error about the id.
         return f" For {suite}'s env, write {full!r}, after `{SUITES[suite].install}`."
     return f" For {suite}'s env, write {full!r}."
 

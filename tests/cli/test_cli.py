@@ -16,6 +16,25 @@ def test_list(capsys):
     assert rows["CartPole-v1"] == ["CartPole-v1", "Box[4]", "Discrete(2)", "500"]
 
 
+def test_list_shows_an_installed_suites_ids_and_how_to_install_another(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pgx", None)
+    assert main(["list"]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert {"gymnax/Breakout-MinAtar", "pgx/*  needs `pip install pgx`"} <= set(lines)
+    assert main(["list", "gymnax"]) == 0
+    assert all(line.startswith("gymnax/") for line in capsys.readouterr().out.splitlines())
+    assert main(["list", "pgx"]) == 1
+    assert "pip install pgx" in capsys.readouterr().err
+
+
+@pytest.mark.lax_promotion
+def test_check_and_bench_take_a_suites_id(capsys):
+    assert main(["check", "gymnax/SimpleBandit-bsuite"]) == 0
+    assert main(["bench", "gymnax/SimpleBandit-bsuite", "--num-envs", "2", "--steps", "2"]) == 0
+    out = capsys.readouterr().out
+    assert all(part in out for part in ("no problems", "2 envs on the jax backend"))
+
+
 def test_check(capsys):
     assert main(["check", "MountainCar-v0"]) == 0
     assert "no problems" in capsys.readouterr().out

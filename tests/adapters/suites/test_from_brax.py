@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -6,14 +10,9 @@ from gymnasium.spaces import Box
 
 import jaxenvs
 from jaxenvs.adapters.suites.brax import from_brax
+from tests.adapters.suites.side_by_side import side_by_side
 
-pytestmark = [
-    pytest.mark.suites,
-    pytest.mark.lax_promotion,
-    pytest.mark.filterwarnings("ignore:Brax System, piplines:UserWarning"),
-    pytest.mark.filterwarnings("ignore:JAXopt is no longer:DeprecationWarning"),
-    pytest.mark.filterwarnings("ignore:Accessing `.*` directly from:DeprecationWarning"),
-]
+pytestmark = [pytest.mark.suites, pytest.mark.lax_promotion]
 KEY = jax.random.key(0)
 
 
@@ -184,3 +183,46 @@ def test_a_playground_batch_resets_to_fresh_starts():
     assert traj.truncated[:, 0].tolist() == [False, True] * 2
     assert len(np.unique(traj.obs[traj.first], axis=0)) == 4
     assert traj.info.mask["reward/upright"].all()
+
+
+def beside(original, envs, steps, limit):
+    def step(theirs, ours, action):
+        state, count = original.step(theirs[0], action), theirs[1] + 1
+        flags = {"terminated": state.done != 0, "done": (state.done != 0) | (count == limit)}
+        return (state, count), {"next_obs": state.obs, "reward": state.reward, **flags}
+
+    return side_by_side(envs, lambda ours: (ours, jnp.int32(0)), step, steps, 1e-3)
+
+
+def test_a_brax_batch_by_id_equals_the_original_through_several_episodes():
+    keywords = {"backend": "spring", "episode_length": 6}
+    envs = jaxenvs.make_vec("brax/inverted_pendulum", 8, env_kwargs=keywords)
+    ts = beside(create().unwrapped, envs, 20, 6)
+    assert ts.terminated.any()
+    assert ts.truncated.any()
+
+
+def test_a_playground_batch_by_id_equals_the_original_through_several_episodes():
+    envs = jaxenvs.make_vec("playground/CartpoleBalance", 2, episode_length=4)
+    assert not beside(load(), envs, 9, 4).terminated.any()
+
+
+def test_bad_keywords_and_downloads_are_refused():
+    with pytest.raises(jaxenvs.UsageError, match=r"'episode_len'\. Did you mean 'episode_length'"):
+        jaxenvs.make("brax/fast", episode_len=3)  # That env swallows any keyword.
+    with pytest.raises(jaxenvs.UsageError, match=r"'ctrl_d'\. Did you mean 'ctrl_dt'"):
+        jaxenvs.make("playground/CartpoleBalance", ctrl_d=0.02)
+    with pytest.raises(jaxenvs.UsageError, match=r"downloads.*registry\.load\('Go1Getup'\)"):
+        jaxenvs.make("playground/Go1Getup")
+
+
+def test_both_suites_render():
+    # MuJoCo chooses its OpenGL backend when it is imported.
+    program = (
+        "from tests.adapters.suites.side_by_side import assert_draws\n"
+        "print(assert_draws('brax/inverted_pendulum', env_kwargs={'backend': 'spring'}).shape)\n"
+        "print(assert_draws('playground/PendulumSwingup').shape)"
+    )
+    environment = {"MUJOCO_GL": "egl", **os.environ}
+    shown = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
+    assert shown.count("(240, 320, 3)") == 2

@@ -6,6 +6,7 @@ from gymnasium.spaces import Box, Discrete
 
 import jaxenvs
 from jaxenvs.adapters.suites.gymnax import from_gymnax
+from tests.adapters.suites.side_by_side import assert_draws, side_by_side
 
 pytestmark = pytest.mark.lax_promotion
 KEY = jax.random.key(0)
@@ -195,3 +196,49 @@ def test_craftax_equals_the_original_and_tells_a_timeout_from_a_death():
     _, ts = step(before.replace(inner=before.inner.replace(suite=dying)), action)
     assert ts.terminated
     assert ts.truncated
+
+
+def beside(original, params, envs, steps):
+    def step(theirs, ours, action):
+        key = jax.random.split(ours.key)[1]
+        obs, theirs, reward, done, _ = original.step_env(key, theirs, action, params)
+        if hasattr(original, "is_truncated"):
+            done |= original.is_truncated(theirs, params)
+        return theirs, {"next_obs": obs, "reward": reward, "done": done}
+
+    return side_by_side(envs, lambda ours: ours.suite, step, steps)
+
+
+def test_a_batch_by_id_equals_the_original_through_several_episodes():
+    envs = jaxenvs.make_vec("gymnax/Breakout-MinAtar", 4, max_steps_in_episode=12)
+    ts = beside(*make("Breakout-MinAtar", max_steps_in_episode=12), envs, 40)
+    np.testing.assert_array_equal(ts.truncated, ts.episode_length == 12)
+    assert ts.terminated.any()
+    assert ts.truncated.any()
+
+
+@pytest.mark.suites
+def test_a_craftax_batch_by_id_equals_the_original_through_several_episodes():
+    from craftax.craftax_env import make_craftax_env_from_name
+
+    original = make_craftax_env_from_name("Craftax-Classic-Symbolic-v1", auto_reset=False)
+    envs = jaxenvs.make_vec("craftax/Craftax-Classic-Symbolic-v1", 2, max_timesteps=6)
+    ts = beside(original, original.default_params.replace(max_timesteps=6), envs, 14)
+    assert not ts.terminated.any()
+    frame = envs.render(envs.reset(KEY)[0], 1)
+    assert (frame.dtype, frame.shape) == (np.uint8, (9 * 16, 9 * 16, 3))
+    assert frame.max() > 100
+
+
+@pytest.mark.parametrize("name", ["Breakout-MinAtar", "CartPole-v1", "FourRooms-misc"])
+def test_render_leaves_no_figure_open(name):
+    from matplotlib import pyplot
+
+    before = pyplot.get_fignums()
+    assert_draws(f"gymnax/{name}")
+    assert pyplot.get_fignums() == before
+
+
+def test_an_env_that_gymnax_cannot_draw_is_refused():
+    with pytest.raises(jaxenvs.EnvError, match="SimpleBandit has no renderer"):
+        assert_draws("gymnax/SimpleBandit-bsuite")

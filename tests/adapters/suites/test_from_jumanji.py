@@ -5,6 +5,7 @@ import pytest
 
 import jaxenvs
 from jaxenvs.adapters.suites.jumanji import from_jumanji
+from tests.adapters.suites.side_by_side import assert_draws, side_by_side
 
 pytestmark = [pytest.mark.suites, pytest.mark.lax_promotion]
 KEY = jax.random.key(0)
@@ -95,12 +96,17 @@ def test_a_death_at_the_limit_sets_both_flags():
     assert jaxenvs.rekey(state, jax.random.key(1)).inner.key != state.inner.key
 
 
-def test_several_agents_need_one_reward():
-    from jumanji.wrappers import MultiToSingleWrapper
+def test_agents_of_an_unknown_layout_need_one_reward():
+    from jumanji.wrappers import MultiToSingleWrapper, Wrapper
+
+    class PaysThree(Wrapper):
+        def reset(self, key):
+            state, ts = super().reset(key)
+            return state, ts.replace(reward=jnp.zeros(3))
 
     original = make("LevelBasedForaging-v0", time_limit=2)
     with pytest.raises(jaxenvs.UsageError, match="MultiToSingleWrapper"):
-        from_jumanji(original)
+        from_jumanji(PaysThree(original))
     envs = jaxenvs.make_vec(from_jumanji(MultiToSingleWrapper(original)), 1)
     traj = run(envs, 2, jaxenvs.random_policy(envs))
     assert traj.truncated.ravel().tolist() == [False, True]
@@ -120,3 +126,72 @@ def test_masks_are_passed_on_for_single_joint_and_separate_choices(name):
     np.testing.assert_array_equal(traj.next_action_mask, traj.next_obs["action_mask"])
     if name == "Cleaner-v0":  # An illegal move would end the episode.
         assert not traj.terminated.any()
+
+
+def test_only_an_id_gives_masks_unasked():
+    assert from_jumanji(make("Maze-v0")).reset(KEY)[1].action_mask is None
+    ts = jaxenvs.make("jumanji/Maze").reset(KEY)[1]
+    np.testing.assert_array_equal(ts.action_mask, ts.obs["action_mask"])
+
+
+def test_a_batch_by_id_equals_the_original_through_several_episodes():
+    original = make("Snake-v1", num_rows=3, num_cols=3, time_limit=40)
+
+    def step(theirs, ours, action):
+        theirs, ts = original.step(theirs, action)
+        obs = as_dicts(ts.observation)
+        return theirs, {"next_obs": obs, "reward": ts.reward, "done": ts.last()}
+
+    envs = jaxenvs.make_vec("jumanji/Snake-v1", 16, num_rows=3, num_cols=3, time_limit=40)
+    ts = side_by_side(envs, lambda ours: ours, step, 100)
+    is_trapped = ~ts.obs["action_mask"].any(-1)
+    assert is_trapped.any()  # Which was no fault.
+    np.testing.assert_array_equal(ts.action_mask, ts.obs["action_mask"] | is_trapped[..., None])
+    np.testing.assert_array_equal(ts.truncated, ts.episode_length == 40)
+    assert ts.terminated.any()
+
+
+@pytest.mark.parametrize(
+    ("name", "shared"),
+    [
+        ("Connector-v3", {"grid", "step_count"}),
+        ("LevelBasedForaging-v0", {"step_count"}),
+        ("SearchAndRescue-v0", {"targets_remaining", "step"}),
+    ],
+)
+def test_envs_that_pay_each_agent_have_agents_and_equal_the_original(name, shared):
+    original = make(name, time_limit=9)
+    count = original.num_agents
+
+    def step(theirs, ours, actions):
+        theirs, ts = original.step(theirs, actions)
+        obs = as_dicts(ts.observation)
+        obs |= {part: jnp.stack([obs[part]] * count) for part in shared}
+        return theirs, {"next_obs": obs, "reward": ts.reward, "done": ts.last()}
+
+    envs = jaxenvs.make_vec(f"jumanji/{name}", 2, time_limit=9)
+    assert len(envs.agents) == count
+    ts = side_by_side(envs, lambda ours: ours, step, 20, 1e-4)
+    assert ts.truncated.any()
+    if name == "Connector-v3":  # An agent that is connected or blocked is finished.
+        assert (ts.agent_terminated.any(-1) & ~ts.done).any()
+        np.testing.assert_array_equal(ts.next_acting, ts.next_obs["action_mask"][..., 1:].any(-1))
+
+
+def test_bad_keywords_and_downloads_are_refused():
+    from jumanji.environments.routing.sokoban.generator import ToyGenerator
+
+    with pytest.raises(jaxenvs.UsageError, match=r"'num_row'\. Did you mean 'num_rows'"):
+        jaxenvs.make("jumanji/Snake-v1", num_row=4)
+    with pytest.raises(jaxenvs.UsageError, match=r"downloads.*generator="):
+        jaxenvs.make("jumanji/Sokoban-v0")
+    assert jaxenvs.make("jumanji/Sokoban-v0", generator=ToyGenerator()).max_episode_steps == 120
+
+
+@pytest.mark.parametrize("name", ["Snake-v1", "Connector-v3", "RubiksCube-v0", "PacMan-v1"])
+def test_render_opens_no_window(name):
+    from matplotlib import pyplot
+
+    before = pyplot.get_fignums()
+    assert_draws(f"jumanji/{name}")
+    assert pyplot.get_fignums() == before
