@@ -50,7 +50,7 @@ class Driver:
         check_one_agent(envs, f"{name} takes")
         if envs.single_action_space is None:
             raise UsageError(
-                f"{name} needs one action space for all envs, but the tasks of {envs!r} differ in "
+                f"{name} needs one action space for all envs, but the rows of {envs!r} differ in "
                 "it. Export a batch for each task (for Atari, pass full_action_space=True)."
             )
         if envs.has_lives and not envs.autoreset and mode != AutoresetMode.DISABLED:

@@ -12,7 +12,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from ..host.stepping import RefusalError
+from ..host.stepping import RefusalError, notify
 
 MASK = "action_mask"
 
@@ -91,6 +91,11 @@ class PettingZooEnv(gymnasium.Env[Any, Any]):
             place = self._place(agent)
             self._obs[place] = copy.deepcopy(self._obs[place])  # It is shown from now on.
             self._finished[place] = has_terminated or not is_over
+        if not is_over and not all(ended.values()):
+            notify(
+                "An agent was truncated while others play on. Only an env can be, so that shows as "
+                "agent_terminated, and a learner will not bootstrap it. To tell, use its info."
+            )
         terminated = is_over and all(ended.values())
         return terminated, is_over and not terminated
 

@@ -81,4 +81,4 @@ def _replace(self: Snapshot, **changes: Any) -> Snapshot:
 
 
 # Set here, since flax overwrites a `replace` in the class's body.
-Snapshot.replace = _replace  # type: ignore[method-assign]
+Snapshot.replace = _replace  # type: ignore[assignment]

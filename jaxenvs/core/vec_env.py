@@ -116,6 +116,7 @@ class VecEnv(Compiles, abc.ABC):
     relabel_obstacle: str | None
     copies_goal: bool
 
+    _agents: tuple[str, ...] | None = None  # A subclass may have its own use for `agents`.
     _edits = 0  # How often an attribute that compiled code may have read has been set.
 
     @property
@@ -446,13 +447,13 @@ def check_batch(envs: object, user: str) -> None:
 def check_one_agent(envs: object, user: str) -> None:
     """Refuse anything but a batch with one agent in each env."""
     check_batch(envs, user)
-    if (agents := getattr(envs, "agents", None)) is not None:
+    if (agents := getattr(envs, "_agents", None)) is not None:
         raise UsageError(f"{user} one agent in each env, but {envs!r} has {len(agents)}. {AS_ONE}")
 
 
 def row_shape(envs: VecEnv, count: int) -> tuple[int, ...]:
     """The leading axes of observations, actions and rewards, for this many envs."""
-    return (count,) if envs.agents is None else (count, len(envs.agents))
+    return (count,) if envs._agents is None else (count, len(envs._agents))
 
 
 def layers(envs: VecEnv) -> list[VecEnv]:

@@ -68,7 +68,7 @@ class Batch(VecEnv):
 
         tasks = backend.tasks
         self.task_ids, self.task_names = backend.task_ids, tuple(task.name for task in tasks)
-        self.agents = tasks[0].agents.names if tasks[0].agents else None
+        self.agents = self._agents = tasks[0].agents.names if tasks[0].agents else None
         self.single_observation_space = backend.observation_space
         self.single_action_space = joined_spaces.shared_action_space(tasks)
         self._masks = MaskSources(backend, spec.options.get("action_masks"))

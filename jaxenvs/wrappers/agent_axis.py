@@ -72,6 +72,7 @@ def for_each_agent(own: Transformation, agents: int, name: str) -> Transformatio
     def on_timesteps(memory: Memory, ts: VecTimeStep, moved: Any) -> tuple[Memory, VecTimeStep]:
         assert own.on_timesteps is not None
         old = as_rows(ts)
+        old = old.replace(valid=old.valid & ~merge(memory.finished))  # No statistic counts those.
         memory, new = own.on_timesteps(merged(memory), old, repeat(moved, agents))
         changed = {
             x: value for x, value in vars(new).items() if not trees.is_same(value, getattr(old, x))

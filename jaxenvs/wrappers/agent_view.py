@@ -22,7 +22,7 @@ class AgentView(Wrapper):
 
     def __init__(self, envs: VecEnv) -> None:
         super().__init__(envs)
-        if envs.agents is None:
+        if envs._agents is None:
             raise UsageError(
                 f"{type(self).__name__} needs several agents in each env, but {envs!r} has one. "
                 "Leave the wrapper out."
@@ -32,8 +32,8 @@ class AgentView(Wrapper):
                 f"{type(self).__name__} defines a hook, which its base class never calls. "
                 "Subclass Wrapper itself, and stack the two."
             )
-        self._names = envs.agents
-        vars(self)["agents"] = None
+        self._names = envs._agents
+        vars(self).update(agents=None, _agents=None)
 
     @functools.cached_property
     def observation_space(self) -> Space[Any]:  # type: ignore[override]
@@ -41,7 +41,7 @@ class AgentView(Wrapper):
 
     def derive_capabilities(self, inner: Capabilities) -> Capabilities:
         own = inner.with_other_rewards(type(self).__name__)
-        return own.replace(can_overlap=False, turn_based=False)
+        return own.replace(can_overlap=False, turn_based=False, stacked_frames=1)
 
     def send(self, state: PyTree, actions: PyTree, env_ids: Any) -> NoReturn:
         raise UsageError(f"{type(self).__name__} has no send and recv. Use step.")
@@ -73,7 +73,8 @@ class AgentView(Wrapper):
 def takes_turns(envs: VecEnv) -> bool:
     """Whether the env says that it is turn-based, or else starts with an agent waiting."""
     able = envs.capabilities
-    if able.turn_based is not None or not able.can_snapshot or trees.is_tracing():
+    if able.turn_based is not None or not able.can_snapshot:
         return bool(able.turn_based)
-    acting: Any = envs.reset(jax.random.key(0))[1].acting
-    return not trees.is_traced(acting) and not acting.all()
+    with jax.ensure_compile_time_eval():
+        acting: Any = envs.reset(jax.random.key(0))[1].acting
+        return not trees.is_traced(acting) and not acting.all()

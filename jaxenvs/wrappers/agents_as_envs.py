@@ -24,7 +24,9 @@ from jaxenvs.vector.take import as_indices
 from jaxenvs.wrappers import agent_axis
 from jaxenvs.wrappers.agent_view import AgentView, takes_turns
 
-_KEPT = ("obs", "obs_mask", "action_mask", "episode_return", "episode_length")
+_TOTALS = ("episode_return", "episode_length")
+_KEPT = ("obs", "obs_mask", "action_mask", "first", *_TOTALS)
+_NOT_YET = -1
 _OWNER = "AgentsAsEnvs"
 
 
@@ -32,16 +34,17 @@ class AgentRows(struct.PyTreeNode):
     """The state of an `AgentsAsEnvs`. Treat it as opaque."""
 
     inner: PyTree
-    waiting: jax.Array  # The agent's episode is over, and its env's next has not begun.
+    waiting: jax.Array  # The agent has finished, or has yet to join.
+    joined: jax.Array  # The length of its env's episode when it first came to act, or `_NOT_YET`.
     shown: dict[str, PyTree]  # What each row last showed, since a paused one must go on with it.
 
 
 class AgentsAsEnvs(AgentView):
     """A single-agent batch of `N * A` rows, env by env, for agents that move at the same time.
 
-    An agent that finishes early is paused until its env starts again. An env's rows move together:
-    it steps if any of them is `active`, and `reset_where` resets it if the mask has one that is
-    playing, or any once all have finished. `fields=` and `options=` are read from its first row.
+    An agent's row is paused until it first acts, and once it has finished. An env's rows move
+    together: it steps if any of them is `active`, and `reset_where` resets it if the mask has one
+    that is playing, or any once all have finished. `fields=` and `options=` come from its first.
 
     Args:
         envs: a batch with several agents.
@@ -60,7 +63,8 @@ class AgentsAsEnvs(AgentView):
         if takes_turns(envs):
             raise UsageError(
                 f"AgentsAsEnvs is for agents that move at the same time, but those of {envs!r} "
-                "take turns. Use jaxenvs.wrappers.Versus, or read ts.acting yourself."
+                "take turns. Use jaxenvs.wrappers.Versus. If some only join late, set turn_based = "
+                "False in the env."
             )
         self._count = len(self._names)
         self._spaces = [self._own_action_space(agent) for agent in range(self._count)]
@@ -112,7 +116,7 @@ class AgentsAsEnvs(AgentView):
     def _after(  # type: ignore[override]
         self, state: AgentRows | None, inner: PyTree, ts: VecTimeStep, began: Any = None
     ) -> tuple[AgentRows, VecTimeStep]:
-        kept = None if state is None else (state.waiting, state.shown)
+        kept = None if state is None else (state.waiting, state.joined, state.shown)
         kept, ts = jit_for(self, _as_rows)(trees.detached(kept), ts, began)
         return AgentRows(inner, *kept), ts
 
@@ -123,7 +127,7 @@ class AgentsAsEnvs(AgentView):
     def snapshot(self, state: PyTree) -> Snapshot:
         """Each row holds its whole env, so an env's rows are restored together and in order."""
         snapshot = self.envs.snapshot(self._inner(state))
-        own = {"waiting": state.waiting, "shown": state.shown, "agent": self._agent_ids()}
+        own = self._of_episodes(state)
         return snapshots.with_wrapper(agent_axis.repeat(snapshot, self._count), own, _OWNER)
 
     def _restore(
@@ -131,7 +135,7 @@ class AgentsAsEnvs(AgentView):
     ) -> tuple[AgentRows, VecTimeStep]:
         inner = self._inner(state)
         snapshot, saved = snapshots.without_wrapper(snapshot, _OWNER)
-        own = {"waiting": state.waiting, "shown": state.shown, "agent": self._agent_ids()}
+        own = self._of_episodes(state)
         saved = snapshots.fitted(saved, own, f"snapshot's {_OWNER}")
         mask = np.ones(self.num_envs, bool) if mask is None else mask
         snapshot, saved, mask = placement.place(self.mesh, (snapshot, saved, mask), 0)
@@ -144,12 +148,15 @@ class AgentsAsEnvs(AgentView):
             chosen & ~faults.has(ts.fault, Fault.BAD_SNAPSHOT), self._count
         )
         own = trees.where(restored, saved, own)
-        return self._after(AgentRows(inner, own["waiting"], own["shown"]), inner, ts)
+        shown = own["shown"] | {"first": own["shown"]["first"] | (restored & ~own["waiting"])}
+        return self._after(AgentRows(inner, own["waiting"], own["joined"], shown), inner, ts)
 
-    def _agent_ids(self) -> jax.Array:
-        return placement.place(
-            self.mesh, jnp.arange(self.num_envs, dtype=np.int32) % self._count, 0
-        )
+    def _of_episodes(self, state: AgentRows) -> dict[str, PyTree]:
+        """The part that a snapshot holds."""
+        ids = placement.place(self.mesh, jnp.arange(self.num_envs, dtype=np.int32) % self._count, 0)
+        return {name: getattr(state, name) for name in ("waiting", "joined", "shown")} | {
+            "agent": ids
+        }
 
     def take(self, state: PyTree, indices: Any) -> tuple[Self, AgentRows]:
         rows = as_indices(indices, self.num_envs)
@@ -160,7 +167,7 @@ class AgentsAsEnvs(AgentView):
                 f"not {rows.tolist()}."
             )
         envs, inner = self.envs.take(self._inner(state), kept)
-        own = placement.gather((state.waiting, state.shown), self.mesh)
+        own = placement.gather((state.waiting, state.joined, state.shown), self.mesh)
         smaller = self._around(envs, kept)
         vars(smaller).update(num_envs=len(rows), task_ids=self.task_ids[rows])
         return smaller, AgentRows(inner, *trees.rows(own, rows))
@@ -185,25 +192,29 @@ def _as_rows(envs: AgentsAsEnvs, kept: Any, ts: VecTimeStep, began: jax.Array | 
     """After any call. `began` has the envs that it reset, other than by an autoreset."""
 
     def convert(kept: Any, ts: VecTimeStep, began: jax.Array | None) -> Any:
-        ended, count = agent_axis.merge(ts.agent_terminated), envs._count
+        ended, acting = agent_axis.merge((ts.agent_terminated, ts.acting))
         rows = agent_axis.as_rows(ts)
         now = {name: getattr(rows, name) for name in _KEPT}
-        waiting, shown = kept or (jnp.zeros_like(ended), now)
-        was_reset = (rows.valid & rows.first) | faults.has(rows.fault, Fault.RESTARTED)
-        was_reset |= False if began is None else agent_axis.repeat(began, count)
-
+        waiting, joined, shown = kept or (ended, rows.episode_length, now)
         valid = rows.valid & ~waiting
         terminated, truncated = ended & valid, rows.truncated & valid
         after = now | {"obs": rows.next_obs, "action_mask": rows.next_action_mask}
+        after |= {"episode_length": rows.episode_length - joined, "first": valid & False}
         shown = trees.where(valid, after, shown)
-        start = now | trees.zero_unless(valid, {x: now[x] for x in now if x.startswith("episode")})
+
+        is_new = (rows.valid & rows.first) | faults.has(rows.fault, Fault.RESTARTED)
+        is_new |= False if began is None else agent_axis.repeat(began, envs._count)
+        joins = rows.valid & ~rows.done & (joined == _NOT_YET)
+        was_reset = (is_new | joins) & acting
+        joined = jnp.where(is_new, _NOT_YET, joined)
+        joined = jnp.where(was_reset, jnp.where(is_new, 0, rows.episode_length), joined)
+        waiting = (waiting | terminated | truncated | is_new) & ~was_reset
+        start = now | trees.zero_unless(valid, {name: shown[name] for name in _TOTALS})
         shown = trees.where(was_reset, start, shown)
+        shown["first"] = first = (shown["first"] | was_reset) & ~waiting
         after = trees.where(valid, after, shown)
-        waiting = (waiting | terminated | truncated) & ~was_reset
-        first = rows.first & ~waiting
-        return (waiting, shown), rows.replace(
+        return (waiting, joined, shown), rows.replace(
             **shown,
-            first=first,
             reset_info=trees.zero_unless(first, rows.reset_info),
             next_obs=after["obs"],
             next_action_mask=after["action_mask"],

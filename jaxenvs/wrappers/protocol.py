@@ -20,11 +20,13 @@ class Memory(NamedTuple):
         per_env: arrays with a row for each env. A row changes only when its env moves.
         shared: arrays with no such axis. Over a mesh, update them with `placement.total`.
         shown: to read only: the `obs` and `obs_mask` that it last gave, if those are kept.
+        finished: to read only: with several agents, those whose part was over before this call.
     """
 
     per_env: PyTree = None
     shared: PyTree = None
     shown: tuple[PyTree, PyTree] | None = None
+    finished: jax.Array | None = None
 
 
 # From a key for each env, and the wrapped batch's first time step.

@@ -1,5 +1,7 @@
 """What keeps a time step whole once a wrapper has changed its endings, infos or masks."""
 
+from typing import Any
+
 import jax
 
 from jaxenvs.core import faults, trees
@@ -20,6 +22,15 @@ def settle_endings(old: VecTimeStep, new: VecTimeStep) -> tuple[VecTimeStep, jax
     added = ((terminated | truncated) & ~old.done) | ends_game
     new = new.replace(terminated=terminated, truncated=truncated, episode_done=old.episode_done)
     return new, faults.flag(Fault.IGNORED_ENDING, is_cleared), added
+
+
+def settle_agents(old: VecTimeStep, new: Any, finished: jax.Array | None) -> VecTimeStep:
+    """With several agents, a change of `terminated` holds for each that was still playing."""
+    if finished is None:
+        return new
+    by_wrapper = new.terminated[:, None] & ~finished
+    ended = trees.where(new.terminated != old.terminated, by_wrapper, new.agent_terminated)
+    return new.replace(agent_terminated=ended, next_acting=new.next_acting & ~ended)
 
 
 def settle_infos(ts: VecTimeStep, moved: jax.Array) -> VecTimeStep:

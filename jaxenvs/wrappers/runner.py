@@ -39,7 +39,8 @@ class Rows(Node):
     stopped: jax.Array | None  # Without autoreset: ended, so that an action for it is ignored.
     shown: tuple[PyTree, PyTree] | None = None
     action_mask: jax.Array | None = optional()  # If this wrapper changes it.
-    acting: jax.Array | None = optional()
+    acting: jax.Array | None = optional()  # With several agents, like the next.
+    finished: jax.Array | None = optional()
 
     @property
     def tracks_stops(self) -> bool:
@@ -48,7 +49,7 @@ class Rows(Node):
 
     def of_episodes(self) -> dict[str, PyTree]:
         """The part that a snapshot holds."""
-        names = ("memory", "shown", "action_mask")
+        names = ("memory", "shown", "action_mask", "finished")
         return {name: getattr(self, name) for name in names if jax.tree.leaves(getattr(self, name))}
 
     def raised(self) -> jax.Array:
@@ -95,6 +96,7 @@ class Runner:
             memory = init(keys, ts) if init else Memory()
             tracks_stops = self.transformation.on_actions and not self.wrapper.autoreset
             rows = Rows(memory.per_env, jnp.zeros_like(ts.fault), no if tracks_stops else None)
+            rows = rows.replace(finished=ts.agent_terminated)
             return self._observe(memory.shared, rows, ts, ~no)
 
         return self._run(start, threefry.words(key), seed_ids.astype(np.uint32), ts)
@@ -168,7 +170,7 @@ class Runner:
         return self._run(restore, shared, rows, ts, saved, mask, ended)
 
     def _observe(self, shared: PyTree, rows: Rows, ts: VecTimeStep, moved: jax.Array) -> Any:
-        own, memory = self.transformation, Memory(rows.memory, shared, rows.shown)
+        own, memory = self.transformation, Memory(rows.memory, shared, rows.shown, rows.finished)
         if rows.action_mask is not None or not self.inner._takes_screened:
             ts, rows = self._report_actions(ts, rows)
         old = ts
@@ -197,7 +199,10 @@ class Runner:
                 ends_game = own.on_timesteps(before, alive, moved)[1].terminated & old.terminated
                 ts = ts.replace(episode_done=ts.episode_done | ends_game)
             ts, fault, added = rules.settle_endings(old, ts)
-            ts, rows = _raise(fault, ts, rows)
+            ts, rows = _raise(fault, rules.settle_agents(old, ts, rows.finished), rows)
+        if rows.finished is not None and ts.agent_terminated is not None:
+            finished = trees.zero_unless(~(moved & ts.first), rows.finished | ts.agent_terminated)
+            rows = rows.replace(finished=finished)
         if changed.keys() & changes.INFOS:
             ts = rules.settle_infos(ts, moved)
         if ts.action_mask is not None:

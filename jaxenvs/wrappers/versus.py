@@ -29,7 +29,6 @@ from jaxenvs.wrappers.agent_view import AgentView
 
 _MOST_STEPS = 100_000  # Between two turns. Compiled code could not be interrupted.
 _KEY_STREAM = 2**31 - 2  # No env has this index, and `rollout` takes the next.
-_OWNER = "Versus"
 
 
 @serializing_keys
@@ -42,6 +41,7 @@ class Seat(struct.PyTreeNode):
     reset_info: PyTree  # That of the episode's reset, which may lie several steps back.
     owed: jax.Array  # What the agent was paid before its first turn.
     key: jax.Array
+    agent: int = struct.field(pytree_node=False)
 
 
 class _Round(NamedTuple):
@@ -90,7 +90,7 @@ class Versus(AgentView):
             raise UsageError(f"{envs!r} has no agent {agent!r}. It has {list(self._names)}.")
         position = self._names.index(agent) if isinstance(agent, str) else agent
         self._agent = whole_number("agent", position, 0, len(self._names) - 1)
-        self._opponent = opponent
+        self._opponent, self._owner = opponent, f"Versus for {self._names[self._agent]}"
         self.single_action_space = self._own_action_space(self._agent)
         vars(self)["action_repeat"] = 1
 
@@ -112,8 +112,19 @@ class Versus(AgentView):
     def _sit_down(self, inner: PyTree, ts: VecTimeStep, key: jax.Array) -> Any:
         blank = EpisodeStats.blank((self.num_envs,), autoreset=self.autoreset, has_lives=False)
         stats, owed = placement.place(self.mesh, (blank, blank.episode_return), 0)
-        seat = Seat(stats, inner, ts, ts.reset_info, owed, jax.random.fold_in(key, _KEY_STREAM))
-        return self._open(seat, ts, ts.first)
+        key = jax.random.fold_in(key, _KEY_STREAM)
+        return self._open(
+            Seat(stats, inner, ts, ts.reset_info, owed, key, self._agent), ts, ts.first
+        )
+
+    def _inner(self, state: Any) -> PyTree:
+        inner = super()._inner(state)
+        if state.agent != self._agent:
+            raise UsageError(
+                f"This state is of a Versus that plays {self._names[state.agent]}, and this one "
+                f"plays {self._names[self._agent]}. Call reset, or keep a state for each seat."
+            )
+        return inner
 
     def reset_where(
         self, state: PyTree, mask: Any, *, fields: ByEnv | None = None, options: ByEnv | None = None
@@ -199,13 +210,21 @@ class Versus(AgentView):
         key, opponent_key = jax.random.split(seat.key)
         actions = agent_axis.split(agent_axis.repeat(own, count), count)
         if own is None or not self.envs.capabilities.turn_based:
-            theirs = guards.conform(
-                self.envs, self._opponent(opponent_key, seat.table), len(active)
-            )
+            theirs = self._ask_opponent(opponent_key, seat.table)
             actions = theirs if own is None else jax.tree.map(self._seated, actions, theirs)
         inner, ts = self.envs.step(seat.inner, actions, active=active)
         played = played._replace(seat=seat.replace(inner=inner, key=key))
         return self._note(played, ts, ts.valid & ts.first)
+
+    def _ask_opponent(self, key: jax.Array, ts: VecTimeStep) -> PyTree:
+        actions = self._opponent(key, ts)
+        try:
+            return guards.conform(self.envs, actions, self.num_envs)
+        except UsageError as error:
+            raise UsageError(
+                f"The opponent of Versus must give just the actions for the batch inside, with an "
+                f"axis over all its agents. {error}"
+            ) from None
 
     def _seated(self, own: jax.Array, theirs: jax.Array) -> jax.Array:
         dtype = jax.dtypes.canonicalize_dtype(np.result_type(own.dtype, theirs.dtype))
@@ -241,14 +260,14 @@ class Versus(AgentView):
     def snapshot(self, state: PyTree) -> Snapshot:
         """It does not hold the opponent's chance, which all the envs share."""
         snapshot = self.envs.snapshot(self._inner(state))
-        return snapshots.with_wrapper(snapshot, _of_episodes(state), _OWNER)
+        return snapshots.with_wrapper(snapshot, _of_episodes(state), self._owner)
 
     def _restore(
         self, state: PyTree, snapshot: Snapshot, mask: Any, strict: bool
     ) -> tuple[Seat, VecTimeStep]:
         inner = self._inner(state)
-        snapshot, saved = snapshots.without_wrapper(snapshot, _OWNER)
-        saved = snapshots.fitted(saved, _of_episodes(state), f"snapshot's {_OWNER}")
+        snapshot, saved = snapshots.without_wrapper(snapshot, self._owner)
+        saved = snapshots.fitted(saved, _of_episodes(state), "snapshot's Versus")
         inner, ts = snapshots.pass_on(self.envs, inner, snapshot, mask, strict)
         seat = state.replace(inner=inner, table=ts)
         return jit_for(self, Versus._resume)(seat, saved, mask, snapshot.ended)

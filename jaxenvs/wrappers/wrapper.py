@@ -163,8 +163,8 @@ class Wrapper(VecEnv):
                 if hook == "init_memory":
                     lifted = functools.partial(lifted, own.init)
                 own = own._replace(**{_HOOKS[hook]: lifted})  # type: ignore[arg-type]
-            if self.per_agent and self.agents is not None:
-                own = agent_axis.for_each_agent(own, len(self.agents), type(self).__name__)
+            if self.per_agent and self._agents is not None:
+                own = agent_axis.for_each_agent(own, len(self._agents), type(self).__name__)
             stream = self.key_stream if self._overrides("init_memory") else None
             inside = [one._runner for one in layers(self.envs) if isinstance(one, Wrapper)]
             depth = sum(one.transformation.key_stream == stream for one in inside)

@@ -132,9 +132,31 @@ def test_wrappers_treat_each_agent_as_they_would_an_env(mesh):
     chex.assert_trees_all_close(roll(inside, 7), roll(outside, 7), atol=1e-5)
 
 
-@pytest.mark.parametrize("autoreset", [True, False])
-def test_an_added_termination_ends_the_agents_that_are_left(autoreset):
-    envs = jaxenvs.make_vec(Race(np.int32([1, 9, 9])), 1, autoreset=autoreset)
+def test_a_normaliser_counts_no_agent_that_has_finished():
+    envs = wrappers.NormalizeReward(jaxenvs.make_vec(Race(), 1))
+    (state, _), _ = jaxenvs.rollout(envs, jaxenvs.random_policy(envs), envs.reset(KEY), KEY, 8)
+    assert wrappers.statistics(state).reward.count == 2 * (2 + 4 + 3)
+
+
+def test_a_termination_that_becomes_a_truncation_ends_no_agent():
+    class Cut(wrappers.Wrapper):
+        def on_timestep(self, memory, ts):
+            return memory, ts.replace(terminated=False, truncated=ts.done)
+
+    traj = roll(Cut(jaxenvs.make_vec(Race(), 1)), 4)
+    assert traj.agent_terminated.sum((0, 1)).tolist() == [1, 0, 1]
+
+
+def test_a_wrapper_may_have_its_own_use_for_the_name_agents():
+    envs = wrappers.StickyAction(jaxenvs.make_vec("CartPole-v1", 2))
+    envs.agents = ["dqn", "ppo"]
+    assert roll(envs, 1).action.shape == (1, 2)
+
+
+@pytest.mark.parametrize(("autoreset", "limit"), [(True, 9), (True, 2), (False, 9)])
+def test_an_added_termination_ends_the_agents_that_are_left(autoreset, limit):
+    options = {"autoreset": autoreset, "max_episode_steps": limit}
+    envs = jaxenvs.make_vec(Race(np.int32([1, 9, 9])), 1, **options)
     traj = roll(wrappers.EndEpisode(envs, lambda ts: ts.next_global_obs[0] == 20), 3)[:, 0]
     assert traj.agent_terminated[:2].tolist() == [[True, False, False], [False, True, True]]
     assert not traj.next_acting[1].any()
@@ -184,6 +206,8 @@ class Unlike(Race):
         (changed(obs=0), r"obs is .*needs int32\[2\]"),
         (changed(reward=np.zeros(3)), "one for each of the agents"),
         (changed(acting=np.arange(2)), "acting is int"),
+        (changed(truncated=np.zeros(2, bool)), "Give one, for the env"),
+        (type("Mute", (Drift,), {"turn_based": True})(), "gives no acting"),
         (changed(global_obs=1.0), "Give it in both"),
         ([Turns(), Turns()], "cannot share a batch"),
     ],

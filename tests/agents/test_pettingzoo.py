@@ -114,6 +114,20 @@ def test_agents_that_leave_a_turn_based_env_take_no_step_of_the_batch():
     assert traj.episode_return[-1].tolist() == ((traj.action + 1) * traj.acting).sum(0).tolist()
 
 
+class TimedOut(HostRace):
+    def step(self, actions):
+        obs, rewards, ended, goes_on, infos = super().step(actions)
+        return obs, rewards, goes_on, ended, infos
+
+
+def test_an_agent_that_is_truncated_alone_warns():
+    with pytest.warns(jaxenvs.EnvWarning, match="truncated while others play on"):
+        envs = jaxenvs.make_vec(TimedOut, workers=0)
+    with envs:
+        traj = roll(envs, 4)[:, 0]
+    assert (traj.agent_terminated.sum(0).tolist(), traj.truncated[-1]) == ([1, 0, 1], True)
+
+
 class MaskInInfo(HostRace):
     def reset(self, seed=None, options=None):
         obs, infos = super().reset(seed, options)

@@ -50,6 +50,24 @@ def test_evaluate_shares_its_episodes_among_the_rows(autoreset, max_steps):
     assert result.returns.tolist() == result.lengths.tolist() == expected
 
 
+class Late(Race):
+    """Its last agent joins after the first step."""
+
+    turn_based = False
+
+    def show(self, count, **fields):
+        return super().show(count, acting=(jnp.arange(3) < 2) | (count > 0), **fields)
+
+
+def test_a_rows_episode_begins_when_its_agent_first_acts():
+    own = roll(wrappers.FrameStack(rows(Late()), 2), 8)[:, 2]
+    assert own.valid.tolist() == [False, True, True, False] * 2
+    assert own.first.tolist() == [False, True, False, False] * 2
+    own = own[own.valid]
+    assert own.obs[:, :, 0].tolist() == [[1, 1], [1, 2]] * 2
+    assert (own.episode_length.tolist(), own.terminated.tolist()) == ([1, 2] * 2, [False, True] * 2)
+
+
 def test_an_envs_rows_move_together():
     envs, zeros = rows(autoreset=False), np.zeros(6, int)
     state, _ = envs.reset(KEY)
@@ -98,6 +116,12 @@ def test_rows_serve_replay_datasets_and_exports(tmp_path, monkeypatch):
 def test_misuse_is_refused():
     with pytest.raises(UsageError, match=r"take turns.*Versus"):
         rows(Turns())
+    with pytest.raises(UsageError, match="take turns"):
+        jax.jit(lambda: rows(Turns()))()
+    with pytest.raises(UsageError, match="a state for each seat"):
+        wrappers.Versus(seat().envs, twos, 1).step(seat().reset(KEY)[0], [0, 0])
+    with pytest.raises(UsageError, match="The opponent of Versus"):
+        wrappers.Versus(seat().envs, lambda key, ts: ts.episode_length).reset(KEY)
     with pytest.raises(UsageError, match="needs several agents"):
         rows("CartPole-v1")
     with pytest.raises(UsageError, match="Put it inside AgentsAsEnvs"):

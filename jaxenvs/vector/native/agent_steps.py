@@ -26,7 +26,7 @@ def read_agents(env: Env[Any]) -> Agents | None:
 
 
 def stacked(ts: TimeStep, agents: Agents, where: str) -> TimeStep:
-    """With any observations and masks that were given by name on one axis."""
+    """With any values that were given by name on one axis."""
 
     def is_by_name(value: object) -> bool:
         return isinstance(value, Mapping) and value.keys() == set(agents.names)
@@ -37,6 +37,9 @@ def stacked(ts: TimeStep, agents: Agents, where: str) -> TimeStep:
             pairs = zip(agents.names, agents.observation_spaces, strict=True)
             each = [conform.to_space(ts.obs[name], own, f"obs[{name!r}]") for name, own in pairs]
         ts = ts.replace(obs=stack_padded(each))
+    for field in ("reward", "terminated", "acting", "agent_terminated"):
+        if is_by_name(values := getattr(ts, field)):
+            ts = ts.replace(**{field: jnp.array([values[name] for name in agents.names])})
     masks: Any = ts.action_mask
     if is_by_name(masks):
         each = [signature.as_mask(masks[name], where) for name in agents.names]
@@ -63,6 +66,8 @@ def conform_time_step(ts: TimeStep, agents: Agents, where: str) -> signature.Con
     if np.shape(ts.terminated) == (count,):  # Each agent's, as other libraries have it.
         own = for_each("terminated", ts.terminated)
         ended, ts = own if ended is None else ended | own, ts.replace(terminated=False)
+    if np.shape(ts.truncated) == (count,):
+        raise EnvError(f"In {where}, truncated has a flag for each agent. Give one, for the env.")
     extras = {
         "acting": for_each("acting", np.ones(count, bool) if ts.acting is None else ts.acting)
     }

@@ -15,7 +15,7 @@ from jaxenvs.core.attributes import Access
 from jaxenvs.core.backend import Backend, Command, Level, Outcome, Task, View
 from jaxenvs.core.capabilities import Capabilities
 from jaxenvs.core.env import Env
-from jaxenvs.core.errors import UsageError, check_choice
+from jaxenvs.core.errors import EnvError, UsageError, check_choice
 from jaxenvs.core.goal import GoalEnv, NativeGoals, has_goals
 from jaxenvs.core.info import bundles, padding
 from jaxenvs.core.time_limit import split_limit
@@ -204,6 +204,10 @@ class NativeBackend(Backend):
         if self._agents is None:
             ts = signature.conform_time_step(raw, self.observation_space, where)
         else:
+            if self.capabilities.turn_based and raw.acting is None:
+                raise EnvError(
+                    f"{where} gives no acting, but the env is turn_based. Name the mover."
+                )
             ts = agent_steps.conform_time_step(raw, self._agents, where)
         return state, ts.replace(obs=columns.split(ts.obs))
 
