@@ -17,6 +17,7 @@ from jaxenvs.adapters.host.cores import usable_cores
 _PACKAGES = (
     *("jaxenvs", "jax", "numpy", "gymnasium", "gymnax", "envpool", "ale-py", "mujoco"),
     *("crafter", "craftax", "stable-baselines3", "flashbax", "cpprb"),
+    *("brax", "playground", "jumanji", "pgx", "jaxmarl", "navix", "xminigrid"),
 )
 
 

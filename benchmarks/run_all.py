@@ -13,10 +13,11 @@ from jaxenvs.adapters.host.cores import usable_cores
 HERE = Path(__file__).parent
 # A script's name, and its flags.
 BENCHMARKS = ["native", "native --mesh", "fused", "scaling", "choices", "host", "atari", "her"]
-BENCHMARKS += ["replay", "episodes", "agents", "resets", "wide"]
+BENCHMARKS += ["replay", "episodes", "agents", "resets", "suites", "wide"]
 ON_A_GPU = ["fused", "native --headline", "choices"]
 ON_A_GPU += ["atari pong-64 network", "host cartpole hopper-64"]
-# Craftax is installed apart from the other peers.
+# The other JAX suites are installed apart from the other peers.
+WITH_SUITES = ("resets", "suites")
 SUITES_PYTHON = HERE.parent / ".venv-suites" / "bin" / "python"
 
 
@@ -32,7 +33,7 @@ def main() -> int:
     for name in ON_A_GPU if args.gpu else BENCHMARKS:
         print(f"\n===== {name} =====", flush=True)
         script, *flags = name.split()
-        python = SUITES_PYTHON if name == "resets" and SUITES_PYTHON.exists() else sys.executable
+        python = SUITES_PYTHON if name in WITH_SUITES and SUITES_PYTHON.exists() else sys.executable
         output = summary.with_suffix("") / f"{name.replace(' -', '').replace(' ', '-')}.json"
         command = [python, HERE / f"{script}.py", *flags, "--json", output]
         cores = {"JAX_NUM_CPU_DEVICES": str(usable_cores())} if "--mesh" in flags else {}
