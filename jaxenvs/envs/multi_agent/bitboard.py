@@ -7,11 +7,13 @@ one is always 0, which keeps a line from running on into the next row.
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int, Int8, UInt32
 
-from jaxenvs.envs.multi_agent.integers import stored
+from jaxenvs.numerics import fusion
+from jaxenvs.numerics.bit_rows import stored_word
 
 ROWS, COLUMNS = 6, 7
 _ROW, _WORD = 8, 24  # In bits.
@@ -57,7 +59,7 @@ def has_four(cells: Cells) -> Bool[Array, ""]:
     for stride in (1, _ROW, _ROW - 1, _ROW + 1):
         pairs = cells & (cells >> stride)
         lines |= pairs & (pairs >> 2 * stride)
-    return lines.any()
+    return stored_word(lines.low | lines.high) != 0
 
 
 def is_full(taken: Cells) -> Bool[Array, ""]:
@@ -70,13 +72,14 @@ def open_columns(taken: Cells) -> Bool[Array, " 7"]:
     return taken.high & (1 << 2 * _ROW + np.arange(COLUMNS, dtype=np.uint32)) == 0
 
 
+@jax.jit  # Or each eager call would compile the barrier's branch again.
 def planes(first: Cells, second: Cells) -> Int8[Array, "2 6 7 2"]:
     """The board from each side, top row first: that side's cells, and then the other's."""
     shape = 2, ROWS, COLUMNS, 2
-    # It is computed flat, since XLA does not vectorise over a last axis of 2.
+    # Flat until after the barrier, since XLA does not vectorise over a last axis of 2.
     side, row, column, plane = np.indices(shape).reshape(len(shape), -1)
     half, bit = np.divmod((ROWS - 1 - row) * _ROW + column, _WORD)
     source, found = 2 * (side ^ plane) + half, jnp.uint32(0)
     for index, word in enumerate((*first, *second)):
         found |= word & np.where(source == index, 1 << bit, 0).astype(np.uint32)
-    return stored((found != 0).astype(jnp.int8)).reshape(shape)
+    return fusion.once((found != 0).astype(jnp.int8)).reshape(shape)

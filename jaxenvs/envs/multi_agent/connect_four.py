@@ -12,7 +12,7 @@ from jaxenvs.core.multi_agent import MultiAgentEnv
 from jaxenvs.core.timestep import TimeStep
 from jaxenvs.envs.multi_agent import bitboard
 from jaxenvs.envs.multi_agent.bitboard import COLUMNS, ROWS, Cells
-from jaxenvs.envs.multi_agent.integers import stored
+from jaxenvs.numerics.bit_rows import stored_word
 from jaxenvs.render import canvas
 
 
@@ -56,12 +56,11 @@ class ConnectFour(MultiAgentEnv[ConnectFourState]):
         self, state: ConnectFourState, actions: Int[Array, " 2"]
     ) -> tuple[ConnectFourState, TimeStep]:
         (first, second), is_first = state.discs, state.player == 0
-        columns = stored(jnp.asarray(actions, jnp.int32))
-        disc = bitboard.landing(first | second, jnp.where(is_first, columns[0], columns[1]))
+        disc = bitboard.landing(first | second, jnp.where(is_first, actions[0], actions[1]))
         own = _choose(is_first, first, second) | disc
-        first, second = stored(_choose(is_first, (own, second), (first, own)))
+        first, second = jax.tree.map(stored_word, _choose(is_first, (own, second), (first, own)))
 
-        won, illegal = stored((bitboard.has_four(own), ~disc.any()))
+        won, illegal = bitboard.has_four(own), ~disc.any()
         to_mover = jnp.where(won, 1, jnp.where(illegal, -1, 0))
         to_other = jnp.where(won, -1, 0)
         reward = jnp.where(_is_player(state.player), to_mover, to_other).astype(jnp.float32)
