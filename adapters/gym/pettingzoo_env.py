@@ -77,10 +77,10 @@ class PettingZooEnv(gymnasium.Env[Any, Any]):
 
     def _pack(self, rewards: np.ndarray, actors: list[Any]) -> tuple[Any, dict[str, Any]]:
         acting = np.zeros(len(self.names), bool)
-        acting[[self._place(agent) for agent in actors]] = True
-        if (acting & self._finished).any():
-            back = self.names[(acting & self._finished).argmax()]
-            raise RefusalError(f"{back} came back after it had finished. Give it a new name.")
+        for place in map(self._place, actors):
+            if self._finished[place]:
+                raise RefusalError(f"{self.names[place]} came back after it had left. Rename it.")
+            acting[place] = True
         state = (self._game.state(),) if self._has_state else ()
         info = {str(key): own for key, own in self._infos.items() if not _is_empty(own)}
         return (tuple(self._obs), rewards, acting, self._finished, *state), info
@@ -89,7 +89,8 @@ class PettingZooEnv(gymnasium.Env[Any, Any]):
         """The env's two flags. `ended` says of each agent that has just left if it terminated."""
         for agent, has_terminated in ended.items():
             place = self._place(agent)
-            self._obs[place] = copy.deepcopy(self._obs[place])  # It is shown from now on.
+            if not is_over:  # It is shown from now on, and the env may write into its own.
+                self._obs[place] = copy.deepcopy(self._obs[place])
             self._finished[place] = has_terminated or not is_over
         if not is_over and not all(ended.values()):
             notify(
@@ -159,37 +160,40 @@ class TakingTurns(PettingZooEnv):
         self._begin()
         self._game.reset(seed=seed, options=options)
         self._look()
-        return self._pack(np.zeros(len(self.names), np.float32), [self._game.agent_selection])
+        return self._pack(np.zeros(len(self.names), np.float32), [self._mover])
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        game, rewards = self._game, np.zeros(len(self.names), np.float32)
-        move, self._infos = action[self._places[game.agent_selection]], {}
+        game, rewards = self._game, [0.0] * len(self.names)
+        move, self._infos = action[self._places[self._mover]], {}
         ended: dict[Any, bool] = {}
         while True:
             game.step(move)
             for agent, reward in game.rewards.items():
                 rewards[self._place(agent)] += reward
-            leaving = self._look()
+            leaving, is_over = self._look()
             ended |= {one: leaving[one] for one in leaving if not self._finished[self._place(one)]}
-            is_over = len(leaving) == len(game.agents)
-            if is_over or game.agent_selection not in leaving:
+            if is_over or self._mover not in leaving:
                 break
             move = None
         flags = self._end(ended, is_over)
-        obs, info = self._pack(rewards, [] if is_over else [game.agent_selection])
+        obs, info = self._pack(np.array(rewards, np.float32), [] if is_over else [self._mover])
         return obs, 0.0, *flags, info
 
-    def _look(self) -> dict[Any, bool]:
-        """Note what each agent sees. For those that must leave: whether they terminated."""
+    def _look(self) -> tuple[dict[Any, bool], bool]:
+        """Note what each agent sees. Gives if each that must leave terminated, and if all must.
+
+        Each attribute is read once, since that is slow through PettingZoo's wrappers.
+        """
         game, leaving = self._game, {}
-        terminations, truncations = game.terminations, game.truncations
+        agents, terminations, truncations = game.agents, game.terminations, game.truncations
+        self._mover = game.agent_selection
         self._infos |= game.infos
-        for agent in game.agents:
+        for agent in agents:
             if (obs := game.observe(agent)) is not None:
                 self._obs[self._place(agent)] = obs
             if terminations[agent] or truncations[agent]:
                 leaving[agent] = bool(terminations[agent])
-        return leaving
+        return leaving, len(leaving) == len(agents)
 
 
 def mask_in(obs: Any, info: Any, space: Any) -> np.ndarray | None:
@@ -202,7 +206,7 @@ def mask_in(obs: Any, info: Any, space: Any) -> np.ndarray | None:
 
 
 def _is_empty(info: object) -> bool:
-    return isinstance(info, Mapping) and not info
+    return isinstance(info, dict) and not info
 
 
 def _blank(space: Any) -> Any:
