@@ -195,9 +195,9 @@ def beside(original, envs, steps, limit):
 
 
 def test_a_brax_batch_by_id_equals_the_original_through_several_episodes():
-    keywords = {"backend": "spring", "episode_length": 6}
+    keywords = {"backend": "spring", "episode_length": 20}
     envs = jaxenvs.make_vec("brax/inverted_pendulum", 8, env_kwargs=keywords)
-    ts = beside(create().unwrapped, envs, 20, 6)
+    ts = beside(create().unwrapped, envs, 60, 20)
     assert ts.terminated.any()
     assert ts.truncated.any()
 
