@@ -192,8 +192,8 @@ def _for_agents(source: _Source, bare: object, rewards: tuple[int, ...]) -> Env[
     for name, own in _OF_EACH_AGENT.items():
         # A wrapper may have changed the layout.
         if is_instance(bare, "jumanji", name) and parts.keys() >= set(own):
-            rows = {space.shape[:1] for space in (source.action_space, *map(parts.get, own))}
-            if rows == {rewards}:
+            each: list[Any] = [source.action_space, *map(parts.get, own)]
+            if all(space.shape[:1] == rewards for space in each):
                 return JumanjiAgentsEnv(source, rewards[0], own)
     raise UsageError(
         f"{type(bare).__name__} pays each agent, with rewards of shape {rewards}, and it is not "

@@ -16,7 +16,9 @@ FAILURES = {
     # The suite's observations leave the space that it declares.
     "gymnax/(MemoryChain-bsuite|MetaMaze-misc|GaussianBandit-misc)": "obs is .* outside its space",
     "jumanji/TSP-v1": r"obs\['position'\] is -1, outside its space",
-    "navix/Navix-KeyCorridor.+": "254.* outside its space",
+    "navix/Navix-KeyCorridor.+": "obs is .* outside its space",
+    # Brax's fluid model calls `jnp.clip` in a way that JAX has dropped.
+    "brax/swimmer": "unexpected keyword argument 'a_min'",
     # They cannot be made from an id alone.
     "gymnax/MNISTBandit-bsuite|jumanji/Sokoban-v0": "its suite downloads",
     r"playground/((Aloha|Go1|Panda|Spot|Leap|Aero)\w+|\w+(Joystick|Gait)\w*)": "downloads",

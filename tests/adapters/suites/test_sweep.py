@@ -27,7 +27,7 @@ def verdict(env_id):
             for method in ("reset", "step"):
                 patch.setattr(kind, method, jax.jit(getattr(kind, method)))
             jaxenvs.check_env(env)
-    except jaxenvs.Error as error:
+    except Exception as error:  # A suite may fail in its own code.
         return " ".join(str(error).split())
     return "passes"
 
