@@ -94,7 +94,8 @@ def like_brax(env, count):
         state = env.step(state, action)
         return state, (state.obs, state.reward, state.done)
 
-    return {"training wrappers": Loop(jax.jit(env.reset)(jax.random.split(KEY, count)), step)}
+    keys = jax.random.split(jax.random.PRNGKey(0), count)  # Playground's wrapper needs this kind.
+    return {"training wrappers": Loop(jax.jit(env.reset)(keys), step)}
 
 
 def brax_peers(name, count, **keywords):
