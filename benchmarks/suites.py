@@ -188,7 +188,7 @@ def xminigrid_peers(name, count):
 CASES = [
     Case(gymnax_peers, "gymnax", "Breakout-MinAtar", 64, 64),
     Case(craftax_peers, "craftax", "Craftax-Classic-Symbolic-v1", 2, 300),
-    Case(brax_peers, "brax", "ant", 4, 100, {"backend": "positional"}),
+    Case(brax_peers, "brax", "ant", 2, 20, {"backend": "positional"}),
     Case(playground_peers, "playground", "CartpoleBalance", 32, 0),
     Case(jumanji_peers, "jumanji", "Snake-v1", 32, 256),
     Case(pgx_peers, "pgx", "connect_four", 128, 128, native="ConnectFour-v0"),
