@@ -80,7 +80,8 @@ def with_keywords(env_id: str, make_env: Callable[..., Any], keywords: dict[str,
         env = construct(env_id, make_env, own)
     params = keywords.get("params", env.default_params)
     changes = {name: keywords[name] for name in keywords.keys() - of_class - {"params"}}
-    return from_gymnax(env, params.replace(**changes) if changes else params)
+    can_change = changes and not isinstance(params, Mapping)  # `from_gymnax` refuses a dict.
+    return from_gymnax(env, params.replace(**changes) if can_change else params)
 
 
 def _check_overrides(kind: type) -> None:

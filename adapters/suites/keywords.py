@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -45,8 +46,13 @@ def construct(env_id: str, make: Callable[..., Made], keywords: Mapping[str, Any
         raise
     except (TypeError, ValueError, KeyError, AssertionError) as error:
         refusal = error
-    if "unexpected keyword" in str(refusal):
-        check_keywords(env_id, keywords, _keywords_of_default(make) or keywords)
+    if unknown := re.search(r"unexpected keyword argument '(\w+)'", str(refusal)):
+        # A class may pass others on to an env inside it, so these need not be all.
+        known = _keywords_of_default(make) - {unknown[1]}
+        raise UsageError(
+            f"{env_id} has no keyword {unknown[1]!r}.{suggest(unknown[1], known)} Its class "
+            f"names {sorted(known)}."
+        ) from None
     given = f" with {', '.join(keywords)}" if keywords else ""
     raise UsageError(f"Its suite cannot make {env_id}{given}: {refusal!r}") from refusal
 

@@ -11,8 +11,11 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, NamedTuple
 
+import jax
+
 from jaxenvs.core.env import Env
 from jaxenvs.core.errors import MissingExtraError, UsageError, suggest
+from jaxenvs.core.trees import is_tracing
 from jaxenvs.registry import names
 
 
@@ -59,7 +62,7 @@ SUITES = {
     ),
     "jaxmarl": Suite(
         "jaxmarl",
-        "pip install safetensors matplotlib scipy && pip install --no-deps jaxmarl",
+        "pip install safetensors matplotlib scipy imageio && pip install --no-deps jaxmarl",
         r"MPE_\w+|\w*SMAX|switch_riddle|[a-z2]+_\d[x|]\d|storm(_\wp)?|hanabi|overcooked(_v2)?"
         r"|coin_game|jaxnav|JaxRobotarium_\w+",
     ),
@@ -77,7 +80,8 @@ def suite_of(name: object) -> str | None:
 
 def ids_of(suite: str) -> list[str]:
     """The ids that the installed suite has now, with their prefix. This imports it."""
-    return [f"{suite}/{name}" for name in _adapter(suite).ids()]
+    with _outside_any_trace():
+        return [f"{suite}/{name}" for name in _adapter(suite).ids()]
 
 
 def full_id(name: str) -> str:
@@ -95,7 +99,17 @@ def full_id(name: str) -> str:
 def creator_of(name: str) -> Callable[..., Env[Any]]:
     """The function from keywords to the env of an id with a suite's prefix."""
     suite, _, own = full_id(name).partition("/")
-    return functools.partial(_adapter(suite).make, own)
+    return functools.partial(_make, suite, own)
+
+
+def _make(suite: str, name: str, /, **keywords: Any) -> Env[Any]:
+    with _outside_any_trace():
+        return _adapter(suite).make(name, **keywords)
+
+
+def _outside_any_trace() -> contextlib.AbstractContextManager[Any]:
+    """Suites make arrays when imported or built. Under `jit` those would leak as tracers."""
+    return jax.ensure_compile_time_eval() if is_tracing() else contextlib.nullcontext()
 
 
 def hint(name: str) -> str:

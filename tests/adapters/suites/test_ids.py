@@ -29,3 +29,17 @@ def test_a_noisy_import_prints_nothing_and_leaves_the_streams_in_place():
     lines = subprocess.check_output([sys.executable, "-c", program], text=True).splitlines()
     assert "jaxmarl/hanabi" in lines
     assert all(re.fullmatch(r"jaxmarl/\S+", line) for line in lines)
+
+
+def test_a_suite_that_is_first_used_under_jit_stays_usable():
+    script = """
+import jax, jaxenvs
+key = jax.random.key(0)
+for name in ("pgx/tic_tac_toe", "navix/Navix-Empty-5x5-v0", "xminigrid/MiniGrid-Empty-5x5",
+             "jumanji/Snake-v1", "jaxmarl/MPE_simple_spread_v3"):
+    start = lambda key: jaxenvs.make_vec(name, 2).reset(key)[1].first
+    print(jax.eval_shape(start, key).shape == start(key).shape)
+"""
+    assert (
+        subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["True"] * 5
+    )
