@@ -79,6 +79,7 @@ class View(struct.PyTreeNode):
     restarted: jax.Array | None = None  # The env failed, and its replacement has just started.
     overflowed: jax.Array | None = None  # In this call, an observation did not fit its dtype.
     extras: Extras = None  # Of the env's latest reset, like `reset_info`.
+    is_finite: bool = struct.field(pytree_node=False, default=False)  # As any of its env's is.
 
 
 class Outcome(struct.PyTreeNode):

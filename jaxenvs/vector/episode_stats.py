@@ -136,7 +136,9 @@ def record_step(
     )
     done = terminated | truncated
     episode_done = done if outcome.life_lost is None else done & ~outcome.life_lost
-    obs_is_finite = all_finite(outcome.next_obs) & all_finite(outcome.view.obs)
+    obs_is_finite = jnp.ones_like(valid)
+    if not outcome.view.is_finite:
+        obs_is_finite = all_finite(outcome.next_obs) & all_finite(outcome.view.obs)
     fault = (
         jnp.where(active, action_fault, 0)
         | flag(Fault.NONFINITE_OBS, valid & ~obs_is_finite)

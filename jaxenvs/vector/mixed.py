@@ -136,6 +136,7 @@ class MixedBackend(Backend):
                 reset_info=bundles.pad(view.reset_info, self.info_template),
                 obs_mask=self._pad_obs(mask) if needs_mask else None,
                 extras=self._pad_extras(view.extras, len(no)),
+                is_finite=all(one.is_finite for one in views),
             )
 
         return self._join([pad(view) for view in views])

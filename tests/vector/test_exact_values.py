@@ -183,3 +183,32 @@ def test_a_spec_keeps_its_own_copy_of_per_env():
     envs = jaxenvs.make_vec("CartPole-v1", 2, per_env={"length": lengths})
     lengths[:] = 0
     assert envs.spec.options["per_env"]["length"].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("show", "faults"),
+    [
+        (lambda n: jnp.stack([n, n]).astype(jnp.float32), [0, 0]),
+        (lambda n: jnp.stack([n.astype(jnp.float32), 1 / (n - 2).astype(jnp.float32)]), [0, 2]),
+        (lambda n: jnp.stack([n, 40_000 * n]).astype(jnp.float16).astype(jnp.float32), [0, 2]),
+        (lambda n: jax.lax.select(n < 2, jnp.zeros(2), jnp.full(2, jnp.nan)), [0, 2]),
+    ],
+)
+def test_only_an_observation_that_cannot_be_nan_goes_unchecked(show, faults):
+    class Cast(jaxenvs.Env):
+        observation_space = property(lambda self: Box(-np.inf, np.inf, (2,)))
+        action_space = property(lambda self: Discrete(2))
+
+        def reset(self, key):
+            return jnp.int32(0), jaxenvs.TimeStep(jnp.zeros(2, int).astype(jnp.float32))
+
+        def step(self, n, action):
+            return n + 1, jaxenvs.TimeStep(show(n + 1))
+
+    envs = jaxenvs.make_vec(Cast())
+    state, _ = envs.reset(jax.random.key(0))
+    checks = str(jax.make_jaxpr(envs.step)(state, [0])).count("is_finite")
+    assert (checks > 2) == any(faults)  # The reward and the return are always checked.
+    for fault in faults:
+        state, ts = envs.step(state, [0])
+        assert ts.fault.tolist() == [fault]

@@ -22,6 +22,7 @@ from jaxenvs.core.time_limit import split_limit
 from jaxenvs.numerics import choices, columns, fusion, jaxprs, threads, threefry, varying
 from jaxenvs.vector.native import (
     agent_steps,
+    finite_obs,
     paused_gradients,
     resets,
     shared_obs,
@@ -97,7 +98,9 @@ class NativeBackend(Backend):
         self._state_layout = signature.settle_state(
             first.state, lambda state: trace_step(*jax.tree.leaves(state))[1][0], self._class_name
         )
-        _, (_, ts) = trace_step(*jax.tree.leaves(self._state_layout))
+        step, (state, ts) = trace_step(*jax.tree.leaves(self._state_layout))
+        calls = (traced.jaxpr, first.state, first.obs), (step.jaxpr, state, ts.obs)
+        self._is_finite = all(finite_obs.is_always_finite(*call) for call in calls)
         signature.check_extras(first.extras, ts.extras, self._class_name)
         self.extras_template = ts.extras
         self.info_template = padding.unite([first.reset_info or ts.info, ts.info])
@@ -244,7 +247,9 @@ class NativeBackend(Backend):
             info = bundles.pad(state.slots.reset_info, self.info_template)
         mask = self._agents.obs_mask(len(state.next_episode)) if self._agents else None
         obs, extras = self._obs(state.slots), state.slots.extras
-        return View(obs, info, mask, overflowed=overflowed, extras=extras)
+        return View(
+            obs, info, mask, overflowed=overflowed, extras=extras, is_finite=self._is_finite
+        )
 
     def _obs(self, slots: Slot) -> PyTree:
         return columns.join(self._shared_obs.restore(slots.obs, slots.state))
