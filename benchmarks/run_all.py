@@ -12,8 +12,8 @@ from jaxenvs.adapters.host.cores import usable_cores
 
 HERE = Path(__file__).parent
 # A script's name, and its flags.
-BENCHMARKS = ["native", "native --mesh", "fused", "scaling", "choices", "host", "atari", "her"]
-BENCHMARKS += ["replay", "episodes", "agents", "resets", "suites", "wide"]
+BENCHMARKS = ["native", "native --mesh", "episodes", "agents", "suites", "resets", "choices"]
+BENCHMARKS += ["host", "replay", "her", "atari", "fused", "scaling", "wide"]
 ON_A_GPU = ["fused", "native --headline", "choices"]
 ON_A_GPU += ["atari pong-64 network", "host cartpole hopper-64"]
 # The other JAX suites are installed apart from the other peers.

@@ -103,10 +103,11 @@ class Gather(Select):
 
 def _chunk_size(count: int, reset_cost: float, platform: str) -> int:
     """A small chunk wastes few resets on padding; a large one takes fewer turns if all envs end."""
-    most = 64
+    most, share = 64, count // 128
     if platform == "cpu":  # A huge reset fills the vector units alone, and batching it is slower.
         most = min(most, int(_CHUNK_COST / max(reset_cost, 1)))
-    return max(min(count // 128, most), 1)
+        share = max(share, min(count // 16, int(_TURN_COST / max(reset_cost, 1))))
+    return max(min(share, most), 1)
 
 
 def _start_rows(start: jaxprs.Program, inputs: Inputs, captured: list[jax.Array]) -> PyTree[Array]:
@@ -127,11 +128,13 @@ def _gather(
 ) -> Tree:
     count = len(mask)
     ended_so_far = jnp.cumsum(mask, dtype=jnp.int32)
+    # A binary search is a loop of tiny kernels, which can cost more than the resets.
+    method = "compare_all" if count <= _MOST_COMPARED else "scan"
 
     def restart_chunk(carry: tuple[jax.Array, PyTree]) -> tuple[jax.Array, PyTree]:
         handled, slots = carry
         ranks = handled + 1 + jnp.arange(chunk, dtype=jnp.int32)
-        rows = jnp.searchsorted(ended_so_far, ranks)  # `count`, once the ended envs run out.
+        rows = jnp.searchsorted(ended_so_far, ranks, method=method)  # `count`, once they run out.
         fresh = _start_rows(start, trees.rows(inputs, jnp.minimum(rows, count - 1)), captured)
         slots = jax.tree.map(lambda old, new: old.at[rows].set(new, mode="drop"), slots, fresh)
         return handled + chunk, slots
@@ -160,6 +163,8 @@ STRATEGIES: dict[str, type[Select]] = {"select": Select, "prefetch": Prefetch, "
 _TRIVIAL = 50
 _COSTLY = 5_000
 _CHUNK_COST = 2_000_000
+_TURN_COST = 400_000  # What one turn of the loop costs on CPU, however few envs it resets.
+_MOST_COMPARED = 4096
 LARGE_STATE = 256  # Part of the checkpoint format, as it decides what a state holds.
 
 
