@@ -187,7 +187,7 @@ def xminigrid_peers(name, count):
 # A case's steps span its time limit where that is short, since all envs then end together.
 CASES = [
     Case(gymnax_peers, "gymnax", "Breakout-MinAtar", 64, 64),
-    Case(craftax_peers, "craftax", "Craftax-Classic-Symbolic-v1", 2, 300),
+    Case(craftax_peers, "craftax", "Craftax-Classic-Symbolic-v1", 1, 300),
     Case(brax_peers, "brax", "ant", 2, 20, {"backend": "positional"}),
     Case(playground_peers, "playground", "CartpoleBalance", 32, 0),
     Case(jumanji_peers, "jumanji", "Snake-v1", 32, 256),
@@ -232,6 +232,7 @@ def _typed_like(leaf, like):
 
 def measure(case, report, quick):
     count, steps, repeats = (8, 2, 1) if quick else (1024, case.steps, 7)
+    repeats = 1 if case.suite == "craftax" else repeats  # One step of its own takes a minute.
     env_id, keywords = f"{case.suite}/{case.name}", case.keywords or {}
     try:
         suites.ids_of(case.suite)

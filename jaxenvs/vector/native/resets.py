@@ -128,13 +128,11 @@ def _gather(
 ) -> Tree:
     count = len(mask)
     ended_so_far = jnp.cumsum(mask, dtype=jnp.int32)
-    # A binary search is a loop of tiny kernels, which can cost more than the resets.
-    method = "compare_all" if count <= _MOST_COMPARED else "scan"
 
     def restart_chunk(carry: tuple[jax.Array, PyTree]) -> tuple[jax.Array, PyTree]:
         handled, slots = carry
         ranks = handled + 1 + jnp.arange(chunk, dtype=jnp.int32)
-        rows = jnp.searchsorted(ended_so_far, ranks, method=method)  # `count`, once they run out.
+        rows = jnp.searchsorted(ended_so_far, ranks)  # `count`, once the ended envs run out.
         fresh = _start_rows(start, trees.rows(inputs, jnp.minimum(rows, count - 1)), captured)
         slots = jax.tree.map(lambda old, new: old.at[rows].set(new, mode="drop"), slots, fresh)
         return handled + chunk, slots
@@ -164,7 +162,6 @@ _TRIVIAL = 50
 _COSTLY = 5_000
 _CHUNK_COST = 2_000_000
 _TURN_COST = 400_000  # What one turn of the loop costs on CPU, however few envs it resets.
-_MOST_COMPARED = 4096
 LARGE_STATE = 256  # Part of the checkpoint format, as it decides what a state holds.
 
 
