@@ -18,7 +18,7 @@ from jaxtyping import Array, PyTree, Shaped
 
 from jaxenvs.core import trees
 from jaxenvs.core.trees import Tree
-from jaxenvs.numerics import jaxprs, varying
+from jaxenvs.numerics import flat_rows, jaxprs, varying
 from jaxenvs.numerics.branches import any_of_all_runs
 
 Inputs = tuple[PyTree, jax.Array]  # What stays fixed for an env, and an episode's number.
@@ -34,7 +34,11 @@ class Select:
     ) -> tuple[PyTree, Tree]:
         """Replace the `rows` in `mask` with `start` of their inputs."""
         starts: Any = jax.vmap(start)(*inputs)
-        return kept, trees.where(mask, starts, rows)
+
+        def pick(start: jax.Array, row: jax.Array) -> jax.Array:
+            return (flat_rows.where if flat_rows.is_board(row) else trees.where)(mask, start, row)
+
+        return kept, jax.tree.map(pick, starts, rows)
 
 
 class Branch(Select):
