@@ -72,14 +72,18 @@ def masks(report, quick):
         "masks": jaxenvs.make_vec("Taxi-v4", count, action_masks=True),
     }
     # Without masks, `random_policy` makes illegal moves, which it can draw ahead of the loop.
-    policies = {
-        "the same legal moves": lambda _: masked_logits,
-        "random_policy": jaxenvs.random_policy,
+    cases = {
+        "the same legal moves": (lambda _: masked_logits, None),
+        "those, keeping three fields": (
+            lambda _: masked_logits,
+            lambda t: (t.obs, t.reward, t.done),
+        ),
+        "random_policy": (jaxenvs.random_policy, None),
     }
-    for case, policy_for in policies.items():
+    for case, (policy_for, keep) in cases.items():
         runs = {}
         for name, envs in batches.items():
-            run = functools.partial(jaxenvs.rollout, envs, policy_for(envs), steps=steps)
+            run = functools.partial(jaxenvs.rollout, envs, policy_for(envs), steps=steps, keep=keep)
             runs[name] = functools.partial(jax.jit(run), envs.reset(key), key)
         rates = side_by_side(runs, count * steps, repeats)
         added = 100 * (ratio(rates, "no masks", "masks") - 1)
