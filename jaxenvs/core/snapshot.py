@@ -65,7 +65,11 @@ class Snapshot(struct.PyTreeNode):
 
 
 def _replace(self: Snapshot, **changes: Any) -> Snapshot:
-    """A copy with other values. A new `obs` is refused if something would still go with the old."""
+    """A copy with other values. A new `obs` is refused if something would still go with the old.
+
+    Args:
+        **changes: the new values, by field.
+    """
     if "obs" in changes:
         if owners := [one.owner for one in self._wrappers if "shown" in one.rows]:
             raise UsageError(

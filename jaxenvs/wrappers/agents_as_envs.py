@@ -125,7 +125,11 @@ class AgentsAsEnvs(AgentView):
         return jax.tree.map(lambda leaf: agent_axis.split(leaf, self._count)[:, 0], rows)
 
     def snapshot(self, state: PyTree) -> Snapshot:
-        """Each row holds its whole env, so an env's rows are restored together and in order."""
+        """Each row holds its whole env, so an env's rows are restored together and in order.
+
+        Args:
+            state: any state of this batch.
+        """
         snapshot = self.envs.snapshot(self._inner(state))
         own = self._of_episodes(state)
         return snapshots.with_wrapper(agent_axis.repeat(snapshot, self._count), own, _OWNER)

@@ -258,7 +258,11 @@ class Versus(AgentView):
         return View(own.obs, played.seat.reset_info, own.obs_mask, extras=_extras(own.action_mask))
 
     def snapshot(self, state: PyTree) -> Snapshot:
-        """It does not hold the opponent's chance, which all the envs share."""
+        """Each env's running game, without the opponent's chance, which all the envs share.
+
+        Args:
+            state: any state of this batch.
+        """
         snapshot = self.envs.snapshot(self._inner(state))
         return snapshots.with_wrapper(snapshot, _of_episodes(state), self._owner)
 

@@ -5,6 +5,7 @@ import importlib
 import inspect
 import pickle
 import re
+import types
 import typing
 
 import jax
@@ -53,7 +54,8 @@ class Counter(jaxenvs.Env[Count]):
 
 
 def fits(value, hint):
-    if typing.get_origin(hint) is typing.Union:  # Its own `isinstance` looks only at the class.
+    # A union's own `isinstance` looks only at the class.
+    if typing.get_origin(hint) in (typing.Union, types.UnionType):
         return any(fits(value, option) for option in typing.get_args(hint))
     return isinstance(value, tuple if typing.get_origin(hint) is tuple else hint)
 
