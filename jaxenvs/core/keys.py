@@ -107,7 +107,8 @@ def serializing_keys(cls: Class) -> Class:
 
     def load(node: Any, saved: dict[str, Any]) -> Any:
         like = {name: getattr(node, name) for name in names}
-        return node.replace(**jax.tree.map(wrap, like, serialization.from_state_dict(like, saved)))
+        loaded = jax.tree.map(wrap, like, serialization.from_state_dict(like, saved))
+        return dataclasses.replace(node, **loaded)  # Its own `replace` may guard against edits.
 
     serialization.register_serialization_state(cls, save, load, override=True)
     return cls

@@ -4,10 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from gymnasium import Space
+from jaxtyping import Array, PyTree
 
 from jaxenvs.core.agents import Agents
 from jaxenvs.core.env import Env, State
 from jaxenvs.core.errors import EnvError
+from jaxenvs.core.timestep import TimeStep
 
 
 class MultiAgentEnv(Env[State]):
@@ -74,6 +76,16 @@ class MultiAgentEnv(Env[State]):
     def action_space(self) -> Space[Any]:
         """One agent's, padded."""
         return agents_of(self).action_space
+
+    def step(self, state: State, actions: PyTree[Array]) -> tuple[State, TimeStep]:
+        """Apply the agents' actions, and give the next state and time step.
+
+        Args:
+            state: what `reset` or `step` gave. Keep its structure, shapes and dtypes.
+            actions: a value of `action_space` for each agent, along the first axis. Use only
+                those of the agents that the last time step called `acting`.
+        """
+        return super().step(state, actions)
 
     def _shared(self, name: str) -> Space[Any]:
         if getattr(type(self), name) is getattr(MultiAgentEnv, name):

@@ -21,10 +21,12 @@ MODULES = [
     "",
     ".wrappers",
     ".her",
+    ".replay",
     ".numerics",
     ".adapters",
     ".envs.classic",
     ".envs.goal",
+    ".envs.multi_agent",
     ".envs.toy_text",
 ]
 
