@@ -1,5 +1,6 @@
 """Settings for every test and doctest: four CPU devices, no implicit promotion, cheap compiling."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -43,9 +44,15 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    if config.getoption("old_emitters"):  # XLA reads this once, so it holds for a whole run.
-        flags = os.environ.get("XLA_FLAGS", "")
-        os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false".strip()
+    # Every core runs tests, so compiling one program in parts would only add work.
+    flags = [os.environ.get("XLA_FLAGS", ""), "--xla_cpu_parallel_codegen_split_count=1"]
+    if config.getoption("old_emitters"):
+        flags.append("--xla_cpu_use_fusion_emitters=false")
+    os.environ["XLA_FLAGS"] = " ".join(flags).strip()  # XLA reads this once, for a whole run.
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection walks all that torch and the others have imported.
 
 
 def pytest_collection_modifyitems(config, items):
