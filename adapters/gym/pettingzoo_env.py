@@ -15,6 +15,7 @@ from gymnasium import spaces
 from ..host.stepping import RefusalError, notify
 
 MASK = "action_mask"
+_CHECKS = ("AssertOutOfBoundsWrapper", "OrderEnforcingWrapper", "TerminateIllegalWrapper")
 
 
 def adapt(env: Any) -> Any:
@@ -156,6 +157,10 @@ class TakingTurns(PettingZooEnv):
 
     turn_based = True
 
+    def __init__(self, game: Any) -> None:
+        super().__init__(game)
+        self._unchecked = _inside_checks(game)
+
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         self._begin()
         self._game.reset(seed=seed, options=options)
@@ -168,7 +173,7 @@ class TakingTurns(PettingZooEnv):
         ended: dict[Any, bool] = {}
         while True:
             game.step(move)
-            for agent, reward in game.rewards.items():
+            for agent, reward in self._unchecked.rewards.items():
                 rewards[self._place(agent)] += reward
             leaving, is_over = self._look()
             ended |= {one: leaving[one] for one in leaving if not self._finished[self._place(one)]}
@@ -180,20 +185,32 @@ class TakingTurns(PettingZooEnv):
         return obs, 0.0, *flags, info
 
     def _look(self) -> tuple[dict[Any, bool], bool]:
-        """Note what each agent sees. Gives if each that must leave terminated, and if all must.
-
-        Each attribute is read once, since that is slow through PettingZoo's wrappers.
-        """
-        game, leaving = self._game, {}
+        """Note what each agent sees. Gives if each that must leave terminated, and if all must."""
+        game, leaving = self._unchecked, {}
         agents, terminations, truncations = game.agents, game.terminations, game.truncations
         self._mover = game.agent_selection
         self._infos |= game.infos
         for agent in agents:
-            if (obs := game.observe(agent)) is not None:
+            # The check of a move uses the mover's observation, and else would ask for it again.
+            if (obs := (self._game if agent == self._mover else game).observe(agent)) is not None:
                 self._obs[self._place(agent)] = obs
             if terminations[agent] or truncations[agent]:
                 leaving[agent] = bool(terminations[agent])
         return leaving, len(leaving) == len(agents)
+
+
+def _inside_checks(game: Any) -> Any:
+    """Speed trick: the env inside those of PettingZoo's wrappers that only check the calls.
+
+    They change nothing that is read, and a read through them is slow.
+    """
+    while (
+        type(game).__module__.startswith("pettingzoo.")  # A user's subclass may do anything.
+        and type(game).__name__ in _CHECKS
+        and "observe" not in vars(game)
+    ):
+        game = game.env
+    return game
 
 
 def mask_in(obs: Any, info: Any, space: Any) -> np.ndarray | None:

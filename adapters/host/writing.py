@@ -175,9 +175,10 @@ class _BranchWriter:
         }
 
     def write(self, row: int, value: Any) -> dict[Any, Any]:
-        if self._is_dict and isinstance(value, Mapping):
-            for key in self._parts.keys() - value.keys():
-                self._parts[key].clear(row)
+        if self._is_dict and (type(value) is dict or isinstance(value, Mapping)):
+            if value.keys() != self._parts.keys():
+                for key in self._parts.keys() - value.keys():
+                    self._parts[key].clear(row)
             items: Any = value.items()
         elif not self._is_dict and hasattr(value, "__len__") and len(value) == self._length:
             items = enumerate(value)

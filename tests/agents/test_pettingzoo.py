@@ -11,7 +11,12 @@ from pettingzoo.classic.connect_four import connect_four
 from pettingzoo.classic.rps import rps
 from pettingzoo.classic.tictactoe import tictactoe
 from pettingzoo.test import api_test, parallel_api_test, parallel_seed_test, seed_test
-from pettingzoo.utils import BaseParallelWrapper, BaseWrapper, parallel_to_aec
+from pettingzoo.utils import (
+    BaseParallelWrapper,
+    BaseWrapper,
+    OrderEnforcingWrapper,
+    parallel_to_aec,
+)
 
 import jaxenvs
 from jaxenvs import UsageError, wrappers
@@ -97,6 +102,32 @@ def test_a_turn_based_env_equals_the_original(make, workers):
         if step.done:
             env.reset()
     assert traj.done.sum() > 1
+
+
+def test_only_pettingzoos_own_checks_are_read_past():
+    def upside_down(obs):
+        return obs | {"observation": obs["observation"][::-1]}
+
+    class Flipped(OrderEnforcingWrapper):
+        def observe(self, agent):
+            return upside_down(super().observe(agent))
+
+    def patched():
+        env = connect_four.env()
+        env.observe = lambda agent, observe=env.observe: upside_down(observe(agent))
+        return env
+
+    def played(make):
+        with jaxenvs.make_vec(make, 1, workers=0) as envs:
+            return roll(envs, 30)
+
+    plain, whole = played(connect_four.env), played(seeded(connect_four.env))
+    assert plain.done.any()
+    for field in ("next_obs", "reward", "acting", "agent_terminated"):
+        jax.tree.map(np.testing.assert_array_equal, getattr(plain, field), getattr(whole, field))
+    for make in (lambda: OrderEnforcingWrapper(Flipped(connect_four.env())), patched):
+        boards = played(make).next_obs["observation"]
+        np.testing.assert_array_equal(boards[:, :, :, ::-1], plain.next_obs["observation"])
 
 
 class Tidy(HostRace):
