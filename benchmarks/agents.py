@@ -52,7 +52,7 @@ def in_turns(envs, steps, rng):
 
 
 def compare(report, quick, make, loop):
-    count, steps, repeats = (2, 2, 1) if quick else (16, 200, 9)
+    count, steps, repeats = (2, 2, 1) if quick else (16, 200, 31)
     case, key = f"{make.__name__}, {count} envs", jax.random.key(0)
     if not all(map(importlib.util.find_spec, ("pettingzoo", "mpe2"))):
         return report.add(case, dict.fromkeys((OURS, PLAIN)), over_plain_loop=None)

@@ -231,7 +231,7 @@ def _typed_like(leaf, like):
 
 
 def measure(case, report, quick):
-    count, steps, repeats = (8, 2, 1) if quick else (1024, case.steps, 7)
+    count, steps, repeats = (8, 2, 1) if quick else (1024, case.steps, 31)
     repeats = 1 if case.suite == "craftax" else repeats  # One step of its own takes a minute.
     env_id, keywords = f"{case.suite}/{case.name}", case.keywords or {}
     try:
