@@ -43,7 +43,10 @@ def _register(cls: type) -> None:
         return tuple([name for name in spare if own.get(name) is not None or name in kept])
 
     def flatten(node: Any) -> tuple[list[Any], Any]:
-        own, names = vars(node), used(node)
+        own = vars(node)
+        if not static and len(own) == len(always):  # As most compiled calls give it, so be quick.
+            return [own[name] for name in always], ((),)
+        names = used(node)
         return [own[name] for name in (*always, *names)], (names, *[own[name] for name in static])
 
     def flatten_with_keys(node: Any) -> tuple[list[Any], Any]:
@@ -54,6 +57,9 @@ def _register(cls: type) -> None:
     def unflatten(key: Any, children: Iterable[Any]) -> Any:
         node: Any = object.__new__(cls)
         own = vars(node)
+        if key == ((),):
+            own.update(zip(always, children, strict=True))
+            return node
         own.update(zip((*always, *key[0], *static), (*children, *key[1:]), strict=True))
         if lost := [name for name in key[0] if own[name] is None]:
             own[_KEPT] = lost
