@@ -34,7 +34,7 @@ test-suites: .venv-suites/.installed
 NEWER_PYTHON ?= python3.12
 test-newest:
 	$(NEWER_PYTHON) -m venv .venv-newest
-	.venv-newest/bin/python -m pip install --quiet --upgrade jax -e '.[atari,cuda,render,test]'
+	.venv-newest/bin/python -m pip install --quiet --upgrade jax mpe2 -e '.[atari,cuda,pettingzoo,render,test]'
 	.venv-newest/bin/python $(PYTEST) \
 		tests/contract tests/core tests/envs tests/fused tests/loops tests/numerics tests/render \
 		tests/vector tests/wrappers
