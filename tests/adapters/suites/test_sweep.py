@@ -38,6 +38,7 @@ def test_each_id_passes_or_fails_as_recorded(suite):
     for env_id in suites.ids_of(suite):
         start, found = time.process_time(), verdict(env_id)
         print(f"{env_id} ({time.process_time() - start:.0f} s): {found[:1000]}", flush=True)
+        jax.clear_caches()  # Or the ids' executables together use up the process's memory maps.
         if not re.search(expected(env_id), found):
             surprises[env_id] = found
     assert not surprises
