@@ -36,7 +36,6 @@ MODULES = {
     "adapters.from_gymnax": ["adapters.suites.gymnax"],
     "adapters.from_jumanji": ["adapters.suites.jumanji"],
     "adapters.from_minari": ["adapters.datasets.reader"],
-    "adapters.minari_env": ["adapters.datasets.recovery"],
     "adapters.to_gymnasium": ["adapters.exports.gymnasium_env"],
     "adapters.to_gymnasium_vector": ["adapters.exports.gymnasium_vector"],
     "adapters.to_minari": ["adapters.datasets.writer"],

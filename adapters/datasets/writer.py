@@ -16,7 +16,8 @@ from jaxenvs.core.faults import name_envs
 from jaxenvs.core.timestep import Transition
 from jaxenvs.core.vec_env import VecEnv, check_one_agent
 
-from . import chunks, folders, layout, recovery
+from .. import minari_env
+from . import chunks, folders, layout
 from .arrow_files import ARROW_MAX_STEPS
 from .episodes import Episode, Joiner
 from .layout import METADATA_KEY, SPILLED, Columns
@@ -268,7 +269,7 @@ def _contents(envs: VecEnv, metadata: dict[str, Any]) -> Contents:
         "task_names": list(envs.task_names),
     }
     try:
-        env_spec = recovery.describe(envs)
+        env_spec = minari_env.describe(envs)
     except UsageError as error:
         env_spec, ours["why_no_env_spec"] = None, str(error)
     action_space = envs.single_action_space
@@ -305,7 +306,7 @@ def _check_appendable(store: Store, contents: Contents, data_format: str | None)
     if old != new and max(len(old), len(new)) > 1:
         raise refuse(f"its tasks are {old}, and this batch's are {new}")
     saved = store.metadata.get("env_spec")
-    if saved is not None and not recovery.is_same(saved, contents.env_spec):
+    if saved is not None and not minari_env.is_same(saved, contents.env_spec):
         raise refuse("its recover_environment() gives another env than this batch's")
 
 

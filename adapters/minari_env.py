@@ -1,4 +1,4 @@
-"""What `recover_environment()` builds. Datasets name `make_env` by the path below."""
+"""What `recover_environment()` builds. Stored datasets name this module, so it must not move."""
 
 import dataclasses
 import json
@@ -17,9 +17,9 @@ from jaxenvs.registry.ids import make
 from jaxenvs.registry.make_vec import make_vec
 from jaxenvs.vector.batch import Batch
 
-from ..exports.gymnasium_env import to_gymnasium
+from .exports.gymnasium_env import to_gymnasium
 
-_ENTRY_POINT = "jaxenvs.adapters.minari_env:make_env"  # Every release has it: see `moved`.
+_ENTRY_POINT = "jaxenvs.adapters.minari_env:make_env"
 # The options of `make_vec` that change what an env does, not just how it is run.
 _DYNAMICS = ("max_episode_steps", "action_repeat", "randomize")
 
