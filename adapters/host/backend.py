@@ -56,6 +56,7 @@ class CallbackBackend(Backend):
             if spaces.layout(task.observation_space) != trees.without_axes(envs.results.obs, 1):
                 raise UsageError(f"The HostResults of {task.name} need its observation_space.")
             self.capabilities = Capabilities(
+                is_on_host=True,
                 can_overlap=True,
                 can_spill=spill_ids_of(self.info_template) is not None,
                 has_lives=envs.results.life_lost is not None,

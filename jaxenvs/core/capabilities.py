@@ -9,6 +9,8 @@ class Capabilities:
     """What a batch can do. Read it as `envs.capabilities`; a wrapper derives its own from that.
 
     Attributes:
+        is_on_host: some env lives outside the state, as a Python object or an emulator. The
+            batch then has one live state, and compiled code reaches it through callbacks.
         can_overlap: `send` and `recv` work.
         can_snapshot: the state holds the envs whole, so running episodes can be saved, and
             `snapshot` and `restore` work.
@@ -34,6 +36,7 @@ class Capabilities:
         (True, 'NormalizeReward changes its rewards')
     """
 
+    is_on_host: bool = False
     can_overlap: bool = False
     can_snapshot: bool = False
     can_spill: bool = False

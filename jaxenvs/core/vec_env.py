@@ -129,7 +129,7 @@ class VecEnv(Compiles, abc.ABC):
         """What this batch can do."""
         own = getattr(self, "_capabilities", None)
         names = [name for name in SHORTHANDS if own is None or _is_set(self, name)]
-        own = own or Capabilities()  # A user's own batch has only the attributes.
+        own = own or Capabilities(is_on_host=True)  # A user's own batch has only the attributes.
         given = {name: getattr(self, name, getattr(own, name)) for name in names}
         if (clause := given.get("relabel_obstacle", own.relabel_obstacle)) != own.relabel_obstacle:
             # A subclass set it, and says by its words whether the goals change too.

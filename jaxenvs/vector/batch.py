@@ -144,7 +144,7 @@ class Batch(VecEnv):
         ids = jnp.arange(self.num_envs) if self._seed_ids is None else self._seed_ids
         key = as_key(key)
         level = levels.as_level(self, self._backend, fields=fields, options=options)
-        if not self._capabilities.can_snapshot:
+        if self._capabilities.is_on_host:
             key = reset_order.after_earlier_steps(key)
         return self._opened(self._jit_reset(key, ids, self._backend.constants, level))
 
@@ -169,7 +169,7 @@ class Batch(VecEnv):
     def _idle_state(self, inner: PyTree, stats: EpisodeStats) -> BatchState:
         able = self._backend.capabilities
         queue = overlap.Queue.empty(len(stats.first)) if able.can_overlap else None
-        return (BatchState if able.can_snapshot else HostBatchState)(inner, stats, queue)
+        return (HostBatchState if able.is_on_host else BatchState)(inner, stats, queue)
 
     def reset_where(
         self, state: BatchState, mask: object, *, fields: object = None, options: object = None

@@ -44,6 +44,7 @@ class MixedBackend(Backend):
         able = [part.capabilities for part in parts]
         depths = {one.stacked_frames for one in able}
         self.capabilities = Capabilities(
+            is_on_host=any(one.is_on_host for one in able),
             can_overlap=all(one.can_overlap for one in able),
             can_snapshot=all(one.can_snapshot for one in able),
             can_spill=any(one.can_spill for one in able),
@@ -58,7 +59,7 @@ class MixedBackend(Backend):
         )
         self.info_template = self._unite_infos()
         self.level_parts = frozenset().union(*(part.level_parts for part in parts))
-        hosts = [part for part in parts if not part.capabilities.can_snapshot]
+        hosts = [part for part in parts if part.capabilities.is_on_host]
         if any("options" not in part.level_parts for part in hosts):  # It would drop its own.
             self.level_parts -= {"options"}
         self.extras_template = _unite_extras(parts)

@@ -73,7 +73,7 @@ class AgentView(Wrapper):
 def takes_turns(envs: VecEnv) -> bool:
     """Whether the env says that it is turn-based, or else starts with an agent waiting."""
     able = envs.capabilities
-    if able.turn_based is not None or not able.can_snapshot:
+    if able.turn_based is not None or able.is_on_host:
         return bool(able.turn_based)
     with jax.ensure_compile_time_eval():
         acting: Any = envs.reset(jax.random.key(0))[1].acting

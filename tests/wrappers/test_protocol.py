@@ -95,13 +95,14 @@ def test_keys_depend_on_the_stream_and_on_no_class_name(native_counters):
 
 def test_capabilities_follow_the_backend_and_the_options(native_counters, host_counters):
     assert native_counters.capabilities == jaxenvs.Capabilities(can_snapshot=True)
-    assert host_counters.capabilities == jaxenvs.Capabilities(can_overlap=True, can_spill=True)
+    host = jaxenvs.Capabilities(is_on_host=True, can_spill=True)
+    assert host_counters.capabilities == host.replace(can_overlap=True)
     with jaxenvs.make_vec(GymMirror, workers=0, action_repeat=2, max_episode_steps=9) as envs:
-        assert envs.capabilities == jaxenvs.Capabilities(
-            can_spill=True, has_time_limit=True, relabel_obstacle="it repeats actions"
+        assert envs.capabilities == host.replace(
+            has_time_limit=True, relabel_obstacle="it repeats actions"
         )
     with jaxenvs.make_vec([Mirror(), GymMirror], workers=0) as envs:
-        assert envs.capabilities == jaxenvs.Capabilities(can_spill=True)
+        assert envs.capabilities == host
 
     class Stepping(wrappers.Wrapper):
         def step(self, state, actions, active=None):
