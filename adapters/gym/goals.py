@@ -1,6 +1,6 @@
 """A Gymnasium env's own `compute_reward` and `compute_terminated`, for compiled code.
 
-They are called by position, on a spare env in this process. Many are written for one pair and
+They are called by position, on a probe env in this process. Many are written for one pair and
 give one number for a whole batch, so a batch is passed only to those that a probe has vouched for.
 """
 
@@ -31,8 +31,7 @@ from jaxenvs.core.trees import flatten
 from ..host.bridge import Bridge
 from ..host.packing import Packing
 from . import attributes
-from .goal_state import is_equal, state_obstacle
-from .goal_wrappers import wrapper_obstacle
+from .goal_checks import is_equal, state_obstacle, wrapper_obstacle
 
 _PROBE_STEPS = 4
 
@@ -40,15 +39,15 @@ _Function = Callable[..., npt.ArrayLike]  # An env's `compute_<field>`.
 
 
 def host_goals(
-    observation_space: gymnasium.Space[Any], make_spare: Callable[[], gymnasium.Env[Any, Any]]
+    observation_space: gymnasium.Space[Any], make_probe_env: Callable[[], gymnasium.Env[Any, Any]]
 ) -> Goals | None:
     """The goal functions of a host env, or None if its observations have no goals.
 
-    Set `backend.goals = host_goals(space, make_spare)` before the batch is made. That builds
-    nothing: `make_spare` is first called when the functions are needed, and the batch's `close`
+    Set `backend.goals = host_goals(space, make_probe_env)` before the batch is made. That builds
+    nothing: `make_probe_env` is first called when the functions are needed, and the batch's `close`
     closes what it made.
     """
-    return _HostGoals(observation_space, make_spare) if has_goals(observation_space) else None
+    return _HostGoals(observation_space, make_probe_env) if has_goals(observation_space) else None
 
 
 class _Pair(NamedTuple):
@@ -64,22 +63,22 @@ class _Verdict(NamedTuple):
 
 class _HostGoals(Goals):
     def __init__(
-        self, space: gymnasium.Space[Any], make_spare: Callable[[], gymnasium.Env[Any, Any]]
+        self, space: gymnasium.Space[Any], make_probe_env: Callable[[], gymnasium.Env[Any, Any]]
     ) -> None:
-        self.space, self._make_spare = space, make_spare
-        self._spare: gymnasium.Env[Any, Any] | None = None
+        self.space, self._make_probe_env = space, make_probe_env
+        self._probe_env: gymnasium.Env[Any, Any] | None = None
         self._set: dict[str, Access] = {}  # By `set_attr`, on every env alike.
         self._uneven: set[str] = set()
         self._lock = threading.RLock()  # Callbacks run on XLA's threads.
 
     def _env(self) -> gymnasium.Env[Any, Any]:
-        if self._spare is None:
-            spare = self._make_spare()
-            self._close_spare = weakref.finalize(self, spare.close)
-            spare.reset(seed=0)  # The functions may read what a reset sets.
-            self._spare = spare
-            self._catch_up(spare)
-        return self._spare
+        if self._probe_env is None:
+            env = self._make_probe_env()
+            self._close_probe_env = weakref.finalize(self, env.close)
+            env.reset(seed=0)  # The functions may read what a reset sets.
+            self._probe_env = env
+            self._catch_up(env)
+        return self._probe_env
 
     def follow(self, accesses: Sequence[Access], num_envs: int) -> None:
         if not accesses or (first := accesses[0]).operation != "set":
@@ -90,13 +89,13 @@ class _HostGoals(Goals):
                 self._uneven.discard(first.name)
             else:
                 self._uneven.add(first.name)
-            if self._spare is not None:
-                self._catch_up(self._spare)
+            if self._probe_env is not None:
+                self._catch_up(self._probe_env)
 
-    def _catch_up(self, spare: gymnasium.Env[Any, Any]) -> None:
+    def _catch_up(self, env: gymnasium.Env[Any, Any]) -> None:
         for access in self._set.values():
-            attributes.access(spare, *copy.deepcopy(access))
-        codes = (getattr(_find(spare, field), "__code__", None) for field in GOAL_FIELDS)
+            attributes.access(env, *copy.deepcopy(access))
+        codes = (getattr(_find(env, field), "__code__", None) for field in GOAL_FIELDS)
         for name in self._uneven & {name for code in codes if code for name in code.co_names}:
             warnings.warn(
                 f"The envs now differ in {name}, which their goal functions read. Hindsight has "
@@ -107,9 +106,9 @@ class _HostGoals(Goals):
 
     def close(self) -> None:
         with self._lock:
-            if self._spare is not None:
-                self._spare = None
-                self._close_spare()
+            if self._probe_env is not None:
+                self._probe_env = None
+                self._close_probe_env()
 
     def defines(self, field: str) -> bool:
         return field in self._verdicts

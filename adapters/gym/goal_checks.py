@@ -1,6 +1,6 @@
 """Finding out whether a host env's goal function depends on the env's state.
 
-Hindsight calls it on a spare env, so it must give one answer for one pair, whatever that env has
+Hindsight calls it on a probe env, so it must give one answer for one pair, whatever that env has
 been through. Random steps seldom reach a goal, which is when such state usually changes, so the
 probe also makes the env believe that it has.
 """
@@ -131,3 +131,33 @@ def is_equal(value: Any, goal: Any) -> bool:
         return jax.tree.all(jax.tree.map(np.array_equal, goal, value))
     except ValueError:  # Another structure.
         return False
+
+
+def wrapper_obstacle(env: object, field: str) -> str | None:
+    """Why a wrapper outside `compute_<field>` spoils it, as a clause; or None."""
+    while isinstance(env, gymnasium.Wrapper) and not hasattr(env, f"compute_{field}"):
+        name = f"the Gymnasium wrapper {type(env).__name__}"
+        if isinstance(env, gymnasium.ObservationWrapper) and _changes_goals(env):
+            return f"{name} changes its goals"
+        if field == "reward" and _changes_rewards(env):
+            return f"{name} changes its rewards"
+        env = env.env
+    return None
+
+
+def _changes_rewards(wrapper: gymnasium.Wrapper[Any, Any, Any, Any]) -> bool:
+    if isinstance(wrapper, gymnasium.RewardWrapper):
+        return any(wrapper.reward(value) != value for value in (-10.0, -1.0, 0.0, 1.0, 10.0))
+    return isinstance(wrapper, gymnasium.wrappers.NormalizeReward)
+
+
+def _changes_goals(wrapper: gymnasium.ObservationWrapper[Any, Any, Any]) -> bool:
+    space = copy.deepcopy(wrapper.env.observation_space)
+    space.seed(0)
+    before = space.sample()
+    try:
+        after = wrapper.observation(copy.deepcopy(before))
+        goals = [[obs["achieved_goal"], obs["desired_goal"]] for obs in (before, after)]
+        return not jax.tree.all(jax.tree.map(np.allclose, *goals))
+    except Exception:  # The goals lie elsewhere, or have another shape, on one of its sides.
+        return True
