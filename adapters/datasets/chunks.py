@@ -73,7 +73,7 @@ def to_chunk(traj: HostTransition, envs: VecEnv, contents: Contents) -> Chunk:
         used = leaf[traj.valid & (traj.fault == 0)]
         if not isinstance(space, Box) and ((used < low) | (used > high)).any():
             raise UsageError(f"An action is outside {space}. Record those that the envs took.")
-    info, reset_info = map(layout.to_columns, (traj.info, traj.reset_info))
+    info, reset_info = map(layout.from_info, (traj.info, traj.reset_info))
     if len(envs.task_names) > 1:
         task = np.broadcast_to(np.int32(envs.task_ids), lead)
         info[layout.TASK] = reset_info[layout.TASK] = task

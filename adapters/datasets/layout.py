@@ -17,7 +17,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxenvs.core.errors import UsageError
-from jaxenvs.core.info import Info, Ragged, Text, columns_of, strings
+from jaxenvs.core.info import Info, strings
+from jaxenvs.core.info.columns import Column, columns, from_columns
 
 if TYPE_CHECKING:
     from minari import EpisodeData
@@ -43,23 +44,19 @@ def check_version(metadata: Mapping[str, Any]) -> None:
         )
 
 
-def to_columns(info: Info, prefix: str = "") -> Columns:
-    """The columns of an `Info` of NumPy arrays. Strings are arrays of objects."""
-    columns: Columns = {}
-    for key, column in columns_of(info).items():
-        name = escape(key)
-        columns[f"{prefix}_{name}"] = np.asarray(info.mask[key])
-        name = prefix + name
-        if isinstance(column, Info):
-            columns |= to_columns(column, f"{name}/")
-        elif isinstance(column, Text):
-            columns[name] = _to_strings(column.values, key)
-        else:
-            values, shapes = _numbers(column, info.shape)
-            columns[name] = values
+def from_info(info: Info) -> Columns:
+    """The stored columns of an `Info` of NumPy arrays. Strings are arrays of objects."""
+    stored: Columns = {}
+    for column in columns(info):
+        name = "/".join(map(escape, column.path))
+        stored[mask_name(name)] = np.asarray(column.mask)
+        if column.kind == "text":
+            stored[name] = _to_strings(column.values, column.path[-1])
+        elif column.kind != "dict":
+            stored[name], shapes = _numbers(column, info.shape)
             if shapes is not None:
-                columns[name + SHAPE] = shapes
-    return columns
+                stored[name + SHAPE] = shapes
+    return stored
 
 
 def escape(key: str) -> str:
@@ -88,10 +85,8 @@ def _to_strings(codes: np.ndarray, key: str) -> np.ndarray:
     return np.array(texts, object)[positions]
 
 
-def _numbers(column: Any, lead: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray | None]:
-    values, shapes = (
-        (column.values, column.shapes) if isinstance(column, Ragged) else (column, None)
-    )
+def _numbers(column: Column, lead: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray | None]:
+    values, shapes = column.values, column.shapes
     if values.dtype.type.__module__ != "numpy":  # Such as bfloat16, which float32 holds exactly.
         values = values.astype(np.float32)
     shape = values.shape[len(lead) :]
@@ -108,19 +103,19 @@ def read_columns(episode: "EpisodeData", left_out: set[str] | None = None) -> Co
     The names of infos that describe the whole episode, not its steps, are added to `left_out`.
     """
     rows = len(episode.rewards) + 1
-    columns = dict(_flatten(episode.infos or {}, ""))
-    for name, column in list(columns.items()):
+    stored = dict(_flatten(episode.infos or {}, ""))
+    for name, column in list(stored.items()):
         if column.shape[:1] not in ((rows,), (rows - 1,)):
-            del columns[name]
+            del stored[name]
             if left_out is not None:
                 left_out.add(name)
         elif len(column) < rows:  # Some collectors store no info for the reset.
             blank = np.zeros((1, *column.shape[1:]), column.dtype)
             if column.dtype == object:
                 blank[...] = ""
-            columns[name] = np.concatenate([blank, column])
-            columns.setdefault(mask_name(name), np.arange(rows) > 0)
-    return columns
+            stored[name] = np.concatenate([blank, column])
+            stored.setdefault(mask_name(name), np.arange(rows) > 0)
+    return stored
 
 
 def mask_name(name: str) -> str:
@@ -157,14 +152,18 @@ def _to_text(item: object) -> str:
     return str(item.tolist() if isinstance(item, np.ndarray) else item)
 
 
-def from_columns(columns: Columns, rows: int, *, coded: bool = True) -> Info:
+def to_info(stored: Columns, rows: int, *, coded: bool = True) -> Info:
     """The `Info` that these columns hold. A column with no mask is present in every row.
 
     Unless `coded`, strings stay objects: JAX cannot hold them, but there may be any number.
     """
+    return from_columns(_parse(stored, rows, coded, ()), np.zeros(rows, bool))
+
+
+def _parse(stored: Columns, rows: int, coded: bool, parent: tuple[str, ...]) -> Iterator[Column]:
     own: Columns = {}
     nested: dict[str, Columns] = {}
-    for name, column in columns.items():
+    for name, column in stored.items():
         head, slash, rest = name.partition("/")
         if name.startswith(":"):
             continue
@@ -178,25 +177,26 @@ def from_columns(columns: Columns, rows: int, *, coded: bool = True) -> Info:
 
     masks = {name[1:]: own.pop(name) for name in list(own) if is_mask(name)}
     shapes = {name: own.pop(name + SHAPE) for name in masks if name in own and name + SHAPE in own}
-    values: dict[str, Any] = {}
-    mask = {}
     for name in {**own, **nested, **masks}:
-        key = _unescape(name) if name in masks else name
-        mask[key] = masks.get(name, np.ones(rows, bool))
+        path = (*parent, _unescape(name) if name in masks else name)
+        mask = masks.get(name, np.ones(rows, bool))
         if name not in own:
-            values[key] = from_columns(nested.get(name, {}), rows, coded=coded)
+            yield Column(path, "dict", None, mask)
+            yield from _parse(nested.get(name, {}), rows, coded, path)
         elif coded and own[name].dtype == object:
-            values[key] = Text(np.vectorize(strings.encode, otypes=[np.int32])(own[name]))
+            codes = np.vectorize(strings.encode, otypes=[np.int32])(own[name])
+            yield Column(path, "text", codes, mask)
+        elif name in shapes:
+            yield Column(path, "ragged", own[name], mask, shapes[name])
         else:
-            values[key] = Ragged(own[name], shapes[name]) if name in shapes else own[name]
-    return Info(values, mask, np.zeros(rows, bool))
+            yield Column(path, "array", own[name], mask)
 
 
-def schema(columns: Columns, lead: int = 1) -> dict[str, str]:
+def schema(stored: Columns, lead: int = 1) -> dict[str, str]:
     """Each column's dtype and the shape of one row, as words."""
     return {
         name: "str" if column.dtype == object else f"{column.dtype}{list(column.shape[lead:])}"
-        for name, column in sorted(columns.items())
+        for name, column in sorted(stored.items())
     }
 
 

@@ -8,7 +8,8 @@ import jax
 import numpy as np
 
 from jaxenvs.core.errors import EnvWarning, UsageError, suggest
-from jaxenvs.core.info import Info, columns_of
+from jaxenvs.core.info import Info
+from jaxenvs.core.info.columns import columns, from_columns
 from jaxenvs.core.info.stacking import stack_infos
 from jaxenvs.core.timestep import Transition
 
@@ -47,9 +48,9 @@ def read_info_dicts(episode: "EpisodeData", *, allow_pickle: bool = False) -> li
         allow_pickle: restore spilled Python objects. Otherwise each comes as its repr, with a
             warning, since a pickle from someone else can run any code.
     """
-    columns = _read_columns(episode)
-    dicts = layout.from_columns(columns, len(episode) + 1, coded=False).to_list()
-    _add_spills(dicts, columns, "pickle" if allow_pickle else "repr")
+    stored = _read_columns(episode)
+    dicts = layout.to_info(stored, len(episode) + 1, coded=False).to_list()
+    _add_spills(dicts, stored, "pickle" if allow_pickle else "repr")
     return dicts
 
 
@@ -61,25 +62,23 @@ def read_info_columns(episode: "EpisodeData") -> Info:
     Args:
         episode: a `minari.EpisodeData`, such as `dataset[0]`.
     """
-    columns = _read_columns(episode)
-    info = layout.from_columns(columns, len(episode) + 1)
-    if not any(columns.get(SPILLED, ())):
+    stored = _read_columns(episode)
+    info = layout.to_info(stored, len(episode) + 1)
+    if not any(stored.get(SPILLED, ())):
         return info
-    dicts = info.to_list()
-    values, mask = dict(columns_of(info)), dict(info.mask)
-    for key in _add_spills(dicts, columns, "none"):
+    dicts, found = info.to_list(), columns(info)
+    for key in _add_spills(dicts, stored, "none"):
         with contextlib.suppress(UsageError):
             alone = [{key: row[key]} if key in row else {} for row in dicts]
             stacked = jax.device_get(stack_infos(alone))
-            values |= columns_of(stacked)
-            mask |= stacked.mask
-    return Info(values, mask, np.zeros(len(dicts), bool))
+            found = [column for column in found if column.path[0] not in stacked] + columns(stacked)
+    return from_columns(found, np.zeros(len(dicts), bool))
 
 
-def _add_spills(dicts: list[dict[str, Any]], columns: Columns, objects: Objects) -> set[str]:
+def _add_spills(dicts: list[dict[str, Any]], stored: Columns, objects: Objects) -> set[str]:
     """Put the spilled values back in their dicts, and give the top-level keys that had some."""
     keys = set()
-    for info, text in zip(dicts, columns.get(SPILLED, ()), strict=False):
+    for info, text in zip(dicts, stored.get(SPILLED, ()), strict=False):
         for path, value in loads(text, objects) if text else ():
             parent, (key, *rest) = info, path
             while rest and isinstance(parent.setdefault(key, {}), dict):

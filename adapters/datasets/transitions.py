@@ -201,7 +201,7 @@ def _join_infos(episodes: Iterable[Columns], rows: Iterable[int]) -> Info:
     for schema, group in itertools.groupby(pairs, lambda pair: layout.schema(pair[0])):
         parts, counts = zip(*group, strict=True)
         columns = {name: np.concatenate([part[name] for part in parts]) for name in schema}
-        infos.append(layout.from_columns(columns, sum(counts)))
+        infos.append(layout.to_info(columns, sum(counts)))
     like = padding.unite([trees.rows(info, 0) for info in infos])
     padded = (padding.pad(info, like) for info in infos)
     return jax.tree.map(lambda *parts: np.concatenate(parts), *padded)

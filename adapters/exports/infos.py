@@ -7,7 +7,8 @@ import numpy as np
 
 from jaxenvs.core.backend import Spill
 from jaxenvs.core.errors import UsageError
-from jaxenvs.core.info import Info, Ragged, Text, columns_of, spill_ids_of, strings
+from jaxenvs.core.info import Info, spill_ids_of
+from jaxenvs.core.info.columns import Column, columns
 from jaxenvs.core.vec_env import VecEnv
 
 from . import batches
@@ -43,33 +44,31 @@ def add(infos: dict[str, Any], key: str, values: object, present: np.ndarray) ->
 
 def _columns(info: Info, rows: np.ndarray | bool) -> dict[str, Any]:
     infos: dict[str, Any] = {}
-    for key, column in columns_of(info).items():
-        present = np.asarray(info.mask[key]) & rows
+    parents: dict[tuple[str, ...], Any] = {(): (infos, rows)}
+    for column in columns(info):
+        parent, has_parent = parents[column.path[:-1]]
+        present = np.asarray(column.mask) & has_parent
+        nested: dict[str, Any] = {}
+        if is_dict := column.kind == "dict":
+            parents[column.path] = nested, present
         if present.any():
-            is_nested = isinstance(column, Info)
-            add(infos, key, (_columns if is_nested else _column)(column, present), present)
+            add(parent, column.path[-1], nested if is_dict else _column(column, present), present)
     return infos
 
 
-def _column(column: Any, present: np.ndarray) -> np.ndarray:
-    if isinstance(column, Ragged):
-        shapes = column.shapes[present]
-        if (shapes == shapes[0]).all():
-            column = column.values[(slice(None), *map(slice, shapes[0]))]
-    if isinstance(column, Text | Ragged):
+def _column(column: Column, present: np.ndarray) -> np.ndarray:
+    """An array of numbers if the present rows have one shape, or else of objects."""
+    values = column.values
+    if column.kind == "ragged" and ((shapes := column.shapes[present]) == shapes[0]).all():
+        values = values[(slice(None), *map(slice, shapes[0]))]
+    elif column.kind != "array":
         values = np.full(len(present), None, object)
         for row in np.flatnonzero(present).tolist():
-            values[row] = _item(column, row)
+            values[row] = column.item(row)
         return values
-    values = np.array(column, _python_type(column.dtype) if column.ndim == 1 else None)
+    values = np.array(values, _python_type(values.dtype) if values.ndim == 1 else None)
     values[~present] = 0
     return values
-
-
-def _item(column: Text | Ragged, row: int) -> str | np.ndarray:
-    if isinstance(column, Text):
-        return strings.decode(int(column.values[row]))
-    return column.values[(row, *map(slice, column.shapes[row]))].copy()
 
 
 def _python_type(dtype: np.dtype[Any]) -> type | None:

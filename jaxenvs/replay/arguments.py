@@ -11,7 +11,8 @@ from jaxtyping import PyTree
 
 from jaxenvs.core import trees
 from jaxenvs.core.errors import UsageError, suggest, whole_number
-from jaxenvs.core.info import columns_of, padding
+from jaxenvs.core.info import padding
+from jaxenvs.core.info.columns import columns, from_columns
 from jaxenvs.core.timestep import Transition
 from jaxenvs.core.vec_env import VecEnv
 from jaxenvs.numerics.threefry import is_key
@@ -42,14 +43,14 @@ def kept_part(like: Transition, info_keys: Collection[str], aux_example: PyTree)
     """The layout of a row, with these infos alone, and with an aux."""
     if isinstance(info_keys, str) or not isinstance(info_keys, Collection):
         raise UsageError(f"info_keys must be a list of keys, as in [{info_keys!r}].")
-    columns = columns_of(like.info)
     for key in info_keys:
-        if not isinstance(key, str) or key not in columns:
+        if not isinstance(key, str) or key not in like.info:
             raise UsageError(
-                f"This batch has no info {key!r}.{suggest(str(key), columns)} It has "
-                f"{sorted(columns)}."
+                f"This batch has no info {key!r}.{suggest(str(key), like.info)} It has "
+                f"{list(like.info)}."
             )
-    info = padding.template({key: columns[key] for key in columns if key in info_keys})
+    kept = [column for column in columns(like.info) if column.path[0] in info_keys]
+    info = from_columns(kept, padding.FLAG)
     return like.replace(info=info, reset_info=info, aux=jax.tree.map(_aux_layout, aux_example))
 
 

@@ -9,7 +9,8 @@ from jaxtyping import Array, PyTree
 
 from jaxenvs.core import conform, spaces
 from jaxenvs.core.errors import UsageError
-from jaxenvs.core.info import Info, Ragged, Text, columns_of, describe_column, padding
+from jaxenvs.core.info import Info, padding
+from jaxenvs.core.info.columns import Column, columns, from_columns
 from jaxenvs.core.timestep import Transition
 from jaxenvs.core.trees import (
     describe,
@@ -31,7 +32,7 @@ def row_layout(envs: VecEnv) -> Transition:
         action = without_axes(spaces.layout(envs.action_space), 1)
     else:
         action = spaces.layout(envs.single_action_space)
-    info = padding.template(dict(columns_of(ts.info)))  # Spilled values are not stored.
+    info = from_columns(columns(ts.info), padding.FLAG)  # Spilled values are not stored.
     return Transition.between(ts, action, ts).replace(info=info, reset_info=info)
 
 
@@ -120,10 +121,6 @@ def cast(
     return conform.to_layout(tree, with_axes(like, *axes), name, owner="this batch", remedy=_REMEDY)
 
 
-def _rounds(value: jax.Array, wanted: jax.ShapeDtypeStruct) -> bool:
-    return jnp.issubdtype(value.dtype, jnp.inexact) > jnp.issubdtype(wanted.dtype, jnp.inexact)
-
-
 def check_info(info: object, axes: tuple[int, ...], name: str) -> None:
     """Refuse anything but an `Info` with these axes."""
     if not isinstance(info, Info) or info.shape != axes:
@@ -136,26 +133,25 @@ def check_info(info: object, axes: tuple[int, ...], name: str) -> None:
 def _fit_info(info: Info, like: Info, axes: tuple[int, ...], name: str) -> Info:
     """Keep the keys that `like` has, and mark as absent those that `info` lacks."""
     check_info(info, axes, name)
-    columns = {}
-    for key in filter(like.__contains__, info):
-        path, column, wanted = f"{name}[{key!r}]", columns_of(info)[key], columns_of(like)[key]
-        if isinstance(wanted, Info):
-            column = _fit_info(column, wanted, axes, path)
-        elif not _fits(info, like, key):
+    wanted = {column.path: column for column in columns(like)}
+    kept = [column for column in columns(info) if column.path in wanted]
+    for column in kept:
+        if not _fits(column, wanted[column.path], len(axes)):
+            path = name + "".join(f"[{key!r}]" for key in column.path)
             raise UsageError(
-                f"{path} is {describe_column(column)}, but a row of this batch has "
-                f"{describe_column(wanted)}. Convert it, or leave the key out."
+                f"{path} is {column.describe()}, but a row of this batch has "
+                f"{wanted[column.path].describe()}. Convert it, or leave the key out."
             )
-        columns[key] = column
-    known = Info(columns, {key: info.mask[key] for key in columns}, jnp.zeros(axes, bool))
-    return padding.pad(known, like)
+    return padding.pad(from_columns(kept, jnp.zeros(axes, bool)), like)
 
 
-def _fits(info: Info, like: Info, key: str) -> bool:
-    column, wanted = columns_of(info)[key], columns_of(like)[key]
-    if isinstance(column, Info) or isinstance(column, Text) != isinstance(wanted, Text):
+def _fits(column: Column, wanted: Column, lead: int) -> bool:
+    """Whether padding and a cast that does not round give `column` the layout of `wanted`."""
+    if column.kind != wanted.kind and (column.kind, wanted.kind) != ("array", "ragged"):
         return False
-    shape, room = info[key].shape[len(info.shape) :], like[key].shape
+    if column.kind == "dict":
+        return True
+    shape, room = column.values.shape[lead:], wanted.values.shape
     is_inside = len(shape) == len(room) and all(map(int.__le__, shape, room))
-    keeps_sizes = isinstance(wanted, Ragged) or not isinstance(column, Ragged)
-    return is_inside and keeps_sizes and not _rounds(info[key], like[key])
+    is_float, takes_floats = (jnp.issubdtype(c.values.dtype, jnp.inexact) for c in (column, wanted))
+    return is_inside and (takes_floats or not is_float)

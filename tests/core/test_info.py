@@ -1,5 +1,6 @@
 import pickle
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +10,8 @@ from hypothesis import strategies as st
 
 import jaxenvs
 from jaxenvs import stack_infos, when
+from jaxenvs.core.info import spill_ids_of
+from jaxenvs.core.info.columns import columns, from_columns
 
 infos = st.fixed_dictionaries(
     {},
@@ -27,6 +30,27 @@ infos = st.fixed_dictionaries(
 def test_to_list_undoes_stack_infos(dicts):
     nested = [dicts[:2], dicts[2:]]
     np.testing.assert_equal(stack_infos(nested).to_list(), nested)
+
+
+def test_from_columns_undoes_columns():
+    info = jax.device_get(
+        stack_infos([{"a": 1, "d": {"s": "x", "e": {}}, "v": [1]}, {"d": {"s": "y"}, "v": [2, 3]}])
+    )
+    found = {column.path: column for column in columns(info)}
+    assert [(path, column.kind) for path, column in found.items()] == [
+        (("a",), "array"),
+        (("d",), "dict"),
+        (("d", "e"), "dict"),
+        (("d", "s"), "text"),
+        (("v",), "ragged"),
+    ]
+    assert found["d", "e"].mask.tolist() == [True, False]
+    items = [found[path].item(0) for path in [("a",), ("d", "s"), ("v",)]]
+    np.testing.assert_equal(items, [1, "x", [1]])
+    blank, ids = np.zeros(2, bool), np.int32([0, 7])
+    chex.assert_trees_all_equal(from_columns(reversed(found.values()), blank), info)
+    assert spill_ids_of(from_columns(found.values(), blank, ids)) is ids
+    assert from_columns([], blank).to_list() == [{}, {}]
 
 
 def test_columns_are_zero_where_absent():

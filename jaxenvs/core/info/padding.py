@@ -15,13 +15,13 @@ from jaxenvs.core.errors import UsageError
 from jaxenvs.core.info import Info, Ragged, Text, columns_of, describe_column, spill_ids_of
 from jaxenvs.core.trees import pad_to
 
-_FLAG = jax.ShapeDtypeStruct((), np.bool_)
+FLAG = jax.ShapeDtypeStruct((), np.bool_)
 _SPILL_ID = jax.ShapeDtypeStruct((), np.int32)
 
 
 def template(columns: dict[str, Any], *, can_spill: bool = False) -> Info:
     """The template with these columns."""
-    return Info(columns, dict.fromkeys(columns, _FLAG), _FLAG, _SPILL_ID if can_spill else None)
+    return Info(columns, dict.fromkeys(columns, FLAG), FLAG, _SPILL_ID if can_spill else None)
 
 
 def join_dtypes(dtypes: Iterable[Any]) -> np.dtype[Any]:
@@ -80,11 +80,11 @@ def pad(info: Info, like: Info) -> Info:
             columns[key] = _pad_column(columns_of(info)[key], wanted, info.mask[key])
             mask[key] = info.mask[key]
         else:
-            columns[key], mask[key] = absent((wanted, _FLAG), info.shape)
+            columns[key], mask[key] = absent((wanted, FLAG), info.shape)
     spill_ids = spill_ids_of(info)
     if spill_ids is None and spill_ids_of(like) is not None:
         spill_ids = absent(_SPILL_ID, info.shape)
-    return Info(columns, mask, None if columns else absent(_FLAG, info.shape), spill_ids)
+    return Info(columns, mask, None if columns else absent(FLAG, info.shape), spill_ids)
 
 
 def _pad_column(column: Any, wanted: Any, present: jax.Array | np.ndarray) -> Any:
