@@ -29,7 +29,7 @@ _NUDGE = 16  # In rounding errors of a goal.
 _NEIGHBOURS = 5  # What `_nudged` gives.
 
 
-class Steps(NamedTuple):
+class AuditRows(NamedTuple):
     """What the audit reads of transitions."""
 
     achieved: PyTree[Array]
@@ -41,11 +41,11 @@ class Steps(NamedTuple):
 
 
 @jax.jit
-def steps_of(rows: Transition) -> Steps:
+def audit_rows(rows: Transition) -> AuditRows:
     """Those parts of checked transitions."""
     goals = rows.next_obs["achieved_goal"], rows.next_obs["desired_goal"], rows.obs["desired_goal"]
     real = {"reward": rows.reward, "terminated": rows.terminated}
-    return jax.lax.stop_gradient(Steps(*goals, rows.info, real, usable_rows(rows)))
+    return jax.lax.stop_gradient(AuditRows(*goals, rows.info, real, usable_rows(rows)))
 
 
 class Audit:
@@ -63,7 +63,7 @@ class Audit:
             field for field in fields if not (is_bare and envs.goals and envs.goals.decides(field))
         )
 
-    def check(self, steps: Steps, mesh: jax.sharding.Mesh | None) -> None:
+    def check(self, steps: AuditRows, mesh: jax.sharding.Mesh | None) -> None:
         """Refuse steps that the functions contradict. Compiled code cannot raise, so it warns."""
         if trees.is_traced(steps) or trees.is_tracing():
             compare = functools.partial(self._compare, report=self._call_back, when=_traced_when)
@@ -72,7 +72,7 @@ class Audit:
             self._compare(placement.gather(steps, mesh), report=self._refuse, when=_eager_when)
 
     def _compare(
-        self, steps: Steps, report: Callable[..., None], when: Callable[..., None]
+        self, steps: AuditRows, report: Callable[..., None], when: Callable[..., None]
     ) -> tuple[()]:
         assert self._goals is not None
         computed = self._goals.compute(
@@ -88,7 +88,7 @@ class Audit:
             when(suspect, functools.partial(look_closer, field, suspect))
         return ()
 
-    def _unexplained(self, field: str, steps: Steps, suspect: Array) -> Array:
+    def _unexplained(self, field: str, steps: AuditRows, suspect: Array) -> Array:
         """The suspect rows that neither rounding nor a change of goal explains.
 
         A goal that was stored in float32 may have crossed a threshold. And an env that sets a new

@@ -15,7 +15,7 @@ from jaxenvs.core.keys import as_key
 from jaxenvs.core.state_dicts import StateDict
 from jaxenvs.core.timestep import Transition
 from jaxenvs.core.vec_env import VecEnv
-from jaxenvs.her.audit import steps_of
+from jaxenvs.her.audit import audit_rows
 from jaxenvs.her.hindsight import Hindsight
 from jaxenvs.her.strategies import Strategy, check_strategy, choose_goals
 from jaxenvs.numerics import placement, threefry
@@ -86,7 +86,7 @@ class Buffer(Compiles):
     def _make_jits(self) -> None:
         like = self._ring.like
         self._jit_add = jax.jit(self._add)
-        self._jit_steps = jax.jit(lambda traj: steps_of(transitions.fitted(traj, like)))
+        self._jit_audit_rows = jax.jit(lambda traj: audit_rows(transitions.fitted(traj, like)))
         self._jit_sample = jax.jit(self._sample, static_argnums=2)
 
     def __repr__(self) -> str:
@@ -117,7 +117,7 @@ class Buffer(Compiles):
         stored, traj = trees.detached((stored, traj.replace(aux=None)))
         stored = self._jit_add(stored, traj)
         if self.relabel_ratio and self._hindsight.audit.fields and 0 not in axes:
-            self._hindsight.audit.check(self._jit_steps(traj), self._ring.mesh)
+            self._hindsight.audit.check(self._jit_audit_rows(traj), self._ring.mesh)
         return stored
 
     def _add(self, stored: BufferState, traj: Transition) -> BufferState:

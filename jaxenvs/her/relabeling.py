@@ -11,7 +11,7 @@ from jaxenvs.core.goal import PairFunction
 from jaxenvs.core.keys import as_key
 from jaxenvs.core.timestep import Transition
 from jaxenvs.core.vec_env import VecEnv
-from jaxenvs.her.audit import steps_of
+from jaxenvs.her.audit import audit_rows
 from jaxenvs.her.hindsight import Hindsight
 from jaxenvs.her.strategies import Strategy, check_strategy, choose_goals
 from jaxenvs.numerics import placement, threefry
@@ -74,7 +74,7 @@ def relabel(
     goals, chosen = draw(traj.replace(aux=None), as_key(key), strategy, gamma, mesh)
     relabeled = hindsight.apply(traj, goals, chosen)
     if hindsight.audit.fields:
-        hindsight.audit.check(steps_of(traj.replace(aux=None)), mesh)
+        hindsight.audit.check(audit_rows(traj.replace(aux=None)), mesh)
     return relabeled
 
 

@@ -1,7 +1,8 @@
 """The compiled parts of `evaluate`: each env plays its share of the episodes, and then pauses."""
 
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,8 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Int32, PRNGKeyArray, PyTree, Shaped
 
-from jaxenvs.core import memory, trees
+from jaxenvs.core import conform, memory, trees
+from jaxenvs.core.errors import UsageError, explaining
 from jaxenvs.core.faults import Fault, has
 from jaxenvs.core.info import bundles, padding
 from jaxenvs.core.timestep import VecTimeStep
@@ -17,17 +19,18 @@ from jaxenvs.core.vec_env import VecEnv
 from jaxenvs.loops import policies
 from jaxenvs.loops.engine import Engine
 from jaxenvs.loops.evaluation import Evaluation, quotas
-from jaxenvs.loops.metrics import Metrics, Sums
 from jaxenvs.numerics import jaxprs, placement, threads, varying
-from jaxenvs.numerics.branches import any_of_all_runs
+from jaxenvs.numerics.across_runs import any_of_all_runs
 
 # The steps between two looks at whether all envs have finished. Any past the end are paused ones.
 _LEAN_CHUNK, _FUSED_CHUNK = 16, 256
 _MOST_CHUNK_BYTES = 2**27
 _CHEAP_STEP = 2**24  # In element operations. Beside a costlier one, a look costs nothing.
 
+Metrics = Callable[[VecTimeStep], PyTree]
 
-class Plan(NamedTuple):
+
+class EvalPlan(NamedTuple):
     """The static arguments."""
 
     episodes: int
@@ -35,6 +38,28 @@ class Plan(NamedTuple):
     has_aux: bool
     is_filmed: bool
     engine: Engine
+
+
+class Sums(NamedTuple):
+    """Each env's sums over its running episode, and what rounding has dropped from them."""
+
+    totals: PyTree[Array]
+    residues: PyTree[Array]
+
+    @classmethod
+    def like(cls, terms: PyTree[Array]) -> Self:
+        """Zeros."""
+        return cls(*jax.tree.map(jnp.zeros_like, (terms, terms)))
+
+    def add(self, terms: PyTree[Array], valid: jax.Array) -> Self:
+        """Kahan's summation, of the rows that are `valid`."""
+
+        def dropped(term: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:
+            return jnp.where(jnp.isfinite(new), term - (new - old), 0)
+
+        terms = jax.tree.map(jnp.add, trees.zero_unless(valid, terms), self.residues)
+        totals = jax.tree.map(jnp.add, self.totals, terms)
+        return type(self)(totals, jax.tree.map(dropped, terms, self.totals, totals))
 
 
 class Play(struct.PyTreeNode):
@@ -54,6 +79,36 @@ class Run(struct.PyTreeNode):
     key: PRNGKeyArray
     play: Play
     records: dict[str, PyTree[Shaped[Array, "envs largest_quota ..."]]]
+
+
+def trace_metrics(metrics: Metrics, ts: VecTimeStep) -> Metrics:
+    """`metrics` for all the envs of a time step, as an argument for `jit`."""
+    if not callable(metrics):
+        raise UsageError(
+            f"metrics must be a function of one env's time step, not {metrics!r}. "
+            "Write metrics=lambda ts: {'speed': ts.next_obs[2]}."
+        )
+
+    def for_one_env(row: VecTimeStep) -> PyTree:
+        with explaining("metrics", UsageError, " It is compiled, so it must use jax.numpy."):
+            return jax.tree.map_with_path(_as_term, metrics(row))
+
+    return policies.by_tracing(jax.vmap(for_one_env), ts)
+
+
+def _as_term(path: Any, value: object) -> jax.Array:
+    """In a dtype that a long sum fits. Bools are counted."""
+    array = conform.as_array(value)
+    if array.dtype == object or not (
+        jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool
+    ):
+        raise UsageError(
+            f"metrics{jax.tree_util.keystr(path)} is {value!r}. Give numbers or bools."
+        )
+    array = jnp.asarray(array)
+    if array.dtype.itemsize >= 4:
+        return array.astype(array.dtype)  # The cast drops a weak type.
+    return array.astype(jnp.float32 if jnp.issubdtype(array.dtype, jnp.floating) else jnp.int32)
 
 
 def start(envs: VecEnv, key: jax.Array, carry: tuple[PyTree, ...]) -> Run:
@@ -88,7 +143,7 @@ def advance(
     metrics: Metrics | None,
     run: Run,
     chunks: jax.Array | None,
-    plan: Plan,
+    plan: EvalPlan,
 ) -> tuple[Run, jax.Array]:
     """Step until all envs have finished, or for at most `chunks`. Also counts finished episodes."""
     quota = quotas(envs.task_ids, plan.episodes)
@@ -123,7 +178,7 @@ def _any(envs: VecEnv, flags: jax.Array) -> jax.Array:
     return flags.any() if envs.capabilities.can_snapshot else any_of_all_runs(flags)
 
 
-def _choose_chunk(envs: VecEnv, step: Any, run: Run, plan: Plan) -> int:
+def _choose_chunk(envs: VecEnv, step: Any, run: Run, plan: EvalPlan) -> int:
     if plan.is_filmed or not envs.capabilities.can_snapshot:
         return 1
     row_bytes = memory.size_of(trees.without_axes(run.records, 2))
@@ -139,7 +194,7 @@ def _step(
     envs: VecEnv,
     policy: policies.Policy,
     metrics: Metrics | None,
-    plan: Plan,
+    plan: EvalPlan,
     before: Play,
     key: jax.Array,
 ) -> tuple[Play, tuple[jax.Array, dict[str, PyTree]]]:

@@ -4,7 +4,7 @@ import os
 import time
 
 import numpy as np
-from jaxtyping import ArrayLike, PRNGKeyArray, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Int32, PRNGKeyArray, PyTree
 from tqdm import tqdm
 
 from jaxenvs.core import faults, memory, trees
@@ -14,15 +14,25 @@ from jaxenvs.core.keys import as_key
 from jaxenvs.core.vec_env import VecEnv, jit_for
 from jaxenvs.loops import policies
 from jaxenvs.loops.engine import Engine
-from jaxenvs.loops.episodes import Plan, advance, finish, open_records, start
+from jaxenvs.loops.episodes import (
+    EvalPlan,
+    Metrics,
+    advance,
+    finish,
+    open_records,
+    start,
+    trace_metrics,
+)
 from jaxenvs.loops.evaluation import Evaluation, quotas
-from jaxenvs.loops.metrics import Metrics, as_pytree
-from jaxenvs.loops.video_recorder import VideoRecorder
+from jaxenvs.numerics import placement
 from jaxenvs.render.video import check_fps, check_video_path, save_video
 from jaxenvs.vector import reset_order
 
 _SECONDS_BETWEEN_UPDATES = 0.2
 _EPISODE_BYTES = 64  # Its results, and the tables that put them in order.
+_MOST_FILMED_ENVS = 9
+_MOST_FRAMES = 1_000
+_MOST_VIDEO_BYTES = 10**9
 
 
 def evaluate(
@@ -76,7 +86,9 @@ def evaluate(
     """
     max_steps = None if max_steps is None else whole_number("max_steps", max_steps)
     engine = Engine.choose(envs, fused=fused, unroll=unroll)
-    plan = Plan(whole_number("episodes", episodes), max_steps, has_aux, video is not None, engine)
+    plan = EvalPlan(
+        whole_number("episodes", episodes), max_steps, has_aux, video is not None, engine
+    )
     _check_batch(envs, plan)
     if video is not None:
         check_video_path(video)
@@ -87,7 +99,7 @@ def evaluate(
     carries = () if carry is None else (carry,)
     run = jit_for(envs, start)(key, carries)
     policy = policies.as_pytree(policy, run.key, run.play.ts, *run.play.carry)
-    metrics = None if metrics is None else as_pytree(metrics, run.play.ts)
+    metrics = None if metrics is None else trace_metrics(metrics, run.play.ts)
     run = jit_for(envs, open_records, "episodes")(run, metrics, episodes=plan.episodes)
     run = bundles.closed(run)
     plan = plan._replace(engine=engine.sized(envs, run.play, policy))
@@ -100,7 +112,7 @@ def evaluate(
             )
         return finished(compiled(policy, metrics, run, None, plan=plan)[0], episodes=plan.episodes)
 
-    recorder = VideoRecorder(envs, quotas(envs.task_ids, plan.episodes), enabled=video is not None)
+    recorder = _VideoRecorder(envs, quotas(envs.task_ids, plan.episodes), enabled=video is not None)
     if recorder.is_recording:
         recorder.capture(bundles.opened(run.play.state), run.play.finished, run.play.ts.first)
     with tqdm(total=plan.episodes, unit="episode", desc="evaluate", disable=not progress) as bar:
@@ -126,7 +138,7 @@ def evaluate(
     return result
 
 
-def _check_batch(envs: VecEnv, plan: Plan) -> None:
+def _check_batch(envs: VecEnv, plan: EvalPlan) -> None:
     if not envs.num_envs:
         raise UsageError("evaluate needs at least one env, and this batch has none left.")
     what, nbytes = f"A record of {plan.episodes:,} episodes", plan.episodes * _EPISODE_BYTES
@@ -146,3 +158,34 @@ def _check_batch(envs: VecEnv, plan: Plan) -> None:
             "With episodic_life and autoreset=False no game is played to its end. "
             "Evaluate a batch made with autoreset=True."
         )
+
+
+class _VideoRecorder:
+    """The frames of a few envs' first episodes. One that has ended holds its last picture."""
+
+    def __init__(self, envs: VecEnv, quota: np.ndarray, *, enabled: bool) -> None:
+        self._envs, self._env_ids = envs, np.flatnonzero(quota)[:_MOST_FILMED_ENVS]
+        self._was_playing, self._bytes = np.ones(len(self._env_ids), bool), 0
+        self.frames: list[list[np.ndarray]] = []
+        self.is_recording = enabled
+
+    def capture(
+        self, state: PyTree, finished: Int32[Array, " envs"], first: Bool[Array, " envs"]
+    ) -> None:
+        """Add a frame, given each env's count of finished episodes and `ts.first`."""
+        counts, is_new = (
+            np.asarray(rows)[self._env_ids]
+            for rows in placement.gather((finished, first), self._envs.mesh)
+        )
+        playing = counts == 0
+        # An ending can be shown only if the next episode has not replaced it.
+        shown = np.flatnonzero(playing | (self._was_playing & ~is_new))
+        if len(shown):
+            pictures = {
+                tile: self._envs.render(state, self._env_ids[tile]) for tile in shown.tolist()
+            }
+            held = dict(enumerate(self.frames[-1])) if self.frames else {}
+            self.frames.append(list((held | pictures).values()))
+            self._bytes += sum(picture.nbytes for picture in pictures.values())
+        has_room = len(self.frames) < _MOST_FRAMES and self._bytes < _MOST_VIDEO_BYTES
+        self._was_playing, self.is_recording = playing, bool(playing.any()) and has_room

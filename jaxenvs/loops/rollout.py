@@ -1,11 +1,12 @@
 """`rollout`: a policy and a batch in one `scan`."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import PRNGKeyArray, PyTree
 
 from jaxenvs.core import faults, memory, trees
@@ -13,18 +14,18 @@ from jaxenvs.core.errors import UsageError, whole_number
 from jaxenvs.core.info import bundles
 from jaxenvs.core.keys import as_key
 from jaxenvs.core.timestep import Transition, VecTimeStep
-from jaxenvs.core.vec_env import VecEnv, jit_for
-from jaxenvs.loops import groups as grouping
+from jaxenvs.core.vec_env import VecEnv, jit_for, layers
 from jaxenvs.loops import policies
 from jaxenvs.loops.engine import Engine
 from jaxenvs.numerics import varying
+from jaxenvs.vector import guards
 
 Start = TypeVar("Start", bound=tuple[PyTree, ...])  # `(state, ts)` or `(state, ts, carry)`.
 
 _POLICY_STREAM = 2**31 - 1  # No env has this index.
 
 
-class _Plan(NamedTuple):
+class _RolloutPlan(NamedTuple):
     steps: int
     has_aux: bool
     is_wide: bool  # Looking for wide infos would double the time of a short call.
@@ -96,11 +97,11 @@ def rollout(
             "(state, ts, carry)."
         )
     key, steps = as_key(key), whole_number("steps", steps, minimum=0)
-    groups = grouping.check(envs, groups, start[2:])
+    groups = _check_groups(envs, groups, start[2:])
     # The policy of each group, which may have been traced for its number of rows.
     each = _as_pytrees(policy, key, start[1:], groups if steps else 1)
     engine = Engine.choose(envs, fused=fused, unroll=unroll).sized(envs, start, each)
-    plan = _Plan(steps, has_aux, bundles.is_wide(start[1].info), engine)
+    plan = _RolloutPlan(steps, has_aux, bundles.is_wide(start[1].info), engine)
     if keep is not None:
         if not callable(keep):
             raise UsageError(
@@ -119,7 +120,7 @@ def rollout(
 
 
 def _step(
-    envs: VecEnv, policy: policies.Policy, start: Any, key: jax.Array, plan: _Plan
+    envs: VecEnv, policy: policies.Policy, start: Any, key: jax.Array, plan: _RolloutPlan
 ) -> tuple[Any, Transition]:
     state, ts, *carry = start
     actions, carry, aux = policies.act(envs, policy, key, ts, tuple(carry), plan.has_aux)
@@ -130,16 +131,18 @@ def _step(
 def _as_pytrees(policy: policies.Policy, key: jax.Array, seen: Any, groups: int) -> list[Any]:
     if groups == 1:
         return [policies.as_pytree(policy, key, *seen)]
-    ids = grouping.members(len(seen[0].first), groups)
-    by_size = {len(own): grouping.example(seen, own) for own in ids}
+    ids = _group_members(len(seen[0].first), groups)
+    by_size = {len(own): _group_shapes(seen, own) for own in ids}
     by_size = {size: policies.as_pytree(policy, key, *rows) for size, rows in by_size.items()}
     return [by_size[len(own)] for own in ids]
 
 
-def _transition(envs: VecEnv, each: Any, start: Any, key: jax.Array, plan: _Plan) -> Transition:
+def _transition(
+    envs: VecEnv, each: Any, start: Any, key: jax.Array, plan: _RolloutPlan
+) -> Transition:
     if len(each) == 1:
         return _step(envs, each[0], start, key, plan)[1]
-    _, traj = grouping.scan(envs, each, lambda step: step, plan.closed(start), key[None], plan)
+    _, traj = _scan_groups(envs, each, lambda step: step, plan.closed(start), key[None], plan)
     return plan.opened(trees.rows(traj, 0))
 
 
@@ -149,7 +152,7 @@ def _rollout(
     keep: Callable[[Transition], PyTree] | None,
     start: Start,
     key: jax.Array,
-    plan: _Plan,
+    plan: _RolloutPlan,
 ) -> tuple[tuple[Start, PyTree], jax.Array]:
     kept_of = (lambda step: step) if keep is None else keep
 
@@ -163,7 +166,7 @@ def _rollout(
     key = jax.random.fold_in(key, _POLICY_STREAM)
     keys = jax.random.split(key, plan.steps)
     if len(each) > 1:
-        (end, flags), traj = grouping.scan(envs, each, kept_of, start, keys, plan)
+        (end, flags), traj = _scan_groups(envs, each, kept_of, start, keys, plan)
     else:
         first = start, jnp.zeros_like(start[1].fault)
         first = varying.for_loop(first, lambda loop: advance(loop, key))
@@ -174,3 +177,108 @@ def _rollout(
     remedy = "Take fewer steps in each call and pass on the start that it returns, or pass keep=."
     memory.check_fits(f"A rollout of {plan.steps:,} steps", stored, remedy, mesh=envs.mesh)
     return (end, traj), flags
+
+
+class _Group(NamedTuple):
+    """What a group's policy last saw and gave. Its step is in flight."""
+
+    ts: VecTimeStep
+    carry: tuple[PyTree, ...]
+    actions: PyTree = None
+    aux: PyTree = None
+
+
+def _check_groups(envs: VecEnv, groups: object, carry: PyTree) -> int:
+    """The number of groups, if this batch can be stepped in so many."""
+    count = whole_number("groups", groups, 1, max(envs.num_envs, 1))
+    if count == 1:
+        return count
+    if not envs.capabilities.can_overlap or any(map(guards.is_patched, layers(envs))):
+        raise UsageError(
+            f"groups= needs send and recv, which {envs!r} lacks: every env must run on the host, "
+            "with no action_repeat, and no step of your own that they would skip. Leave it out."
+        )
+    _check_rows("The carry", carry, envs.num_envs)
+    return count
+
+
+def _check_rows(what: str, tree: PyTree, count: int) -> None:
+    if any(jnp.shape(leaf)[:1] != (count,) for leaf in jax.tree.leaves(tree)):
+        raise UsageError(
+            f"{what} is {jax.tree.map(trees.describe, tree)}. With groups=, the policy acts for "
+            f"some envs at a time, so each array needs a first axis of {count}, with a row for "
+            "each env. Broadcast it, or leave groups out."
+        )
+
+
+def _group_members(num_envs: int, groups: int) -> list[np.ndarray]:
+    """Each group's envs. They alternate, so that every worker and every task has some of each."""
+    return [np.arange(group, num_envs, groups, dtype=np.int32) for group in range(groups)]
+
+
+def _group_shapes(tree: PyTree, env_ids: np.ndarray) -> PyTree:
+    """The shapes of a group's rows."""
+    return jax.eval_shape(lambda tree: trees.rows(tree, env_ids), tree)
+
+
+def _scan_groups(
+    envs: VecEnv,
+    each_policy: Sequence[policies.Policy],
+    keep: Callable[[Transition], PyTree],
+    start: Any,
+    keys: jax.Array,
+    plan: _RolloutPlan,
+) -> tuple[tuple[Any, jax.Array], PyTree]:
+    """Step some groups of a host batch while the policy acts for the others.
+
+    Returns the next start and the faults, and what `keep` gives for each step.
+    """
+    ids = _group_members(envs.num_envs, len(each_policy))
+    places = np.argsort(np.concatenate(ids))
+
+    def join(parts: Sequence[PyTree]) -> PyTree:
+        return trees.rows(jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *parts), places)
+
+    def launch(index: int, key: jax.Array, state: PyTree, group: _Group) -> tuple[PyTree, _Group]:
+        own = ids[index]
+        key, policy = jax.random.fold_in(key, index), each_policy[index]
+        actions, carry, aux = policies.act(envs, policy, key, group.ts, group.carry, plan.has_aux)
+        # A policy that ignores what it sees, as `random_policy` does, acts for the whole batch.
+        actions = jax.tree.map(
+            lambda leaf: leaf[own] if jnp.shape(leaf)[:1] == (envs.num_envs,) else leaf, actions
+        )
+        _check_rows("The policy's aux", aux, len(own))
+        return envs.send(state, actions, own), _Group(group.ts, carry, actions, aux)
+
+    def advance(loop: Any, next_step: tuple[jax.Array, jax.Array]) -> tuple[Any, PyTree]:
+        state, groups, flags = plan.opened(loop)
+        key, is_due = next_step
+        before, groups = groups, list(groups)
+        for index, own in enumerate(ids):
+            state, ts, _ = envs.recv(state, len(own))
+            state, groups[index] = jax.lax.cond(
+                is_due,
+                lambda *now, index=index: launch(index, key, *now),
+                lambda *now: now,
+                state,
+                groups[index]._replace(ts=ts),
+            )
+        transition = join(
+            [
+                Transition.between(old.ts, old.actions, new.ts).replace(aux=old.aux)
+                for old, new in zip(before, groups, strict=True)
+            ]
+        )
+        flags |= join([group.ts.fault for group in groups])
+        return plan.closed(((state, groups, flags), keep(transition)))
+
+    state, ts, *carry = plan.opened(start)
+    groups = [_Group(*trees.rows((ts, tuple(carry)), own)) for own in ids]
+    for index, group in enumerate(groups):
+        state, groups[index] = launch(index, keys[0], state, group)
+    first = plan.closed((state, groups, jnp.zeros_like(ts.fault)))
+    next_steps = jnp.roll(keys, -1), jnp.arange(1, len(keys) + 1) < len(keys)
+    last, traj = jax.lax.scan(advance, first, next_steps, unroll=plan.engine.unroll or 1)
+    state, groups, flags = plan.opened(last)
+    ts, carry = join([(group.ts, group.carry) for group in groups])
+    return (plan.closed((state, ts, *carry)), flags), traj

@@ -1,7 +1,4 @@
-"""A function that sees all the runs of an outer `vmap` at once.
-
-`custom_vmap` would not do: it skips its rule when no argument is mapped, as when runs share a key.
-"""
+"""Functions that see all the runs of an outer `vmap` at once."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,6 +9,7 @@ from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import batching, mlir
 from jaxtyping import PyTree
 
+# `custom_vmap` would skip its rule when no argument is mapped, as when runs share a key.
 _across_runs = Primitive("across_runs")
 _across_runs.multiple_results = True
 
@@ -60,3 +58,14 @@ def _under_vmap(
 
 mlir.register_lowering(_across_runs, mlir.lower_fun(_alone), cacheable=False)
 batching.fancy_primitive_batchers[_across_runs] = _under_vmap
+
+
+@jax.custom_batching.custom_vmap
+def any_of_all_runs(flags: jax.Array) -> jax.Array:
+    """`flags.any()`, also over an outer `vmap`, so that a `cond` on it stays a real branch."""
+    return flags.any()
+
+
+@any_of_all_runs.def_vmap
+def _any_under_vmap(size: int, batched: Sequence[bool], flags: jax.Array) -> tuple[jax.Array, bool]:
+    return any_of_all_runs(flags), False

@@ -4,6 +4,7 @@ On CPU, XLA fuses cheap arithmetic into each consumer. A row's random index is t
 every number in the row, and `optimization_barrier` is removed too early to stop that.
 """
 
+import math
 from collections.abc import Callable
 
 import jax
@@ -12,6 +13,8 @@ from jax import lax
 from jaxtyping import PyTree
 
 from jaxenvs.numerics.threads import is_for_threads
+
+_SHORT_AXIS = 8
 
 
 def once(tree: PyTree) -> PyTree:
@@ -42,6 +45,11 @@ def stored(x: jax.Array) -> jax.Array:
     return x / ((lax.bitcast_convert_type(x, jnp.int32) | 1) & 1).astype(jnp.float32)
 
 
+def stored_word(word: jax.Array) -> jax.Array:
+    """As `stored`, for integers."""
+    return word if is_for_threads() else lax.div(word, (word | 1) & 1)
+
+
 def true_after(tree: PyTree) -> jax.Array:
     """True, but known to XLA only once all of `tree` is computed.
 
@@ -49,3 +57,19 @@ def true_after(tree: PyTree) -> jax.Array:
     """
     total = sum((leaf.astype(jnp.uint32).sum() for leaf in jax.tree.leaves(tree)), jnp.uint32(0))
     return (total | 1) != 0
+
+
+def is_board(leaf: jax.Array) -> bool:
+    """Whether each row is bytes over three or more axes, the last of them short."""
+    has_shape = leaf.ndim > 3 and leaf.shape[-1] < _SHORT_AXIS and leaf.dtype.itemsize == 1
+    return has_shape and jax.default_backend() == "cpu" and not is_for_threads()
+
+
+def where_flat(mask: jax.Array, if_true: jax.Array, if_false: jax.Array) -> jax.Array:
+    """Whole rows of one board or the other, chosen as flat rows.
+
+    On CPU, XLA does not vectorise a choice over several short axes, and would undo a plain reshape.
+    """
+    flat = (x.reshape(len(x), math.prod(x.shape[1:])) for x in (if_true, if_false))
+    arguments = mask[:, None], *flat
+    return together(lambda: jnp.where(*arguments)).reshape(if_true.shape)

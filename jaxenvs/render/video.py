@@ -1,19 +1,34 @@
 """`save_video`: an episode, or a grid of envs, as a GIF or an MP4 that shows in a notebook."""
 
 import base64
+import contextlib
 import dataclasses
+import io
+import itertools
+import math
 import numbers
+import operator
 import os
-from collections.abc import Iterable
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
 
+import numpy as np
 import numpy.typing as npt
 
-from jaxenvs.core.errors import UsageError
-from jaxenvs.render import video_formats
-from jaxenvs.render.video_frames import Frames
+from jaxenvs.core import memory, trees
+from jaxenvs.core.errors import Error, MissingExtraError, UsageError, import_extra
 
 _MIN_FPS = 0.1
+_MAX_SIDE = 8192
+_MAX_FRAMES = 1_000_000
+_GAP = 6
+_BEST_ASPECT = 1.6
+_GIF_COLORS = 255  # One more marks the pixels that have not changed.
+_GIF_SECONDS = 655  # The longest delay, in 16 bits of hundredths.
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -68,8 +83,8 @@ def save_video(
     target = check_video_path(path)
     kind = _format_of(target)
     check_fps(fps, target)
-    pictures = Frames(frames)
-    data = video_formats.FORMATS[kind].encode(pictures, float(fps))
+    pictures = VideoFrames(frames)
+    data = _FORMATS[kind].encode(pictures, float(fps))
     if target is not None:
         _write(target, data)
     return Video(data, kind, target, len(pictures), float(fps))
@@ -78,7 +93,7 @@ def save_video(
 def check_fps(fps: float, path: str | os.PathLike[str] | None) -> None:
     """Refuse a pace that the format of a valid path cannot hold."""
     kind = _format_of(None if path is None else Path(path))
-    max_fps = video_formats.FORMATS[kind].max_fps
+    max_fps = _FORMATS[kind].max_fps
     is_number = isinstance(fps, numbers.Real) and not isinstance(fps, bool)
     if not (is_number and _MIN_FPS <= fps <= max_fps):
         raise UsageError(
@@ -93,7 +108,7 @@ def check_video_path(path: str | os.PathLike[str] | None) -> Path | None:
         raise UsageError(f"A video's path must be a file name, such as 'out.gif', not {path!r}.")
     target = None if path is None else Path(path).expanduser()
     if target is not None:
-        if _format_of(target) not in video_formats.FORMATS:
+        if _format_of(target) not in _FORMATS:
             raise UsageError(f"Cannot save the video as {str(target)!r}. End it in .gif or .mp4.")
         folder = target.parent
         if not os.path.isdir(folder):
@@ -101,7 +116,7 @@ def check_video_path(path: str | os.PathLike[str] | None) -> Path | None:
         if os.path.isdir(target) or not os.access(folder, os.W_OK):
             problem = "is a folder" if os.path.isdir(target) else "is in a read-only folder"
             raise UsageError(f"The video's path {str(target)!r} {problem}. Choose another.")
-    video_formats.FORMATS[_format_of(target)].require()
+    _FORMATS[_format_of(target)].require()
     return target
 
 
@@ -120,3 +135,190 @@ def _write(path: Path, data: bytes) -> None:
     finally:
         if os.path.exists(partial):
             partial.unlink()
+
+
+class VideoFrames:
+    """Pictures of one size, one for each step. They are tiled on use, to save memory."""
+
+    def __init__(self, frames: Iterable[npt.ArrayLike]) -> None:
+        if not isinstance(frames, Iterable) or getattr(frames, "ndim", 4) < 4:
+            raise UsageError(
+                f"frames is {_describe(frames)}, but must hold an image for each step: "
+                "[envs.render(state), ...]."
+            )
+        self._steps = _collect(frames)
+        if not self._steps:
+            raise UsageError("frames is empty, but a video needs at least one image.")
+        count = len(self._steps[0])
+        for t, images in enumerate(self._steps):
+            if len(images) != count:
+                raise UsageError(
+                    f"frames[0] shows {count} envs, but frames[{t}] shows {len(images)}. "
+                    "Repeat the last image of an env that has ended."
+                )
+        sizes = np.max([[image.shape[:2] for image in images] for images in self._steps], axis=0)
+        self.height, self.width, self._centers = _lay_out(sizes)
+        if max(self.height, self.width) > _MAX_SIDE:
+            raise UsageError(
+                f"The video would be {self.width} by {self.height} pixels, and the limit is "
+                f"{_MAX_SIDE} a side. Show fewer envs, or shrink their images: image[::2, ::2]."
+            )
+
+    def __len__(self) -> int:
+        return len(self._steps)
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        for images in self._steps:
+            picture = np.full((self.height, self.width, 3), 255, np.uint8)
+            for image, (y, x) in zip(images, self._centers, strict=True):
+                height, width, _ = image.shape
+                top, left = y - height // 2, x - width // 2
+                picture[top : top + height, left : left + width] = image
+            yield picture
+
+
+def _collect(frames: Iterable[npt.ArrayLike]) -> list[list[np.ndarray]]:
+    # Whatever makes its images on demand may hand over the same buffer each time.
+    copy = None if type(frames) in (list, tuple) or hasattr(frames, "ndim") else True
+    steps, expected, held, checked = [], operator.length_hint(frames), 0, 0
+    for t, step in enumerate(frames):
+        if max(expected, t + 1) > _MAX_FRAMES:
+            raise UsageError(
+                f"frames has over {_MAX_FRAMES:,} steps, the limit for a video. Leave some out, "
+                "or save several videos."
+            )
+        steps.append(_images(step, f"frames[{t}]", copy))
+        held += memory.size_of(steps[-1]) if copy else 0
+        if held > checked + 2**26:  # Twice that, so as to stop while there is still room.
+            remedy = "Show fewer steps, or shrink their images: image[::2, ::2]."
+            memory.check_fits(f"A video of over {t:,} such frames", 2 * held, remedy, host=True)
+            checked = held
+    return steps
+
+
+def _images(step: Any, name: str, copy: bool | None) -> list[np.ndarray]:
+    """One step's image, or its image for each env."""
+    if getattr(step, "ndim", None) == 4 or isinstance(step, list | tuple):
+        if not len(step):
+            raise UsageError(f"{name} is empty, but must hold an image for each env.")
+        return [_image(image, f"{name}[{index}]", copy) for index, image in enumerate(step)]
+    return [_image(step, name, copy)]
+
+
+def _image(value: object, name: str, copy: bool | None) -> np.ndarray:
+    trees.check_concrete(value, "save_video")
+    is_array = hasattr(value, "__array__") or hasattr(value, "__array_interface__")
+    image = np.array(value, copy=copy) if is_array else np.empty(0)
+    if image.ndim != 3 or image.shape[2] != 3 or not image.size or image.dtype != np.uint8:
+        raise UsageError(
+            f"{name} is {_describe(value)}, but an image must be uint8 [height, width, 3], as "
+            "render gives. Scale floats to 0-255 and cast them, and repeat a grey channel."
+        )
+    return image
+
+
+def _describe(value: object) -> str:
+    if hasattr(value, "dtype") and hasattr(value, "shape"):
+        return f"{value.dtype}{list(value.shape)}"
+    return "None" if value is None else f"a {type(value).__name__}"
+
+
+def _lay_out(sizes: np.ndarray) -> tuple[int, int, list[tuple[int, int]]]:
+    """The grid's height and width, and each env's centre, from each env's height and width."""
+
+    def tracks(columns: int) -> tuple[np.ndarray, np.ndarray]:
+        cells = np.pad(sizes, ((0, -len(sizes) % columns), (0, 0))).reshape(-1, columns, 2)
+        return cells[..., 0].max(axis=1), cells[..., 1].max(axis=0)
+
+    def badness(columns: int) -> float:
+        height, width = (float(track.sum()) for track in tracks(columns))
+        # Empty space counts for more than an odd shape.
+        return 4 * math.log(height * width) + abs(math.log(width / height / _BEST_ASPECT))
+
+    columns = min(range(1, min(len(sizes), 64) + 1), key=badness)
+    heights, widths = tracks(columns)
+    ys, xs = (np.cumsum(t + _GAP) - _GAP - t + t // 2 for t in (heights, widths))
+    centers = [(int(ys[i // columns]), int(xs[i % columns])) for i in range(len(sizes))]
+    return int((heights + _GAP).sum()) - _GAP, int((widths + _GAP).sum()) - _GAP, centers
+
+
+def _pillow() -> ModuleType:
+    return import_extra("PIL.Image", "render")
+
+
+def _encode_gif(frames: VideoFrames, fps: float) -> bytes:
+    # Pillow adds up the delays of equal frames, so it is given no more at once than a delay holds.
+    piece = min(int(_GIF_SECONDS * fps), len(frames))
+    what = f"A GIF of {len(frames):,} frames of {frames.width} by {frames.height} pixels"
+    remedy = "Save an .mp4, or shrink the images: image[::2, ::2]."
+    memory.check_fits(what, piece * frames.width * frames.height, remedy, host=True)
+    pillow = _pillow()
+    # Unlike Pillow's default, this method keeps small areas of a rare colour.
+    method = pillow.Quantize.MAXCOVERAGE
+    images = (pillow.fromarray(picture).quantize(_GIF_COLORS, method) for picture in frames)
+    # Delays are whole hundredths of a second. Rounding the times, not the delays, keeps the pace.
+    times = np.floor(np.arange(len(frames) + 1) * 100 / fps + 0.5).astype(int)
+    delays = (10 * np.diff(times)).tolist()
+    pieces = []
+    for start in range(0, len(frames), piece):
+        file = io.BytesIO()
+        next(images).save(
+            file,
+            "GIF",
+            save_all=True,
+            append_images=itertools.islice(images, piece - 1),
+            duration=delays[start : start + piece],
+            **({"include_color_table": True} if start else {"loop": 0}),
+        )
+        data = file.getvalue()
+        pieces.append(data[_gif_header_size(data) if start else 0 :].removesuffix(b";"))
+    return b"".join([*pieces, b";"])
+
+
+def _gif_header_size(data: bytes) -> int:
+    """13 bytes and a palette, whose size is in the low bits of the eleventh."""
+    return 13 + 3 * (2 << (data[10] & 7))
+
+
+def _ffmpeg() -> str:
+    try:
+        return import_extra("imageio_ffmpeg", "render").get_ffmpeg_exe()
+    except RuntimeError as error:
+        raise MissingExtraError(f"An MP4 needs ffmpeg. {error} Or save a .gif.") from error
+
+
+def _encode_mp4(frames: VideoFrames, fps: float) -> bytes:
+    # Browsers play only H.264 in yuv420p everywhere, and that needs even sides.
+    padding = ((0, frames.height % 2), (0, frames.width % 2), (0, 0))
+    size = f"{frames.width + frames.width % 2}x{frames.height + frames.height % 2}"
+    options = (
+        f"-v error -f rawvideo -pix_fmt rgb24 -s {size} -r {fps} -i - -c:v libx264 -crf 20 "
+        "-preset veryfast -pix_fmt yuv420p -colorspace smpte170m -movflags +faststart"
+    )
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as log:
+        path = Path(folder, "video.mp4")
+        command = [_ffmpeg(), *options.split(), str(path)]
+        # Not imageio_ffmpeg.write_frames, which does not report that ffmpeg failed.
+        process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log)
+        assert process.stdin is not None
+        with contextlib.suppress(BrokenPipeError), process:
+            for picture in frames:
+                process.stdin.write(np.pad(picture, padding, "edge").tobytes())
+        if process.wait():
+            log.seek(0)
+            raise Error(
+                f"ffmpeg could not encode the video (exit code {process.returncode}): "
+                f"{log.read().decode(errors='replace').strip()[-500:]} Try a .gif."
+            )
+        return path.read_bytes()
+
+
+class _Format(NamedTuple):
+    """What a format needs installed, its encoder, and the fastest rate that players honour."""
+
+    require: Callable[[], object]
+    encode: Callable[[VideoFrames, float], bytes]
+    max_fps: int
+
+
+_FORMATS = {"gif": _Format(_pillow, _encode_gif, 50), "mp4": _Format(_ffmpeg, _encode_mp4, 240)}

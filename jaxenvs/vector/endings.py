@@ -19,7 +19,7 @@ from jaxenvs.core.faults import Fault
 from jaxenvs.core.timestep import STANDING, VecTimeStep
 from jaxenvs.core.vec_env import VecEnv, layers
 from jaxenvs.numerics import threads, varying
-from jaxenvs.numerics.branches import any_of_all_runs
+from jaxenvs.numerics.across_runs import any_of_all_runs
 from jaxenvs.vector.episode_stats import EpisodeStats
 
 _sound: contextvars.ContextVar[list[VecTimeStep] | None] = contextvars.ContextVar(

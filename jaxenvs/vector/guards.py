@@ -18,7 +18,7 @@ from jaxenvs.core import spaces, trees
 from jaxenvs.core.conform import as_array, checked
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.vec_env import VecEnv, layers, row_shape
-from jaxenvs.numerics import bit_rows, choices
+from jaxenvs.numerics import choices, fusion
 from jaxenvs.vector.legal_actions import Rules
 
 
@@ -142,7 +142,7 @@ def sanitize(
         if mask is None:
             return Screened(replace(envs, actions, unused, env_ids), is_bad)
         actions = trees.where(unused, Rules.of(envs, mask).first(mask), actions)
-        return Screened(bit_rows.stored_word(actions), is_bad)
+        return Screened(fusion.stored_word(actions), is_bad)
 
 
 def replace(envs: VecEnv, actions: PyTree, rows: jax.Array, env_ids: jax.Array | None) -> PyTree:

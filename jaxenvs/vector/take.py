@@ -13,7 +13,7 @@ from jaxtyping import ArrayLike, Bool, Int, PyTree
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.snapshot import Snapshot
 from jaxenvs.core.trees import Tree, describe, flatten, is_traced
-from jaxenvs.numerics import bit_rows, placement
+from jaxenvs.numerics import fusion, placement
 from jaxenvs.numerics.threefry import is_key
 
 
@@ -85,7 +85,7 @@ def take(
     lengths: dict[int, str] = {}
     has_snapshot = any(map(_is_snapshot, jax.tree.leaves(tree, _is_snapshot)))
 
-    traced = functools.cache(lambda: bit_rows.stored_word(_as_traced(indices)))
+    traced = functools.cache(lambda: fusion.stored_word(_as_traced(indices)))
 
     def positions(length: int, name: str) -> Any:
         lengths.setdefault(length, name)

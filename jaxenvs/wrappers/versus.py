@@ -20,7 +20,7 @@ from jaxenvs.core.snapshot import Snapshot
 from jaxenvs.core.timestep import VecTimeStep
 from jaxenvs.core.vec_env import ByEnv, VecEnv, jit_for
 from jaxenvs.numerics import placement, varying
-from jaxenvs.numerics.branches import any_of_all_runs
+from jaxenvs.numerics.across_runs import any_of_all_runs
 from jaxenvs.vector import endings, episode_stats, guards, levels, snapshots
 from jaxenvs.vector.episode_stats import EpisodeStats
 from jaxenvs.vector.take import as_indices

@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Int, Int8, UInt32
 
 from jaxenvs.numerics import fusion
-from jaxenvs.numerics.bit_rows import stored_word
+from jaxenvs.numerics.fusion import stored_word
 
 ROWS, COLUMNS = 6, 7
 _ROW, _WORD = 8, 24  # In bits.

@@ -12,7 +12,7 @@ from jaxenvs.core.multi_agent import MultiAgentEnv
 from jaxenvs.core.timestep import TimeStep
 from jaxenvs.envs.multi_agent import bitboard
 from jaxenvs.envs.multi_agent.bitboard import COLUMNS, ROWS, Cells
-from jaxenvs.numerics.bit_rows import stored_word
+from jaxenvs.numerics.fusion import stored_word
 from jaxenvs.render import canvas
 
 

@@ -14,7 +14,7 @@ from jaxenvs.core.env import Env, static
 from jaxenvs.core.timestep import TimeStep
 from jaxenvs.envs.toy_text import chance, drawing
 from jaxenvs.envs.toy_text.grid import move
-from jaxenvs.numerics import bit_rows
+from jaxenvs.numerics import choices
 
 SOUTH, NORTH, EAST, WEST, PICK_UP, DROP_OFF = range(6)
 DIRECTIONS = (SOUTH, NORTH, EAST, WEST)
@@ -180,5 +180,5 @@ def _possible_actions(state: TaxiState) -> list[jax.Array]:
 
 
 def _time_step(state: TaxiState, prob: jax.Array, **outcome: jax.Array) -> TimeStep:
-    info = {"prob": prob, "action_mask": bit_rows.stack(_possible_actions(state)).astype(jnp.int8)}
+    info = {"prob": prob, "action_mask": choices.stack(_possible_actions(state)).astype(jnp.int8)}
     return TimeStep(obs=Taxi.encode(*state[:4]), info=info, **outcome)

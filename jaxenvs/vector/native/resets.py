@@ -18,8 +18,8 @@ from jaxtyping import Array, PyTree, Shaped
 
 from jaxenvs.core import trees
 from jaxenvs.core.trees import Tree
-from jaxenvs.numerics import flat_rows, jaxprs, varying
-from jaxenvs.numerics.branches import any_of_all_runs
+from jaxenvs.numerics import fusion, jaxprs, varying
+from jaxenvs.numerics.across_runs import any_of_all_runs
 
 Inputs = tuple[PyTree, jax.Array]  # What stays fixed for an env, and an episode's number.
 # From one env's inputs to that episode's start, and a flag that must be None for `Prefetch`.
@@ -36,7 +36,7 @@ class Select:
         starts: Any = jax.vmap(start)(*inputs)
 
         def pick(start: jax.Array, row: jax.Array) -> jax.Array:
-            return (flat_rows.where if flat_rows.is_board(row) else trees.where)(mask, start, row)
+            return (fusion.where_flat if fusion.is_board(row) else trees.where)(mask, start, row)
 
         return kept, jax.tree.map(pick, starts, rows)
 
