@@ -1,4 +1,4 @@
-"""What the exports need to know of the `Batch` inside any wrappers. A user's own has none."""
+"""What the exports need to know of the `Batch` inside any wrappers."""
 
 import copy
 import dataclasses
@@ -11,7 +11,6 @@ from jaxtyping import Bool, PyTree
 
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.vec_env import VecEnv, layers
-from jaxenvs.vector import guards
 from jaxenvs.vector.batch import Batch
 
 from ..suites.support import NEVER
@@ -52,7 +51,7 @@ def without_autoreset(envs: VecEnv) -> VecEnv:
     """
     if type(envs) is not Batch or not envs.autoreset or envs.has_lives:
         return envs
-    if guards.is_patched(envs) or not rows_on(envs, "gymnasium").any():
+    if not rows_on(envs, "gymnasium").any():
         return envs
     return functools.partial(Batch, **_arguments(envs))(autoreset=False)
 

@@ -18,7 +18,7 @@ from jaxenvs.core.timestep import STANDING, VecTimeStep
 from jaxenvs.core.trees import Tree
 from jaxenvs.core.vec_env import VecEnv, check_one_agent, jit_for
 from jaxenvs.numerics import placement
-from jaxenvs.vector import checkpoints, guards
+from jaxenvs.vector import guards
 from jaxenvs.vector.legal_actions import Rules
 from jaxenvs.wrappers.moments import keep_statistics
 
@@ -61,7 +61,7 @@ class Driver:
         self.envs = envs if mode == AutoresetMode.SAME_STEP else batches.without_autoreset(envs)
         self.mode, self.action_space = mode, envs.single_action_space
         self._is_stand_in = self.envs is not envs
-        self._is_on_host = checkpoints.can_save(envs) and not envs.capabilities.can_snapshot
+        self._is_on_host = envs.capabilities.is_on_host
         self._is_gymnasium = batches.rows_on(envs, "gymnasium")
         self._state: PyTree = None
         self._shown: PyTree = None  # The caller's latest observations.

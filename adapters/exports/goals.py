@@ -66,5 +66,5 @@ def _storable(info: dict[str, Any]) -> dict[str, Any]:
     return {
         key: _storable(value) if isinstance(value, dict) else value
         for key, value in info.items()
-        if form_of(value) != ("object",)
+        if form_of(value)[0] != "object"
     }

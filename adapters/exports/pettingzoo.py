@@ -52,7 +52,7 @@ def to_pettingzoo(
     with contextlib.ExitStack() as on_failure:
         is_batch = isinstance(env, VecEnv)
         envs: Any = env if is_batch else on_failure.enter_context(make_one(env, options))
-        if envs._agents is None:
+        if envs.agents is None:
             raise UsageError(f"{envs!r} has one agent in each env. Use to_gymnasium.")
         if envs.num_envs != 1 or (is_batch and options):
             raise UsageError(

@@ -32,8 +32,8 @@ class Table:
     """
 
     def __init__(self, envs: VecEnv) -> None:
-        assert envs._agents is not None
-        self.envs, self.names = envs, envs._agents
+        assert envs.agents is not None
+        self.envs, self.names = envs, envs.agents
         self.ts: Any = None
         self._state, self._generator = None, np.random.default_rng()
         like = jax.eval_shape(envs.reset, jax.random.key(0))[1]
@@ -163,7 +163,7 @@ def _own_spaces(envs: VecEnv, kind: str) -> dict[str, Any]:
     single, batch = getattr(envs, f"single_{kind}_space"), batches.inside(envs)
     agents = None if batch is None else batch._backend.tasks[0].agents
     if agents is None or single is not getattr(batch, f"single_{kind}_space"):
-        return {name: copy.deepcopy(single) for name in envs._agents or ()}
+        return {name: copy.deepcopy(single) for name in envs.agents or ()}
     return dict(
         zip(agents.names, map(copy.deepcopy, getattr(agents, f"{kind}_spaces")), strict=True)
     )
