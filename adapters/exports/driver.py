@@ -23,8 +23,8 @@ from jaxenvs.vector.legal_actions import Rules
 from jaxenvs.wrappers.moments import keep_statistics
 
 from . import batches
-from .actions import checked
-from .seeds import Options, Seed, Start
+from .conversions import checked_actions
+from .seeds import Options, ResetPlan, Seed
 
 
 class ResetNeeded(UsageError, gymnasium.error.ResetNeeded):
@@ -60,20 +60,20 @@ class Driver:
             )
         self.envs = envs if mode == AutoresetMode.SAME_STEP else batches.without_autoreset(envs)
         self.mode, self.action_space = mode, envs.single_action_space
-        self._is_stand_in = self.envs is not envs
+        self._autoreset_is_off = self.envs is not envs
         self._is_on_host = envs.capabilities.is_on_host
         self._is_gymnasium = batches.rows_on(envs, "gymnasium")
         self._state: PyTree = None
         self._shown: PyTree = None  # The caller's latest observations.
         self._ended = np.zeros(envs.num_envs, bool)  # The caller saw an ending, and no start since.
-        self._primed = self._ended.copy()  # Ended, and the batch has begun the next episode.
+        self._begun = self._ended.copy()  # Ended, and the batch has begun the next episode.
         self._action_mask: Any = None
-        self._is_intact = False
+        self._is_ready = False
 
     @property
     def state(self) -> PyTree:
         """The state, for the batch that the export was given."""
-        return batches.with_autoreset(self._state) if self._is_stand_in else self._state
+        return batches.with_autoreset(self._state) if self._autoreset_is_off else self._state
 
     def reset(
         self,
@@ -88,52 +88,55 @@ class Driver:
         """
         count = self.envs.num_envs
         rows = np.ones(count, bool) if mask is None else guards.as_mask("reset_mask", mask, count)
-        start = Start(self.envs, np.array(rows), seed, options)
-        if not start.mask.all():
-            return self._reset_some(start)
-        if start.seeded.all() or not self._is_intact:
-            return self._reset_all(start, generator)
-        must_go_on = (start.others & self._is_on_host) | (start.gymnasium & self._primed)
+        plan = ResetPlan(self.envs, np.array(rows), seed, options)
+        if not plan.mask.all():
+            return self._reset_some(plan)
+        if plan.seeded.all() or not self._is_ready:
+            return self._reset_all(plan, generator)
+        must_go_on = (plan.others & self._is_on_host) | (plan.gymnasium & self._begun)
         if mask is not None or seed is not None or self.envs.is_learning or must_go_on.any():
             try:
-                return self._reset_some(start)
+                return self._reset_some(plan)
             except (UsageError, jax.errors.JaxRuntimeError) as error:
                 # The batch refused, as when it was reset elsewhere. An env's own error stands.
                 if "UsageError" not in repr(error):
                     raise
-        return self._reset_all(start, generator)
+        return self._reset_all(plan, generator)
 
-    def _reset_all(self, start: Start, generator: np.random.Generator) -> Step:
-        self._is_intact, key = False, start.key(generator)
+    def _reset_all(self, plan: ResetPlan, generator: np.random.Generator) -> Step:
+        self._is_ready, key = False, plan.key(generator)
         try:
-            start.tell(start.mask)
+            plan.pass_seeds(plan.mask)
         except EnvError:  # A worker is lost, and only a reset brings it back.
             jax.block_until_ready(self.envs.reset(key))
-            start.tell(start.mask)
+            plan.pass_seeds(plan.mask)
         state, ts = self.envs.reset(key)
 
-        again = start.seeded & start.native & isinstance(start.seed, list)
+        again = plan.seeded & plan.native & isinstance(plan.seed, list)
         if self.envs.is_learning and self._state is not None:
             # As with Gymnasium's and SB3's normalisers, a seed does not throw the statistics away.
-            state, again = keep_statistics(state, self._state), start.mask
+            state, again = keep_statistics(state, self._state), plan.mask
         elif self.envs.is_learning:  # These cannot be rewound, and a seed must repeat this start.
-            again |= start.others & self._is_on_host
+            again |= plan.others & self._is_on_host
         if again.any():
-            state, ts = self._restart(jax.block_until_ready(state), start, again)
+            state, ts = self._restart(jax.block_until_ready(state), plan, again)
         ts = self._fetch(state, ts)
-        self._ended, self._primed = ~start.mask, ~start.mask
-        return self._finish(ts.obs, start.mask, ts)
+        self._ended, self._begun = ~plan.mask, ~plan.mask
+        return self._finish(ts.obs, plan.mask, ts)
 
-    def _reset_some(self, start: Start) -> Step:
+    def _reset_some(self, plan: ResetPlan) -> Step:
         self._check_started("a reset of some envs")
-        mask, self._is_intact = start.mask, False
-        ts = self._fetch(*self._restart(self._state, start, start.special | (mask & ~self._primed)))
-        self._ended, self._primed = self._ended & ~mask, self._primed & ~mask
+        mask, self._is_ready = plan.mask, False
+        rows = plan.has_arguments | (mask & ~self._begun)
+        ts = self._fetch(*self._restart(self._state, plan, rows))
+        self._ended, self._begun = self._ended & ~mask, self._begun & ~mask
         return self._finish(choose(mask, ts.obs, self._shown), mask, ts)
 
-    def _restart(self, state: PyTree, start: Start, rows: np.ndarray) -> tuple[PyTree, VecTimeStep]:
-        start.tell(rows & start.special)
-        return self.envs.reset_where(start.rewind(state, rows), rows)
+    def _restart(
+        self, state: PyTree, plan: ResetPlan, rows: np.ndarray
+    ) -> tuple[PyTree, VecTimeStep]:
+        plan.pass_seeds(rows & plan.has_arguments)
+        return self.envs.reset_where(plan.rewind(state, rows), rows)
 
     def step(self, actions: PyTree[ArrayLike]) -> Step:
         """Step the envs, in one compiled call."""
@@ -144,12 +147,12 @@ class Driver:
                 f"The episode of {faults.name_envs(np.flatnonzero(waiting))} has ended. Call reset "
                 "first; for some envs of a batch, reset(options={'reset_mask': mask})."
             )
-        if self._is_stand_in and not waiting.any():  # That spares a second call of the host.
+        if self._autoreset_is_off and not waiting.any():  # That spares a second call of the host.
             mode = AutoresetMode.DISABLED
-        actions = checked(self.envs, actions, ~waiting, self._action_mask)
-        self._is_intact = False
+        actions = checked_actions(self.envs, actions, ~waiting, self._action_mask)
+        self._is_ready = False
         advance = jit_for(self.envs, _advance, "mode")
-        ts = self._fetch(*advance(self._state, actions, waiting, self._primed, mode=mode))
+        ts = self._fetch(*advance(self._state, actions, waiting, self._begun, mode=mode))
 
         # A host env that was replaced has lost its episode: to the caller, it was cut short.
         cut = ((ts.fault & Fault.RESTARTED) != 0) & ~waiting
@@ -159,7 +162,7 @@ class Driver:
         done = ts.terminated | ts.truncated
         if self.mode == AutoresetMode.SAME_STEP:
             return self._finish(ts.obs, done, ts)
-        self._ended, self._primed = done, done & ts.first
+        self._ended, self._begun = done, done & ts.first
         return self._finish(choose(waiting, ts.obs, ts.next_obs), waiting, ts)
 
     @functools.cached_property
@@ -209,7 +212,7 @@ class Driver:
             )
 
     def _check_started(self, what: str) -> None:
-        if not self._is_intact:
+        if not self._is_ready:
             when = "first" if self._state is None else "to recover from the last error"
             raise ResetNeeded(f"The envs are not ready for {what}. Call reset {when}.")
 
@@ -218,13 +221,13 @@ class Driver:
         if not placement.is_local(ts.first):
             ts = placement.gather(ts, self.envs.mesh)
         ts = jax.tree.map(np.asarray, ts)  # An error in a host env may only surface here.
-        self._state, self._is_intact = state, True
+        self._state, self._is_ready = state, True
         return ts
 
     def _finish(self, obs: PyTree[np.ndarray], started: np.ndarray, ts: VecTimeStep) -> Step:
         self._shown, self._action_mask = obs, ts.action_mask
         if ts.was_reset is not None and _are_apart(ts, started):
-            self._is_intact = False
+            self._is_ready = False
             raise UsageError(
                 f"An agent of {self.envs!r} ended or was reset apart from the others of its env, "
                 "and this export has no paused rows. Keep autoreset=True, or use to_pettingzoo."
@@ -239,13 +242,13 @@ def _advance(
     state: PyTree,
     actions: PyTree,
     waiting: Bool[Array, " envs"],
-    primed: Bool[Array, " envs"],
+    begun: Bool[Array, " envs"],
     mode: AutoresetMode,
 ) -> tuple[PyTree, VecTimeStep]:
     state, ts = envs.step(state, actions, active=~waiting)
     if envs.autoreset or mode == AutoresetMode.DISABLED:
         return state, ts
-    due = ts.done if mode == AutoresetMode.SAME_STEP else waiting & ~primed
+    due = ts.done if mode == AutoresetMode.SAME_STEP else waiting & ~begun
     state, after = envs.reset_where(state, due & ~ts.first)
     starts = {name: getattr(after, name) for name in STANDING}
     return state, ts.replace(**starts, fault=ts.fault | after.fault)

@@ -19,10 +19,10 @@ from jaxenvs.core.spec import Spec
 from jaxenvs.core.vec_env import VecEnv, layers
 from jaxenvs.registry.make_vec import make_vec
 
-from . import actions, descriptions, goals, infos
+from .conversions import action_as_row, info_dicts
 from .driver import Driver
 from .seeds import as_seed
-from .sub_envs import SubEnvs
+from .sub_envs import GOAL_FUNCTIONS, SubEnvs, attribute_or_none
 
 _DESCRIBED = ("observation_space", "action_space", "metadata", "render_mode")
 
@@ -126,7 +126,7 @@ class GymnasiumEnv(gymnasium.Env[Any, Any]):
         return self._driver.observations(obs, 0), self._info(ts.reset_info)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        obs, _, ts = self._driver.step(actions.as_row(self._driver.action_space, action))
+        obs, _, ts = self._driver.step(action_as_row(self._driver.action_space, action))
         flags = bool(ts.terminated[0]), bool(ts.truncated[0])
         return self._driver.observations(obs, 0), float(ts.reward[0]), *flags, self._info(ts.info)
 
@@ -149,13 +149,13 @@ class GymnasiumEnv(gymnasium.Env[Any, Any]):
 
     def __setattr__(self, name: str, value: object) -> None:
         is_own = name.startswith("_") or name in vars(self) or hasattr(type(self), name)
-        if is_own or name in goals.NAMES or not hasattr(self, name):
+        if is_own or name in GOAL_FUNCTIONS or not hasattr(self, name):
             super().__setattr__(name, value)
         else:
             self._env.set(name, {0: value})
 
     def _info(self, info: Info) -> dict[str, Any]:
-        return infos.as_dicts(self._driver.envs, info)[0]
+        return info_dicts(self._driver.envs, info)[0]
 
     def _host_attribute(self, name: str) -> Any:
-        return descriptions.peek(self._driver.envs, 0, name) if self._env.is_gymnasium[0] else None
+        return attribute_or_none(self._driver.envs, 0, name) if self._env.is_gymnasium[0] else None

@@ -13,10 +13,17 @@ from jaxenvs.core.errors import UsageError, suggest
 from jaxenvs.core.vec_env import VecEnv
 from jaxenvs.registry.make_vec import make_vec
 
-from . import descriptions, goals, infos
+from .conversions import add_column, info_columns
 from .driver import Driver, choose
 from .seeds import as_seeds
-from .sub_envs import NO_ENVS, SubEnvs
+from .sub_envs import (
+    GOAL_FUNCTIONS,
+    NO_ENVS,
+    SubEnvs,
+    call_goal_function,
+    has_goal_function,
+    vector_spec,
+)
 
 
 def to_gymnasium_vector(
@@ -64,7 +71,7 @@ class GymnasiumVectorEnv(VectorEnv[Any, Any, Any]):
         self.action_space = batch_space(self.single_action_space, self.num_envs)
         self.autoreset_mode, self.render_mode = driver.mode, self._envs.render_mode
         self.metadata = self._envs.get("metadata", [0])[0] | {"autoreset_mode": driver.mode}
-        self.spec = descriptions.vector_spec(driver.envs, driver.mode, self.render_mode)
+        self.spec = vector_spec(driver.envs, driver.mode, self.render_mode)
 
     @property
     def batch_state(self) -> PyTree:
@@ -96,18 +103,18 @@ class GymnasiumVectorEnv(VectorEnv[Any, Any, Any]):
             super().reset(seed=seeds[0] if isinstance(seeds, list) else seeds)
         each = dict.fromkeys(self._rows, options) if options else {}
         obs, started, ts = self._driver.reset(seeds, each, super().np_random, mask)
-        found = infos.as_columns(self._driver.envs, ts.reset_info, started)
+        found = info_columns(self._driver.envs, ts.reset_info, started)
         return self._driver.observations(obs), found
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         envs, (obs, started, ts) = self._driver.envs, self._driver.step(actions)
-        found = infos.as_columns(envs, choose(started, ts.reset_info, ts.info))
+        found = info_columns(envs, choose(started, ts.reset_info, ts.info))
         if self.autoreset_mode == AutoresetMode.SAME_STEP and started.any():
             final_obs = np.full(self.num_envs, None, object)
             for index in np.flatnonzero(started).tolist():
                 final_obs[index] = self._driver.observations(ts.next_obs, index)
-            infos.add(found, "final_obs", final_obs, started)
-            infos.add(found, "final_info", infos.as_columns(envs, ts.info, started), started)
+            add_column(found, "final_obs", final_obs, started)
+            add_column(found, "final_info", info_columns(envs, ts.info, started), started)
         flags = ts.terminated.copy(), ts.truncated.copy()
         return self._driver.observations(obs), ts.reward.astype(np.float64), *flags, found
 
@@ -131,8 +138,8 @@ class GymnasiumVectorEnv(VectorEnv[Any, Any, Any]):
         self._driver.envs.close()
 
     def __getattr__(self, name: str) -> Any:
-        if name in goals.NAMES and goals.offers(self._driver.envs, name):
-            return functools.partial(goals.compute, self._driver.envs, name)
+        if name in GOAL_FUNCTIONS and has_goal_function(self._driver.envs, name):
+            return functools.partial(call_goal_function, self._driver.envs, name)
         hint = f". {NO_ENVS.format('call')}" * (name == "envs")
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}{hint}")
 

@@ -11,7 +11,6 @@ from jaxenvs.core.vec_env import VecEnv
 from jaxenvs.wrappers.agent_view import takes_turns
 
 from .gymnasium_env import make_one
-from .table import Table
 
 if TYPE_CHECKING:
     from pettingzoo import AECEnv, ParallelEnv
@@ -43,7 +42,7 @@ def to_pettingzoo(
         'player_1'
     """
     import_extra("pettingzoo", "pettingzoo")
-    from .pettingzoo_envs import AECExport, ParallelExport
+    from .pettingzoo_envs import AECExport, AgentDriver, ParallelExport
 
     check_choice("api", "aec" if api is None else api, ["aec", "parallel"])
     check_choice("render_mode", "rgb_array" if render_mode is None else render_mode, ["rgb_array"])
@@ -60,6 +59,6 @@ def to_pettingzoo(
                 f"{envs!r} and {options}."
             )
         is_aec = takes_turns(envs) if api is None else api == "aec"
-        exported = (AECExport if is_aec else ParallelExport)(Table(envs), render_mode)
+        exported = (AECExport if is_aec else ParallelExport)(AgentDriver(envs), render_mode)
         on_failure.pop_all()
     return exported

@@ -1,25 +1,186 @@
 """What `to_pettingzoo` returns. Importing this imports PettingZoo."""
 
+import copy
+from collections.abc import Mapping
 from typing import Any
 
+import jax
 import numpy as np
-from gymnasium import Space
+from gymnasium.spaces import Box, Dict, Discrete, Space
 from pettingzoo import AECEnv, ParallelEnv
 
+from jaxenvs.core import conform, faults, spaces
+from jaxenvs.core.agents import unpadded
+from jaxenvs.core.attributes import Access
 from jaxenvs.core.errors import UsageError
+from jaxenvs.core.vec_env import VecEnv
+from jaxenvs.vector import guards
+from jaxenvs.wrappers.moments import keep_statistics
 
+from . import batches
+from .conversions import action_as_row, info_dicts
 from .driver import ResetNeeded
-from .table import Table
+from .seeds import as_seed
+
+_MASK = "action_mask"
+
+
+class AgentDriver:
+    """One multi-agent env and its state, behind dicts by agent. Both of PettingZoo's APIs use it.
+
+    Attributes:
+        ts: the latest time step, in NumPy arrays, or None before a reset.
+    """
+
+    def __init__(self, envs: VecEnv) -> None:
+        assert envs.agents is not None
+        self.envs, self.names = envs, envs.agents
+        self.ts: Any = None
+        self._state, self._generator = None, np.random.default_rng()
+        like = jax.eval_shape(envs.reset, jax.random.key(0))[1]
+        self._own_spaces = _own_spaces(envs, "observation")
+        self.action_spaces = _own_spaces(envs, "action")
+        single = envs.single_observation_space
+        has_own_masks = isinstance(single, Dict) and _MASK in single.spaces
+        is_discrete = isinstance(envs.single_action_space, Discrete)
+        self._adds_masks = like.action_mask is not None and is_discrete and not has_own_masks
+        self.observation_spaces = {name: self._shown_space(name) for name in self.names}
+        self.state_space = None
+        if hasattr(like.global_obs, "shape") and like.global_obs.dtype.kind == "f":
+            shape, dtype = like.global_obs.shape[1:], like.global_obs.dtype
+            self.state_space = Box(-np.inf, np.inf, shape, dtype)
+
+    def _shown_space(self, name: str) -> Space[Any]:
+        if not self._adds_masks:
+            return self._own_spaces[name]
+        mask = Box(0, 1, (int(self.action_spaces[name].n),), np.int8)
+        return Dict({"observation": self._own_spaces[name], _MASK: mask})
+
+    def reset(self, seed: int | None, options: Any) -> None:
+        """A host env gets the seed and the options. A native one takes no options."""
+        seed = as_seed(seed)
+        if seed is not None:
+            self._generator = np.random.default_rng(seed)
+        if batches.rows_on(self.envs, "gymnasium").any():
+            given = {"options": options or None} | ({} if seed is None else {"seed": seed})
+            self.envs._access({0: Access("next_reset", "reset", kwargs=given)})
+        key = jax.random.key(self._generator.integers(2**31) if seed is None else seed)
+        state, ts = self.envs.reset(key)
+        if self.envs.is_learning and self._state is not None:
+            state, ts = self.envs.reset_where(keep_statistics(state, self._state), [True])
+        self._keep(state, ts)
+
+    def step(self, actions: Mapping[str, Any]) -> None:
+        """Take the action of each agent that is acting."""
+        acting = self.acting()
+        if not acting:
+            raise ResetNeeded("The episode has ended, or none has begun. Call reset first.")
+        missing, unknown = set(acting) - actions.keys(), actions.keys() - set(self.names)
+        if missing or unknown:
+            raise UsageError(f"step needs an action for each of {acting}, but got {list(actions)}.")
+        self._keep(
+            *self.envs.step(self._state, self.check({name: actions[name] for name in acting}))
+        )
+
+    def check(self, actions: Mapping[str, Any]) -> Any:
+        """Some agents' actions as the batch takes them. A bad one is refused."""
+        like = spaces.layout(guards.space_of(self.envs))
+        joint = jax.tree.map(lambda x: np.zeros((1, len(self.names), *x.shape), x.dtype), like)
+        for name, action in actions.items():
+            own, path = self.action_spaces[name], f"The action of {name}"
+            places = unpadded(own, joint, slice(None), self.names.index(name))
+            spaces.map_space(_write, own, places, action_as_row(own, action), path=path)
+        given = np.isin(self.names, list(actions))[None]
+        guards.refuse_invalid(self.envs, joint, given, mask=self._latest.next_action_mask)
+        return joint
+
+    def _keep(self, state: Any, ts: Any) -> None:
+        self._state, self.ts = state, jax.device_get(ts)
+        faults.raise_any(self._latest.fault, repr(self.envs))
+
+    @property
+    def _latest(self) -> Any:
+        if self.ts is None:
+            raise ResetNeeded("No episode has begun. Call reset first.")
+        return self.ts
+
+    def acting(self) -> list[str]:
+        """The agents whose actions the next step needs."""
+        ts = self._latest
+        is_over = ts.terminated[0] or ts.truncated[0]
+        return [] if is_over else [self.names[at] for at in np.flatnonzero(ts.next_acting[0])]
+
+    def observe(self, name: str) -> Any:
+        """One agent's latest observation."""
+        ts, space, at = self._latest, self._own_spaces[name], self.names.index(name)
+        obs = unpadded(space, ts.next_obs, 0, at)
+        obs = spaces.map_space(
+            lambda _, leaf, x: spaces.to_own_dtype(leaf, np.asarray(x))[()], space, obs
+        )
+        if not self._adds_masks:
+            return obs
+        mask = ts.next_action_mask[0, at, : self.action_spaces[name].n]
+        return {"observation": obs, _MASK: mask.astype(np.int8)}
+
+    def results(self, names: list[str]) -> tuple[dict[str, Any], ...]:
+        """These agents' latest rewards, terminations, truncations and infos."""
+        ts, places = self._latest, {name: self.names.index(name) for name in names}
+        (info,) = info_dicts(self.envs, ts.info)
+        shared = {key: value for key, value in info.items() if key not in self.names}
+
+        def own_info(name: str) -> dict[str, Any]:
+            own = info.get(name, {})
+            return shared | (own if isinstance(own, dict) else {name: own})
+
+        return (
+            {name: float(ts.reward[0, at]) for name, at in places.items()},
+            {name: bool(ts.agent_terminated[0, at]) for name, at in places.items()},
+            dict.fromkeys(names, bool(ts.truncated[0])),
+            {name: own_info(name) for name in names},
+        )
+
+    def state(self) -> Any:
+        """The latest `global_obs`."""
+        if self._latest.next_global_obs is None:
+            raise NotImplementedError(f"{self.envs!r} gives no global_obs, so it has no state().")
+        return jax.tree.map(lambda leaf: leaf[0].copy(), self._latest.next_global_obs)
+
+    def render(self) -> np.ndarray:
+        """A picture."""
+        if self._state is None:
+            raise ResetNeeded("There is nothing to render yet. Call reset first.")
+        return self.envs.render(self._state)
+
+
+def _write(path: str, leaf: Any, place: np.ndarray, given: Any) -> None:
+    like = jax.ShapeDtypeStruct(place.shape, place.dtype)
+    place[...] = conform.narrowed(
+        np.asarray(conform.checked(given, like, path)), place.dtype, path, "Correct it."
+    )
+
+
+def _own_spaces(envs: VecEnv, kind: str) -> dict[str, Any]:
+    """Each agent's own copy, since each is seeded apart. One that a wrapper changed is padded."""
+    single, batch = getattr(envs, f"single_{kind}_space"), batches.inside(envs)
+    agents = None if batch is None else batch._backend.tasks[0].agents
+    if agents is None or single is not getattr(batch, f"single_{kind}_space"):
+        return {name: copy.deepcopy(single) for name in envs.agents or ()}
+    return dict(
+        zip(agents.names, map(copy.deepcopy, getattr(agents, f"{kind}_spaces")), strict=True)
+    )
 
 
 class _Export:
-    def __init__(self, table: Table, render_mode: str | None) -> None:
-        self._table, self.render_mode = table, render_mode
-        self.metadata = {"name": table.envs.task_names[0], "render_modes": ["rgb_array"]}
-        self.possible_agents, self.agents = list(table.names), list[str]()
-        self.observation_spaces, self.action_spaces = table.observation_spaces, table.action_spaces
-        if table.state_space is not None:
-            self.state_space = table.state_space
+    def __init__(self, driver: AgentDriver, render_mode: str | None) -> None:
+        self._driver, self.render_mode = driver, render_mode
+        self.metadata = {"name": driver.envs.task_names[0], "render_modes": ["rgb_array"]}
+        self.possible_agents, self.agents = list(driver.names), list[str]()
+        self.observation_spaces, self.action_spaces = (
+            driver.observation_spaces,
+            driver.action_spaces,
+        )
+        if driver.state_space is not None:
+            self.state_space = driver.state_space
 
     def observation_space(self, agent: str) -> Space[Any]:
         return self.observation_spaces[agent]
@@ -28,32 +189,32 @@ class _Export:
         return self.action_spaces[agent]
 
     def state(self) -> np.ndarray:
-        return self._table.state()
+        return self._driver.state()
 
     def render(self) -> np.ndarray | None:
-        return None if self.render_mode is None else self._table.render()
+        return None if self.render_mode is None else self._driver.render()
 
     def close(self) -> None:
-        self._table.envs.close()
+        self._driver.envs.close()
 
 
 class ParallelExport(_Export, ParallelEnv[str, Any, Any]):
     """All the living agents get a result from each step. One that is not acting needs no action."""
 
     def reset(self, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
-        self._table.reset(seed, options)
+        self._driver.reset(seed, options)
         self.agents = list(self.possible_agents)
-        return self._observations(), self._table.results(self.agents)[-1]
+        return self._observations(), self._driver.results(self.agents)[-1]
 
     def step(self, actions: dict[str, Any]) -> tuple[Any, Any, Any, Any, Any]:
-        self._table.step(actions)
+        self._driver.step(actions)
         obs = self._observations()
-        rewards, terminations, truncations, infos = self._table.results(self.agents)
+        rewards, terminations, truncations, infos = self._driver.results(self.agents)
         self.agents = [one for one in self.agents if not (terminations[one] or truncations[one])]
         return obs, rewards, terminations, truncations, infos
 
     def _observations(self) -> dict[str, Any]:
-        return {agent: self._table.observe(agent) for agent in self.agents}
+        return {agent: self._driver.observe(agent) for agent in self.agents}
 
 
 class AECExport(_Export, AECEnv[str, Any, Any]):
@@ -65,13 +226,13 @@ class AECExport(_Export, AECEnv[str, Any, Any]):
     _chosen: dict[str, Any]
 
     def reset(self, seed: int | None = None, options: Any = None) -> None:
-        self._table.reset(seed, options)
+        self._driver.reset(seed, options)
         self.agents = list(self.possible_agents)
         self._cumulative_rewards = dict.fromkeys(self.agents, 0.0)
         self._begin_round()
 
     def observe(self, agent: str) -> Any:
-        return self._table.observe(agent)
+        return self._driver.observe(agent)
 
     def step(self, action: Any) -> None:
         if not self.agents:
@@ -82,21 +243,21 @@ class AECExport(_Export, AECEnv[str, Any, Any]):
         if action is None:
             raise UsageError(f"{agent} is still playing, so its action cannot be None.")
         chosen = self._chosen | {agent: action}
-        waiting = [one for one in self._table.acting() if one not in chosen]
+        waiting = [one for one in self._driver.acting() if one not in chosen]
         if waiting:
-            self._table.check(chosen)
+            self._driver.check(chosen)
             self._chosen, self.agent_selection = chosen, waiting[0]
             self._cumulative_rewards[agent] = 0.0
             return self._clear_rewards()
-        self._table.step(chosen)
+        self._driver.step(chosen)
         self._cumulative_rewards[agent] = 0.0
         self._begin_round()
         return self._accumulate_rewards()
 
     def _begin_round(self) -> None:
         self._chosen = {}
-        results = self._table.results(self.agents)
+        results = self._driver.results(self.agents)
         self.rewards, self.terminations, self.truncations, self.infos = results
-        self.agent_selection = (self._table.acting() or self.agents)[0]
+        self.agent_selection = (self._driver.acting() or self.agents)[0]
         self._skip_agent_selection = None
         self._deads_step_first()

@@ -15,8 +15,8 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvO
 
 from jaxenvs.core.errors import UsageError
 
-from . import infos, seeds
-from .actions import stacked
+from . import seeds
+from .conversions import info_dicts, stacked_actions
 from .driver import Driver
 from .sub_envs import NO_ENVS, SubEnvs
 
@@ -61,22 +61,24 @@ class SB3VecEnv(VecEnv):
         self._reset_seeds()
         self._reset_options()
         obs, _, ts = self._driver.reset(seed, options, self._generator)
-        self.reset_infos = infos.as_dicts(self._driver.envs, ts.reset_info)
+        self.reset_infos = info_dicts(self._driver.envs, ts.reset_info)
         return self._observations(obs)
 
     def step_async(self, actions: np.ndarray) -> None:
-        self._actions = copy.deepcopy(stacked(self._driver.action_space, actions, self.num_envs))
+        self._actions = copy.deepcopy(
+            stacked_actions(self._driver.action_space, actions, self.num_envs)
+        )
 
     def step_wait(self) -> VecEnvStepReturn:
         if self._actions is None:
             raise UsageError("step_wait has no actions. Call step_async first.")
         actions, self._actions = self._actions, None
         obs, done, ts = self._driver.step(actions)
-        dicts = infos.as_dicts(self._driver.envs, ts.info)
+        dicts = info_dicts(self._driver.envs, ts.info)
         for info, timed_out in zip(dicts, (ts.truncated & ~ts.terminated).tolist(), strict=True):
             info["TimeLimit.truncated"] = timed_out
         if done.any():
-            reset_infos = infos.as_dicts(self._driver.envs, ts.reset_info)
+            reset_infos = info_dicts(self._driver.envs, ts.reset_info)
             seconds = round(time.time() - self._began, 6)
             for index in np.flatnonzero(done).tolist():
                 self.reset_infos[index] = reset_infos[index]

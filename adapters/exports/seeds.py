@@ -53,7 +53,7 @@ def check_options(envs: VecEnv, options: Options) -> None:
             )
 
 
-class Start:
+class ResetPlan:
     """What one call of an export's `reset` asks of each env.
 
     A Gymnasium env is given its very seed and options. A native env is given the stream that its
@@ -62,7 +62,7 @@ class Start:
     Attributes:
         mask: the envs to reset.
         seeded: those of them that have a seed.
-        special: those that have a seed or options, so that no earlier start can serve.
+        has_arguments: those that have a seed or options, so that no earlier start can serve.
     """
 
     def __init__(self, envs: VecEnv, mask: np.ndarray, seed: Seed, options: Options) -> None:
@@ -71,8 +71,8 @@ class Start:
         check_options(envs, self._options)
         given = [one is not None for one in seed] if isinstance(seed, list) else seed is not None
         self.seeded = mask & np.array(given)
-        self.special = self.seeded.copy()
-        self.special[list(self._options)] = True
+        self.has_arguments = self.seeded.copy()
+        self.has_arguments[list(self._options)] = True
 
         self.gymnasium, self.native = (batches.rows_on(envs, one) for one in ("gymnasium", "jax"))
         self.others = ~self.gymnasium & ~self.native
@@ -93,7 +93,7 @@ class Start:
             words = np.random.SeedSequence(self.seed).generate_state(2)  # type: ignore[arg-type]
         return jax.random.wrap_key_data(jnp.asarray(words, jnp.uint32), impl="threefry2x32")
 
-    def tell(self, rows: np.ndarray) -> None:
+    def pass_seeds(self, rows: np.ndarray) -> None:
         """Give the Gymnasium envs among `rows` their seed, None too, for the coming reset."""
         accesses = {}
         for row in np.flatnonzero(rows & self.gymnasium).tolist():

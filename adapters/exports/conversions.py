@@ -1,27 +1,101 @@
-"""A step's `Info` as a dict for each env, or as Gymnasium's columns and masks."""
+"""Actions as Gymnasium's and SB3's callers write them, and infos as they read them."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
+import numpy.typing as npt
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, Space, Tuple
+from jaxtyping import PyTree
 
+from jaxenvs.core import conform, spaces
 from jaxenvs.core.backend import Spill
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.info import Info, spill_ids_of
 from jaxenvs.core.info.columns import Column, columns
 from jaxenvs.core.vec_env import VecEnv
+from jaxenvs.vector import guards
 
 from . import batches
 
 _ABSENT = object()
 
 
-def as_dicts(envs: VecEnv, info: Info) -> list[dict[str, Any]]:
+def checked_actions(
+    envs: VecEnv, actions: Any, running: np.ndarray, mask: np.ndarray | None
+) -> PyTree[np.ndarray]:
+    """A copy in the batch's dtypes. In the compiled call a bad action would only be replaced."""
+
+    def narrow(_: str, leaf: Space[Any], value: np.ndarray) -> np.ndarray:
+        with np.errstate(over="ignore"):  # A waiting env's action is ignored, however large.
+            return value.astype(spaces.dtype_of(leaf))
+
+    space = guards.space_of(envs)
+    actions = spaces.map_space(_loosened, space, _with_tuples(space, actions), path="actions")
+    actions = guards.conform(envs, actions, envs.num_envs)
+    guards.refuse_invalid(envs, actions, running, mask=mask)
+    return spaces.map_space(narrow, space, actions)
+
+
+def action_as_row(space: Space[Any], action: Any, path: str = "action") -> PyTree[np.ndarray]:
+    """One env's action, as the actions of a batch of one."""
+
+    def add_axis(path: str, leaf: Space[Any], value: object) -> np.ndarray:
+        wanted = jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
+        return np.asarray(conform.checked(value, wanted, path, kinds="biuf"))[None]
+
+    return spaces.map_space(add_axis, space, _with_tuples(space, action), path=path)
+
+
+def stacked_actions(space: Space[Any], actions: Any, count: int) -> PyTree[np.ndarray]:
+    """SB3's form, in which `actions[i]` is env i's, as one tree of arrays.
+
+    A dict or a tuple of whole columns is taken too, where it cannot be read that way.
+    """
+    if not isinstance(space, Dict | Tuple) or isinstance(actions, Mapping):
+        return actions
+    length = len(list(actions)) if np.iterable(actions) else None
+    if isinstance(space, Tuple) and count != length == len(space):
+        return actions
+    if length != count:
+        raise UsageError(f"step needs a list of {count} actions, one for each env, not {actions}.")
+    rows = (action_as_row(space, one, f"actions[{index}]") for index, one in enumerate(actions))
+    return spaces.map_space(lambda _, __, *parts: np.concatenate(parts), space, *rows)
+
+
+def _with_tuples(space: Space[Any], value: Any) -> Any:
+    """Gymnasium reads an array as a tuple, along its first axis."""
+    if isinstance(space, Tuple):
+        value = tuple(value) if getattr(value, "ndim", 0) else value
+        if isinstance(value, tuple | list) and len(value) == len(space):
+            return tuple(map(_with_tuples, space.spaces, value))
+    elif isinstance(space, Dict) and isinstance(value, Mapping) and value.keys() == space.keys():
+        return {key: _with_tuples(space[key], part) for key, part in value.items()}
+    return value
+
+
+def _loosened(_: str, leaf: Space[Any], value: npt.ArrayLike) -> np.ndarray:
+    """A value of another kind of dtype, if the libraries' users pass those and none is changed."""
+    array = np.asarray(conform.as_array(value))
+    wanted, given = spaces.dtype_of(leaf).kind, array.dtype.kind
+    if wanted == "f" and given in "iu":
+        return array.astype(float)
+    if isinstance(leaf, Discrete) and given == "b":
+        return array.astype(int)
+    if isinstance(leaf, Box | MultiBinary) and wanted in "iu" and given == "f":  # As SB3 samples.
+        with np.errstate(invalid="ignore"):
+            whole = array.astype(np.int64)
+        return whole if (whole == array).all() else array
+    return array
+
+
+def info_dicts(envs: VecEnv, info: Info) -> list[dict[str, Any]]:
     """Each env's info as it gave it, with the values that fitted no column."""
     return _with_spills(info, _spills_of(envs, info, True))
 
 
-def as_columns(envs: VecEnv, info: Info, rows: np.ndarray | bool = True) -> dict[str, Any]:
+def info_columns(envs: VecEnv, info: Info, rows: np.ndarray | bool = True) -> dict[str, Any]:
     """Gymnasium's form of the infos of `rows`: a column and a `_key` mask for each key present."""
     infos = _columns(info, rows)
     if spills := _spills_of(envs, info, rows):
@@ -32,7 +106,7 @@ def as_columns(envs: VecEnv, info: Info, rows: np.ndarray | bool = True) -> dict
     return infos
 
 
-def add(infos: dict[str, Any], key: str, values: object, present: np.ndarray) -> None:
+def add_column(infos: dict[str, Any], key: str, values: object, present: np.ndarray) -> None:
     """Put in a column and its mask."""
     if key in infos or f"_{key}" in infos:
         raise UsageError(
@@ -52,7 +126,9 @@ def _columns(info: Info, rows: np.ndarray | bool) -> dict[str, Any]:
         if is_dict := column.kind == "dict":
             parents[column.path] = nested, present
         if present.any():
-            add(parent, column.path[-1], nested if is_dict else _column(column, present), present)
+            add_column(
+                parent, column.path[-1], nested if is_dict else _column(column, present), present
+            )
     return infos
 
 
@@ -111,7 +187,7 @@ def _gathered(values: list[Any]) -> tuple[Any, np.ndarray]:
         dicts: list[Any] = [{} if value is _ABSENT else value for value in values]
         nested: dict[str, Any] = {}
         for key in dict.fromkeys(key for one in given for key in one):
-            add(nested, key, *_gathered([one.get(key, _ABSENT) for one in dicts]))
+            add_column(nested, key, *_gathered([one.get(key, _ABSENT) for one in dicts]))
         return nested, present
     are_numbers = all(isinstance(value, int | float | np.number | np.ndarray) for value in given)
     if are_numbers and len(set(map(np.shape, given))) == 1:
