@@ -19,7 +19,7 @@ class ArrowFiles:
     """Adds episodes to a `data` folder, with the methods of `Hdf5Files`."""
 
     switched: tuple[str, ...] = ()
-    spare = ""
+    standby_index = ""
 
     def __init__(self, data: Path, data_format: str, *spaces: Space[Any]) -> None:
         self._data, self._spaces = data, spaces

@@ -1,22 +1,31 @@
-"""Joining `[T, N]` chunks into whole episodes. Only the open episodes are held."""
+"""Checking `[T, N]` chunks of transitions, and joining them into whole episodes."""
 
 import dataclasses
+import functools
+from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
+from gymnasium import Space
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.spaces import Box, Discrete
 from jaxtyping import PyTree
 
-from jaxenvs.core import trees
+from jaxenvs.core import conform, spaces, trees
 from jaxenvs.core.errors import UsageError
+from jaxenvs.core.info import Info, padding
+from jaxenvs.core.timestep import Transition
 from jaxenvs.core.trees import Tree
+from jaxenvs.core.vec_env import VecEnv
 
+from . import layout
 from .layout import Columns
 
 HostTransition: TypeAlias = Any  # A `Transition` of NumPy arrays `[T, N, ...]`.
 
 
-class Steps(NamedTuple):
+class StoredSteps(NamedTuple):
     """What is stored for each step, in NumPy arrays with the same leading axes."""
 
     obs: PyTree[np.ndarray]
@@ -31,13 +40,23 @@ class Steps(NamedTuple):
 class Chunk(NamedTuple):
     """Steps, and what is needed to tell which episodes they belong to."""
 
-    steps: Steps
+    steps: StoredSteps
     next_obs: PyTree[np.ndarray]
     about_next: Columns
     reset_info: Columns
     first: np.ndarray
     length: np.ndarray
     faulty: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True)
+class Contents:
+    """What all the episodes of a dataset share."""
+
+    observation_space: Space[Any]
+    action_space: Space[Any]
+    env_spec: EnvSpec | None
+    metadata: Mapping[str, Any]
 
 
 class Episode(NamedTuple):
@@ -52,9 +71,9 @@ class Episode(NamedTuple):
 
 
 @dataclasses.dataclass
-class _Open:
+class _OpenEpisode:
     reset_info: Columns
-    pieces: list[Steps] = dataclasses.field(default_factory=list)
+    pieces: list[StoredSteps] = dataclasses.field(default_factory=list)
     count: int = 0
     last_obs: PyTree = None
     about_last: PyTree = None
@@ -73,18 +92,21 @@ class _Open:
 
 
 class Joiner:
-    """Cuts chunks into episodes. `plan` checks a chunk and changes nothing; `take` cannot fail."""
+    """Cuts chunks into episodes, and holds only the open ones.
+
+    `plan` checks a chunk and changes nothing, and `take` cannot fail.
+    """
 
     def __init__(self, action_repeat: int, *, compare_obs: bool) -> None:
         self._action_repeat, self._compare_obs = action_repeat, compare_obs
-        self._open: dict[int, _Open] = {}
+        self._open: dict[int, _OpenEpisode] = {}
 
     @property
     def has_open(self) -> bool:
         """Whether any episode is unfinished."""
         return bool(self._open)
 
-    def plan(self, chunk: Chunk, valid: np.ndarray) -> "Plan":
+    def plan(self, chunk: Chunk, valid: np.ndarray) -> "JoinPlan":
         """Find the runs of steps that belong to one episode.
 
         Raises:
@@ -112,7 +134,7 @@ class Joiner:
         runs = zip(
             *(x.tolist() for x in (envs[starts], starts, stops, follows[starts])), strict=True
         )
-        plan = Plan(rows, list(runs), longest=0)
+        plan = JoinPlan(rows, list(runs), longest=0)
         sizes = (b - a + (self._open[env].count if joins else 0) for env, a, b, joins in plan.runs)
         return plan._replace(longest=max(sizes, default=0))
 
@@ -144,7 +166,7 @@ class Joiner:
                         "were run, before any relabeling, and add each chunk in order."
                     )
 
-    def take(self, plan: "Plan") -> list[Episode]:
+    def take(self, plan: "JoinPlan") -> list[Episode]:
         """Add the planned steps, and give up the episodes that they end."""
         rows, finished = plan.rows, []
         for env, start, stop, joins in plan.runs:
@@ -153,7 +175,7 @@ class Joiner:
             if rows.faulty[start]:  # Such a step is a run of its own.
                 continue
             if not joins:
-                self._open[env] = _Open(_copy(rows.reset_info, start, start + 1))
+                self._open[env] = _OpenEpisode(_copy(rows.reset_info, start, start + 1))
             episode = self._open[env]
             episode.pieces.append(_copy(rows.steps, start, stop))
             episode.count += stop - start
@@ -169,7 +191,7 @@ class Joiner:
         return [self._open.pop(env).finish() for env in sorted(self._open)]
 
 
-class Plan(NamedTuple):
+class JoinPlan(NamedTuple):
     """A checked chunk: its valid rows, env by env, and how they divide."""
 
     rows: Chunk
@@ -191,3 +213,99 @@ def _rows_differ(old: np.ndarray, new: np.ndarray) -> np.ndarray:
     if old.dtype.kind == "f" and not same.all():  # A wrapper computes the two separately.
         same = np.isclose(old, new, rtol=1e-4, atol=1e-5, equal_nan=True)
     return ~same.all(axis=tuple(range(1, same.ndim)))
+
+
+def to_host(traj: Transition, num_envs: int) -> HostTransition:
+    """`traj` as NumPy arrays `[T, N, ...]`, with one structure for both its infos."""
+    if not isinstance(traj, Transition):
+        raise UsageError(
+            f"add takes a Transition, not a {type(traj).__name__}: the second result of rollout, "
+            "or Transition.between(ts, action, next_ts)."
+        )
+    traj = traj.replace(aux=None)
+    if trees.is_traced(traj):
+        raise UsageError("add needs concrete arrays. Return the chunk from jit, and add it then.")
+    shape = np.shape(traj.valid)
+    if len(shape) not in (1, 2) or shape[-1] != num_envs:
+        raise UsageError(
+            f"add takes transitions of shape [T, {num_envs}] or [{num_envs}], as the batch has "
+            f"{num_envs} envs, not {list(shape)}."
+        )
+    if traj.relabeled is not None and np.any(traj.relabeled):
+        raise UsageError("Relabeled transitions do not form episodes. Record the original ones.")
+    infos = traj.info, traj.reset_info
+    if not all(isinstance(info, Info) and info.shape == shape for info in infos):
+        raise UsageError(
+            f"info and reset_info must each be an Info of shape {shape}. Make one with stack_infos."
+        )
+    templates = [trees.without_axes(info, len(shape)) for info in infos]
+    if len({(tuple(leaves), tree) for leaves, tree in map(jax.tree.flatten, templates)}) > 1:
+        like = padding.unite(templates)
+        info, reset_info = (padding.pad(info, like) for info in infos)
+        traj = traj.replace(info=info, reset_info=reset_info)
+    # A list of actions is one array, unless the space makes it a tuple.
+    return jax.tree.map(
+        lambda leaf: np.asarray(leaf) if len(shape) == 2 else np.asarray(leaf)[None],
+        traj,
+        is_leaf=lambda node: isinstance(node, list) and all(map(np.isscalar, node)),
+    )
+
+
+def to_chunk(traj: HostTransition, envs: VecEnv, contents: Contents) -> Chunk:
+    """Lay out what `to_host` gave."""
+    lead = traj.valid.shape
+    obs = _conform(traj.obs, contents.observation_space, lead, "obs")
+    next_obs = _conform(traj.next_obs, contents.observation_space, lead, "next_obs")
+    action = _conform(traj.action, contents.action_space, lead, "action")
+    for name in ("reward", "terminated", "truncated", "first", "episode_length", "fault"):
+        if np.shape(getattr(traj, name)) != lead:
+            found = trees.describe(getattr(traj, name))
+            raise UsageError(f"{name} is {found}, but needs one value a row: shape {lead}.")
+    leaf_spaces = spaces.leaves_of(contents.action_space)
+    for leaf, space in zip(jax.tree.leaves(action), leaf_spaces, strict=True):
+        low, high = spaces.bounds(space)
+        used = leaf[traj.valid & (traj.fault == 0)]
+        if not isinstance(space, Box) and ((used < low) | (used > high)).any():
+            raise UsageError(f"An action is outside {space}. Record those that the envs took.")
+    info, reset_info = map(layout.from_info, (traj.info, traj.reset_info))
+    if len(envs.task_names) > 1:
+        task = np.broadcast_to(np.int32(envs.task_ids), lead)
+        info[layout.TASK] = reset_info[layout.TASK] = task
+    about_obs: Columns = {}
+    if traj.obs_mask is not None:
+        space, path = contents.observation_space, layout.OBS_MASK
+        spaces.map_space(
+            lambda at, _, x: about_obs.update({at: x}), space, traj.obs_mask, path=path
+        )
+    about_next = {name: np.zeros_like(column) for name, column in about_obs.items()}
+    if traj.action_mask is not None:
+        about_obs[layout.ACTION_MASK] = traj.action_mask
+        about_next[layout.ACTION_MASK] = traj.next_action_mask
+    # A non-finite observation is flagged on the step that made it, and spoils the next too.
+    spoiled = (
+        ~np.isfinite(leaf).all(axis=tuple(range(2, leaf.ndim)))
+        for leaf in jax.tree.leaves(obs)
+        if leaf.dtype.kind == "f"
+    )
+    faulty = functools.reduce(np.logical_or, spoiled, traj.fault != 0)
+    steps = StoredSteps(obs, action, traj.reward, traj.terminated, traj.truncated, info, about_obs)
+    return Chunk(steps, next_obs, about_next, reset_info, traj.first, traj.episode_length, faulty)
+
+
+def _conform(
+    values: object, space: Space[Any], lead: tuple[int, ...], name: str
+) -> PyTree[np.ndarray]:
+    """`values` in the dtypes that Minari's copy of the space declares."""
+
+    def conform_leaf(path: str, leaf: Any, value: np.ndarray) -> np.ndarray:
+        dtype = np.dtype(np.int64) if isinstance(leaf, Discrete) else leaf.dtype
+        remedy = "Give the writer the batch that made these transitions, with its wrappers."
+        value = conform.checked(
+            value, jax.ShapeDtypeStruct(lead + leaf.shape, dtype), path, remedy=remedy
+        )
+        if dtype == np.float64 and value.dtype == np.float32:
+            return spaces.to_own_dtype(leaf, value)
+        with np.errstate(over="ignore"):
+            return value.astype(dtype, copy=False)
+
+    return spaces.map_space(conform_leaf, space, values, path=name)

@@ -2,7 +2,7 @@
 
 HDF5 edits a file in place, so a kill or a failed write can ruin all of it. Here each write puts
 its episodes in a file of their own, and Minari's main file holds only links to them. Two copies of
-that index take turns: the spare one is brought up to date, and then replaces the other.
+that index take turns: the standby one is brought up to date, and then replaces the other.
 """
 
 import contextlib
@@ -15,9 +15,8 @@ from typing import Any
 
 from jaxenvs.core.errors import UsageError, import_extra
 
-from .atomic import Draft
+from .atomic import Draft, try_lock
 from .episodes import Episode
-from .locks import try_lock
 
 MAIN = "main_data.hdf5"
 PARTS = "episodes"
@@ -30,7 +29,7 @@ class Hdf5Files:
 
     Attributes:
         switched: the files that change together with the metadata.
-        spare: the name of what is kept in the draft's `work` between writes.
+        standby_index: the name of what is kept in the draft's `work` between writes.
     """
 
     switched: tuple[str, ...] = (MAIN,)
@@ -38,8 +37,8 @@ class Hdf5Files:
     def __init__(self, data: Path, draft: Draft) -> None:
         self._data, self._draft = data, draft
         self._h5py = import_extra("h5py", "minari")
-        self.spare = f"spare-{uuid.uuid4().hex}"
-        self._latest: Links = {}  # What the spare index lacks.
+        self.standby_index = f"standby-{uuid.uuid4().hex}"
+        self._latest: Links = {}  # What the standby index lacks.
 
     def check(self, total: int) -> None:
         """Raise unless the counted episodes are there to add to."""
@@ -76,17 +75,17 @@ class Hdf5Files:
 
     def after_commit(self) -> None:
         """Keep the replaced index for the next write."""
-        (self._draft.old / MAIN).replace(self._draft.work / self.spare)
+        (self._draft.old / MAIN).replace(self._draft.work / self.standby_index)
 
     def _start_index(self, index: Path, total: int) -> Links:
         """Put an index at this path, and give the links that it lacks."""
-        spare, main = self._draft.work / self.spare, self._data / MAIN
-        with contextlib.suppress(OSError), open(spare, "r+b") as raw:
+        standby, main = self._draft.work / self.standby_index, self._data / MAIN
+        with contextlib.suppress(OSError), open(standby, "r+b") as raw:
             # It is not ours to change while a reader has it open, or it has another name.
-            if spare.stat().st_nlink == 1 and try_lock(raw.fileno()):
-                spare.replace(index)
+            if standby.stat().st_nlink == 1 and try_lock(raw.fileno()):
+                standby.replace(index)
                 return self._latest
-        spare.unlink(missing_ok=True)
+        standby.unlink(missing_ok=True)
         with self._h5py.File(main, "r") as file:
 
             def target(episode: int) -> str | None:

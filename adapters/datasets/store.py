@@ -4,23 +4,21 @@ Every change is written out of Minari's sight, and then shown by one `Draft.comm
 """
 
 import contextlib
-import dataclasses
 import json
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import jax
 import numpy as np
 from gymnasium import Space
-from gymnasium.envs.registration import EnvSpec
 
 from jaxenvs.core.errors import UsageError, check_choice, import_extra
 
-from . import atomic, folders, layout, locks
+from . import atomic, folders, layout
 from .arrow_files import ArrowFiles
-from .episodes import Episode
+from .episodes import Contents, Episode
 from .folders import DATA, METADATA, import_minari
 from .hdf5_files import MAIN, PARTS, Hdf5Files
 from .layout import METADATA_KEY
@@ -31,16 +29,6 @@ _SPACES = ("observation_space", "action_space")
 _IDENTITY = ("total_episodes", "total_steps", "data_format", "env_spec", METADATA_KEY, *_SPACES)
 
 
-@dataclasses.dataclass(frozen=True)
-class Contents:
-    """What all the episodes of a dataset share."""
-
-    observation_space: Space[Any]
-    action_space: Space[Any]
-    env_spec: EnvSpec | None
-    metadata: Mapping[str, Any]
-
-
 def check_format(data_format: str) -> None:
     """Refuse an unknown format, or one whose packages are missing."""
     check_choice("data_format", data_format, FORMATS)
@@ -49,7 +37,7 @@ def check_format(data_format: str) -> None:
 
 
 def check_round_trip(episode: Episode, contents: Contents, data_format: str, what: str) -> None:
-    """Write a sample episode to a spare folder, and refuse it unless Minari reads it back."""
+    """Write a sample episode to a temporary folder, and refuse it unless Minari reads it back."""
     try:
         with tempfile.TemporaryDirectory() as scratch:
             Store.create(Path(scratch), "sample-v0", contents, data_format).write([episode])
@@ -79,7 +67,7 @@ class Store:
     """
 
     def __init__(self, path: Path) -> None:
-        self._lock: locks.FolderLock | None = locks.lock(path)
+        self._lock: atomic.FolderLock | None = atomic.lock(path)
         self._data = path / DATA
         self._draft = atomic.Draft(self._data)
         self._files: Hdf5Files | ArrowFiles
@@ -205,12 +193,12 @@ class Store:
                 )
             if not self.is_replacing:
                 self.metadata = saved
-            self._draft.clear(keep=self._files.spare)
+            self._draft.clear(keep=self._files.standby_index)
             try:
                 yield
             finally:
                 with contextlib.suppress(OSError):  # The dataset is whole either way.
-                    self._draft.clear(keep=self._files.spare)
+                    self._draft.clear(keep=self._files.standby_index)
 
     def _draft_metadata(self, **changes: object) -> dict[str, Any]:
         metadata = self.metadata | changes

@@ -17,13 +17,13 @@ from jaxenvs.core.timestep import Transition
 from jaxenvs.core.vec_env import VecEnv, check_one_agent
 
 from .. import minari_env
-from . import chunks, folders, layout
+from . import folders, layout
 from .arrow_files import ARROW_MAX_STEPS
-from .episodes import Episode, Joiner
+from .atomic import uninterrupted
+from .episodes import Contents, Episode, Joiner, to_chunk, to_host
 from .layout import METADATA_KEY, SPILLED, Columns
-from .locks import uninterrupted
 from .spills import spilled_columns
-from .store import Contents, Store, check_format, check_round_trip
+from .store import Store, check_format, check_round_trip
 
 
 class MinariWriter:
@@ -132,8 +132,8 @@ class MinariWriter:
         """
         if self._closed:
             raise UsageError("This writer is closed. Open another, with append=True.")
-        rows = chunks.to_host(traj, self._envs.num_envs)
-        chunk = chunks.to_chunk(rows, self._envs, self._contents)
+        rows = to_host(traj, self._envs.num_envs)
+        chunk = to_chunk(rows, self._envs, self._contents)
         started = np.logical_or.accumulate([self._has_started, *(rows.first & rows.valid)])
         warning = ""
         if self._envs.capabilities.can_spill:
