@@ -9,16 +9,7 @@ from collections.abc import Collection, Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
-import jax
 import numpy as np
-from jaxtyping import Int32
-
-TRACER_ERRORS = (
-    jax.errors.ConcretizationTypeError,
-    jax.errors.TracerArrayConversionError,
-    jax.errors.TracerIntegerConversionError,
-    jax.errors.NonConcreteBooleanIndexError,
-)
 
 
 class Error(Exception):
@@ -46,9 +37,7 @@ class FaultError(Error):
         result: what `rollout` or `evaluate` would have returned, or None.
     """
 
-    def __init__(
-        self, message: str, faults: Int32[np.ndarray, " envs"] | None = None, result: Any = None
-    ) -> None:
+    def __init__(self, message: str, faults: np.ndarray | None = None, result: Any = None) -> None:
         super().__init__(message)
         self.faults: Any = faults  # None only in an error made by hand.
         self.result = result
@@ -96,12 +85,30 @@ def locate(error: BaseException) -> str:
     return place
 
 
+def tracer_errors() -> tuple[type[Exception], ...]:
+    """What JAX raises when Python needs a traced value."""
+    from jax import errors  # Not at the top, since workers import this module without JAX.
+
+    return (
+        errors.ConcretizationTypeError,
+        errors.TracerArrayConversionError,
+        errors.TracerIntegerConversionError,
+        errors.NonConcreteBooleanIndexError,
+    )
+
+
+def __getattr__(name: str) -> Any:
+    if name != "TRACER_ERRORS":  # It goes once `signature.py` calls `tracer_errors`.
+        raise AttributeError(name)
+    return tracer_errors()
+
+
 @contextlib.contextmanager
 def explaining(where: str, kind: type[Error] = EnvError, advice: str = "") -> Iterator[None]:
     """Turn JAX's errors about traced values into advice for the author of `where`."""
     try:
         yield
-    except TRACER_ERRORS as error:
+    except tracer_errors() as error:
         raise kind(
             f"{where} uses a traced value in Python{locate(error)}: an if, while, and, or, "
             "float(), a shape or a NumPy call. Write it with jax.numpy, and branch with jnp.where "
