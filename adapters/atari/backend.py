@@ -32,7 +32,6 @@ from .options import Options, rom_name
 from .settings import Settings
 from .stepper import AtariStepper
 
-_LIGHT_MODULES = tuple(f"{__package__}.{name}" for name in ("settings", "stepper"))
 _EMULATOR_BYTES, _WORKER_BYTES = 1_300_000, 60_000_000
 _OBS_COPIES = 4  # The old stack and the new, and two in a time step.
 _FEWEST_IN_A_WORKER = 4
@@ -86,9 +85,9 @@ def _count_workers(num_envs: int, threads: int) -> int:
 def _add_runners(pool: Workers, rom: str, settings: Settings, workers: int) -> None:
     shares = max(workers, 1)
     limits = settings.num_threads // shares, math.ceil(cores.usable_cores() / shares)
-    make = functools.partial(AtariStepper, rom, settings, *limits)
+    make = functools.partial(AtariStepper, rom, settings, *limits, in_worker=workers > 0)
     if workers:
-        pool.start(workers, shipping.pack_setup(make, _LIGHT_MODULES))
+        pool.start(workers, shipping.pack_setup(make))
     else:
         pool.runners.append(LocalRunner([], make()))
 

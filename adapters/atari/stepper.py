@@ -55,13 +55,12 @@ class AtariStepper(Stepper):
     Args:
         threads: how many envs may emulate at once, or 0 for all.
         cores: how many may reset at once.
-        load: a worker passes this.
     """
 
     def __init__(
-        self, rom: str, settings: Settings, threads: int, cores: int, load: object = None
+        self, rom: str, settings: Settings, threads: int, cores: int, in_worker: bool
     ) -> None:
-        super().__init__(in_worker=load is not None)
+        super().__init__(in_worker)
         self._rom, self._settings = rom, settings
         self._threads, self._reset_threads = threads or math.inf, min(threads or cores, cores)
         # Steps that are begun, by row, oldest first. One waits only if `threads` are running.

@@ -22,17 +22,6 @@ from .info_probe import InfoProbe
 from .sources import Traits
 from .stepper import GymStepper, in_worker
 
-_MODULES = (
-    "additions",
-    "attributes",
-    "crafter_env",
-    "old_api",
-    "pettingzoo_env",
-    "sources",
-    "spare_env",
-    "stepper",
-)
-LIGHT_MODULES = tuple(f"{__package__}.{name}" for name in _MODULES)
 _WORKER_BYTES = 41_000_000  # Python, with NumPy and Gymnasium loaded.
 _ENV_BYTES = 2_000  # About the least that an env and its generator take.
 
@@ -168,7 +157,7 @@ class Builder:
             return
         self._check_memory(count, None)
         make = functools.partial(in_worker, shipping.pack_factory(self._source.factory), _specs())
-        pool.start(count, shipping.pack_setup(make, LIGHT_MODULES))
+        pool.start(count, shipping.pack_setup(make))
 
     def _build_envs(self, workers: int) -> None:
         """Share the rows out, and build their envs side by side."""

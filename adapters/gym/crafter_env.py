@@ -6,6 +6,8 @@ from typing import Any, ClassVar
 import gymnasium
 import numpy as np
 
+from jaxenvs.core.errors import import_extra
+
 from . import old_api
 
 DEFAULT_LENGTH = 10_000
@@ -119,11 +121,6 @@ def _is_out_of_time(game: Any) -> bool:
     return bool(game._length and game._step >= game._length)
 
 
-def is_ours(env: object) -> bool:
-    """By name, since a worker's factory may import a second copy of this module."""
-    return type(env).__name__ == "Crafter" and type(env).__module__.endswith(".gym.crafter_env")
-
-
 def _is_recorder(layer: object) -> bool:
     return any(kind.__module__ == "crafter.recorder" for kind in type(layer).__mro__)
 
@@ -138,7 +135,7 @@ def adapt(env: Any) -> Any:
     if crafter is None or isinstance(env, gymnasium.Env):
         return env
     *wrappers, core = old_api.layers(env)
-    if is_ours(core):
+    if isinstance(core, Crafter):
         old = [layer for layer in wrappers if not isinstance(layer, gymnasium.Env)]
         if not _is_recorder(old[-1]):
             return env
@@ -160,10 +157,4 @@ def make_crafter(**options: Any) -> gymnasium.Env[np.ndarray, int]:
     Args:
         **options: for `crafter.Env`.
     """
-    try:
-        import crafter
-    except ImportError:
-        from jaxenvs.core.errors import import_extra
-
-        crafter = import_extra("crafter", "crafter")
-    return adapt_game(crafter.Env(**options))
+    return adapt_game(import_extra("crafter", "crafter").Env(**options))

@@ -95,7 +95,7 @@ def traits_of(env: Any) -> Traits:
 
 def takes_options(env: Any) -> bool:
     """Whether `reset` can be given options. Crafter would drop them."""
-    return old_api.takes_options(env) and not crafter_env.is_ours(core_of(env))
+    return old_api.takes_options(env) and not isinstance(core_of(env), crafter_env.Crafter)
 
 
 def core_of(env: object) -> Any:

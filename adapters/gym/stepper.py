@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import pickle
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -101,22 +102,20 @@ class GymStepper(SerialStepper):
 class _ShippedFactory:
     """The parent's factory, with the ids that are registered there."""
 
-    def __init__(
-        self, pickled: bytes, specs: dict[str, bytes], load: Callable[[bytes], Any]
-    ) -> None:
-        self._pickled, self._specs, self._load = pickled, specs, load
+    def __init__(self, pickled: bytes, specs: dict[str, bytes]) -> None:
+        self._pickled, self._specs = pickled, specs
         # The rest wait until one is missed, since loading a spec may import a heavy package.
         self._register([name for name in specs if name in gymnasium.registry])
 
     def _register(self, ids: list[str]) -> None:
         for name in ids:
             with contextlib.suppress(Exception):  # It shows as a missing id, if it is needed.
-                gymnasium.registry[name] = self._load(self._specs.pop(name))
+                gymnasium.registry[name] = pickle.loads(self._specs.pop(name))
 
     @functools.cached_property
     def loaded(self) -> Any:
         try:
-            return self._load(self._pickled)
+            return pickle.loads(self._pickled)
         except Exception as error:
             raise RefusalError(
                 f"A worker could not load the factory ({error!r}). Make its modules "
@@ -133,7 +132,7 @@ class _ShippedFactory:
         return self.loaded()
 
 
-def in_worker(pickled: bytes, specs: dict[str, bytes], load: Callable[[bytes], Any]) -> GymStepper:
+def in_worker(pickled: bytes, specs: dict[str, bytes]) -> GymStepper:
     """A worker's stepper."""
     warnings.filterwarnings("ignore", ".*Overriding environment")
-    return GymStepper(_ShippedFactory(pickled, specs, load), in_worker=True)
+    return GymStepper(_ShippedFactory(pickled, specs), in_worker=True)

@@ -1,5 +1,1 @@
-"""Envs that run outside XLA: the callback bridge, the info schema and the worker pool.
-
-It knows no env library. Workers load `shipping.LIGHT_MODULES`, so those import neither JAX nor
-`jaxenvs`.
-"""
+"""Envs that run outside XLA: callbacks, infos, pools and workers. It knows no env library."""

@@ -1,20 +1,41 @@
 """A worker's life: it answers calls from its socket, and takes steps from the board."""
 
 import functools
+import io
+import mmap
 import os
 import pickle
 import select
+import socket
 import time
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import cloudpickle
+import numpy as np
 
 from .board import DONE, FAILED, REPORTED, Board
 from .channel import REPORT, RING, Channel
 from .stepping import Stepper
 
 _SPIN_SECONDS = 0.002
+
+
+def serve(end: socket.socket, memory: int, bell: int | None) -> None:
+    """Make the stepper that the next message describes, and run it until the parent hangs up."""
+    channel = Channel(end)
+    stepper = pickle.loads(channel.receive())()
+    shared = functools.cache(lambda: mmap.mmap(memory, 0))  # The parent sizes the file later.
+
+    class ViewUnpickler(pickle.Unpickler):
+        def persistent_load(self, place: Any) -> np.ndarray:
+            offset, shape, dtype, strides = place
+            return np.ndarray(shape, dtype, shared(), offset, strides)
+
+    try:
+        Server(stepper, channel, bell, lambda call: ViewUnpickler(io.BytesIO(call)).load()).run()
+    finally:
+        stepper.close()
 
 
 class Server:

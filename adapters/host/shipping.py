@@ -9,8 +9,7 @@ import cloudpickle
 
 from jaxenvs.core.errors import UsageError
 
-_HOST_MODULES = ("channel", "info_writing", "serial_stepper", "stepping", "writing")
-LIGHT_MODULES = tuple(f"{__package__}.{name}" for name in _HOST_MODULES)
+from .worker import Places
 
 
 def can_ship(factory: Callable[[], object]) -> bool:
@@ -33,21 +32,19 @@ def pack_factory(factory: Callable[[], object]) -> bytes:
         ) from error
 
 
-def pack_setup(make_stepper: Callable[..., object], light_modules: tuple[str, ...]) -> bytes:
-    """A worker's first message.
-
-    Args:
-        make_stepper: is called in the worker, with the function that unpickles there.
-        light_modules: those of the adapter that the worker can load without `jaxenvs`.
-    """
-    setup: dict[str, object] = {"make_stepper": pickle.dumps(make_stepper)}
-    setup |= {"light_modules": LIGHT_MODULES + light_modules, "modules": _own_modules()}
-    return pickle.dumps(setup | {"path": list(map(str, sys.path))})
+def pack_setup(make_stepper: Callable[[], object]) -> tuple[bytes, bytes]:
+    """A worker's first two messages: where to find modules, and how to make its stepper."""
+    packages = {
+        name: (sys.modules[name].__file__, list(sys.modules[name].__path__))
+        for name in ("jaxenvs", "jaxenvs.adapters")
+    }
+    imports = list(map(str, sys.path)), packages, _own_modules()
+    return pickle.dumps(imports), pickle.dumps(make_stepper)
 
 
-def _own_modules() -> dict[str, tuple[str | None, list[str] | None]]:
+def _own_modules() -> Places:
     """The files and folders of modules that are not installed, in case no path leads to them."""
-    places: dict[str, tuple[str | None, list[str] | None]] = {}
+    places: Places = {}
     for name, module in list(sys.modules.items()):
         if type(module) is not types.ModuleType or name == "__main__":
             continue

@@ -63,8 +63,7 @@ def notify(text: str) -> None:
 
 def _relay(warning: surroundings.Relayed) -> bool:
     if (events := getattr(_running, "events", None)) is not None:
-        text, classes, *_ = warning  # A factory may have loaded a second copy of this module.
-        events.append(("notice", SPARE, text if classes[0][1] == "EnvNotice" else warning))
+        events.append(("notice", SPARE, warning))
     return events is not None
 
 

@@ -1,15 +1,11 @@
-"""The script that a worker process runs: `python worker.py [BELL] SOCKET MEMORY PARENT`.
+"""The script that a worker process runs: `python worker.py [WAKE_FD] SOCKET MEMORY PARENT`.
 
-Importing `jaxenvs` would import JAX, which takes seconds and much memory. So this is run by its
-path, and loads the few modules that it needs under another package's name.
+It makes imports work as they do in the parent, and only then imports `jaxenvs`.
 """
 
 import contextlib
-import importlib
 import importlib.machinery
 import importlib.util
-import io
-import mmap
 import os
 import pickle
 import signal
@@ -17,41 +13,15 @@ import socket
 import sys
 import threading
 import time
-import types
 from typing import Any
 
-_PACKAGE = "_jaxenvs_worker"
-
-
-class _Unpickler(pickle.Unpickler):
-    """Finds our own functions in their light copies, and arrays in the shared memory."""
-
-    descriptor: int
-    light_modules: tuple[str, ...] = ()
-    memory: Any = None
-
-    def find_class(self, module: str, name: str) -> Any:
-        if module in self.light_modules:
-            module = module.replace("jaxenvs.adapters", _PACKAGE, 1)
-        return super().find_class(module, name)
-
-    def persistent_load(self, place: Any) -> Any:
-        import numpy as np
-
-        if _Unpickler.memory is None:
-            _Unpickler.memory = mmap.mmap(_Unpickler.descriptor, 0)
-        offset, shape, dtype, strides = place
-        return np.ndarray(shape, dtype, _Unpickler.memory, offset, strides)
-
-
-def _load(message: bytes | bytearray) -> Any:
-    return _Unpickler(io.BytesIO(message)).load()
+Places = dict[str, tuple[str | None, list[str] | None]]  # Each module's file and folders.
 
 
 class _ParentsModules:
-    """A last resort for imports: modules that the parent loaded from outside `sys.path`."""
+    """Finds modules where the parent loaded them."""
 
-    def __init__(self, places: dict[str, tuple[str | None, list[str] | None]]) -> None:
+    def __init__(self, places: Places) -> None:
         self._places = places
 
     def find_spec(self, name: str, *_: Any) -> Any:
@@ -75,29 +45,28 @@ def _leave_with(parent: int) -> None:
     os.killpg(0, signal.SIGKILL)  # This worker leads its group, and its envs' children are in it.
 
 
-def _serve() -> None:
-    *bell, connection, _Unpickler.descriptor, parent = map(int, sys.argv[1:])
+def _follow_parents_imports(end: socket.socket) -> None:
+    """Read the first message, with no `Channel`, since that cannot be imported yet."""
+    end.setblocking(True)
+    size = int.from_bytes(end.recv(8, socket.MSG_WAITALL))
+    sys.path[:], packages, others = pickle.loads(end.recv(size, socket.MSG_WAITALL))
+    sys.meta_path.insert(0, _ParentsModules(packages))  # Another jaxenvs may be installed.
+    sys.meta_path.append(_ParentsModules(others))
+
+
+def _main() -> None:
+    *bell, connection, memory, parent = map(int, sys.argv[1:])
     del sys.argv[1:]  # An env may parse them.
     threading.Thread(target=_leave_with, args=(parent,), daemon=True).start()
-    for descriptor in (*bell, _Unpickler.descriptor):
+    for descriptor in (*bell, memory):
         os.set_inheritable(descriptor, False)
-    package = sys.modules[_PACKAGE] = types.ModuleType(_PACKAGE)
-    package.__path__ = [os.path.dirname(os.path.dirname(os.path.abspath(__file__)))]
-    end = socket.socket(fileno=connection)
-    channel = importlib.import_module(f"{_PACKAGE}.host.channel").Channel(end)
-    setup = pickle.loads(channel.receive())
-    sys.path[:] = setup["path"]
-    sys.meta_path.append(_ParentsModules(setup["modules"]))
-    _Unpickler.light_modules = setup["light_modules"]
-    stepper = _load(setup["make_stepper"])(_load)
-    serving = importlib.import_module(f"{_PACKAGE}.host.serving")
-    try:
-        serving.Server(stepper, channel, bell[0] if bell else None, _load).run()
-    finally:
-        stepper.close()
-        end.close()
+    with socket.socket(fileno=connection) as end:
+        _follow_parents_imports(end)
+        from jaxenvs.adapters.host.serving import serve
+
+        serve(end, memory, bell[0] if bell else None)
 
 
 if __name__ == "__main__":
     with contextlib.suppress(EOFError, ConnectionError):  # The parent hung up.
-        _serve()
+        _main()

@@ -71,7 +71,7 @@ class WorkerRunner(Runner):
     """A new Python process, never a fork.
 
     Args:
-        setup: the first message, from `shipping.pack_setup`.
+        setup: the first messages, from `shipping.pack_setup`.
         shared: the descriptors of the bell, if there is one, and of the shared memory's file.
         core: the one that the process must stay on, or None.
 
@@ -81,7 +81,11 @@ class WorkerRunner(Runner):
     """
 
     def __init__(
-        self, setup: bytes, shared: tuple[int, ...], timeout: float | None, core: int | None
+        self,
+        setup: tuple[bytes, bytes],
+        shared: tuple[int, ...],
+        timeout: float | None,
+        core: int | None,
     ) -> None:
         super().__init__([])
         self._setup, self._shared, self._timeout = setup, shared, timeout
@@ -112,7 +116,8 @@ class WorkerRunner(Runner):
             with contextlib.suppress(OSError):
                 os.sched_setaffinity(self._process.pid, {self._core})
         census.changes += 1
-        self._send(self._setup)
+        for message in self._setup:
+            self._send(message)
 
     def _note_loss(self) -> None:
         self.is_lost = True

@@ -38,7 +38,7 @@ class Workers:
     _origin: global_streams.States = dataclasses.field(default_factory=global_streams.get_states)
     _float_errors: object = dataclasses.field(default_factory=surroundings.float_errors)
 
-    def start(self, count: int, setup: bytes) -> None:
+    def start(self, count: int, setup: tuple[bytes, bytes]) -> None:
         """Bring the workers up to this many. `setup` is from `shipping.pack_setup`."""
         if self.descriptor is None:
             self.descriptor = open_shared_file()

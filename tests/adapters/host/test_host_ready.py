@@ -196,7 +196,7 @@ def test_envs_in_this_process_come_as_they_were_sent():
 
 def test_a_report_is_taken_only_once_its_worker_has_marked_all_its_rows():
     def make():
-        board = sys.modules["_jaxenvs_worker.host.board"].Board
+        board = sys.modules["jaxenvs.adapters.host.board"].Board
         finish = board.__dict__.get("whole", board.finish)
 
         def slowly(self, rows, *rest, **options):  # As if the worker lost its core after one row.
