@@ -1,0 +1,61 @@
+"""What was stored with release 0.1 opens, and goes on with the same numbers."""
+
+import pickle
+
+import flax.serialization
+import pytest
+
+import jaxenvs
+from tests.releases.make_fixtures import DATASETS, play
+from tests.releases.runs import NAMES, NEXT_KEY, START_KEY, run_of
+from tests.releases.stored import FIXTURES, assert_as_released, assert_same, by_orbax, shapes_of
+
+FOLDER = FIXTURES / "release-0.1"
+# The other runs have nothing in their states that these lack.
+DISTINCT = ["randomize", "no_autoreset", "keys_and_infos", "mixed", "every_wrapper", "her"]
+RUNS = [pytest.param(name, marks=() if name in DISTINCT else pytest.mark.slow) for name in NAMES]
+
+
+@pytest.fixture(scope="module")
+def pickled():
+    return pickle.loads((FOLDER / "checkpoint.pickle").read_bytes())
+
+
+def test_orbax_and_pickle_give_the_same_states(pickled):
+    like = {name: shapes_of(run_of(name).start) for name in NAMES}
+    assert_same(by_orbax(FOLDER / "checkpoint", like), pickled)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_raw_checkpoint_resumes(pickled, name):
+    assert_as_released(FOLDER, f"{name}/after", run_of(name).advance(pickled[name], NEXT_KEY)[1])
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_state_dict_that_was_made_from_it_resumes(name):
+    saved = flax.serialization.msgpack_restore((FIXTURES / "checkpoint-v2.msgpack").read_bytes())
+    run = run_of(name)
+    assert_as_released(FOLDER, f"{name}/after", run.advance(run.load(saved[name]), NEXT_KEY)[1])
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_key_starts_the_same_run(name):
+    run = run_of(name)
+    assert_as_released(FOLDER, f"{name}/before", run.advance(run.start(), START_KEY)[1])
+
+
+def test_a_spec_builds_the_same_batch():
+    envs = jaxenvs.make_vec(jaxenvs.Spec.from_json((FOLDER / "spec.json").read_bytes()))
+    _, traj = jaxenvs.rollout(envs, jaxenvs.random_policy(envs), envs.reset(START_KEY), NEXT_KEY, 4)
+    assert_as_released(FOLDER, "spec", traj)
+
+
+@pytest.mark.parametrize("name", DATASETS)
+def test_a_dataset_loads_and_recovers_its_env(name, monkeypatch):
+    import minari
+
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(FOLDER / "datasets"))
+    dataset = minari.load_dataset(name)
+    assert dataset.env_spec.entry_point == "jaxenvs.adapters.minari_env:make_env"
+    assert_as_released(FOLDER, f"{name}/stored", jaxenvs.adapters.from_minari(dataset))
+    assert_as_released(FOLDER, f"{name}/recovered", play(dataset.recover_environment()))

@@ -1,0 +1,152 @@
+"""What was stored with release 0.2 opens, and goes on with the same numbers."""
+
+import json
+import pickle
+import re
+import shutil
+
+import jax
+import numpy as np
+import pytest
+from flax import serialization
+
+import jaxenvs
+from jaxenvs import wrappers
+from jaxenvs.adapters import MinariWriter
+from tests.releases.make_fixtures import play
+from tests.releases.make_fixtures_0_2 import USERS_OWN
+from tests.releases.runs import NEXT_KEY, START_KEY, make
+from tests.releases.runs_0_2 import DATASETS, RUNS, SPECS, run_of
+from tests.releases.stored import assert_as_released, assert_same, by_orbax, shapes_of
+
+ON_HOST = ["gymnasium", "host_mixed", "host_runs", "in_flight", "atari"]
+NATIVE = [name for name in RUNS if name not in ON_HOST]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _close_runs():
+    yield
+    for name in ON_HOST:
+        run_of(name).envs.close()
+    run_of.cache_clear()
+
+
+def by_pickle(path):
+    return pickle.loads(path.with_suffix(".pickle").read_bytes())
+
+
+def by_flax(path, like):
+    return serialization.from_bytes(like, path.with_suffix(".msgpack").read_bytes())
+
+
+def raw_checkpoints(folder, name):
+    """By pickle, by flax and by Orbax."""
+    run, path = run_of(name), folder / name / "raw"
+    like = (run.start() if run.envs.mesh else shapes_of(run.start)) | USERS_OWN
+    return by_pickle(path), by_flax(path, like), by_orbax(path.with_suffix(".orbax"), like)
+
+
+def run_in(checkpoint):
+    assert_same({name: checkpoint[name] for name in USERS_OWN}, USERS_OWN)
+    return {name: part for name, part in checkpoint.items() if name not in USERS_OWN}
+
+
+@pytest.mark.parametrize("name", NATIVE)
+def test_a_raw_checkpoint_resumes(release_0_2, name):
+    run = run_of(name)
+    pickled, flaxed, restored = map(run_in, raw_checkpoints(release_0_2, name))
+    assert_same(flaxed, pickled)
+    assert_same(restored, pickled)
+    raw = restored if run.envs.mesh else pickled
+    assert_as_released(release_0_2, f"{name}/faults", run.faults(raw))
+    assert_as_released(release_0_2, f"{name}/after", run.advance(raw, NEXT_KEY)[1])
+
+
+@pytest.mark.filterwarnings("ignore:A host batch's raw state")
+@pytest.mark.parametrize("name", ON_HOST)
+def test_a_raw_host_state_gives_its_statistics_and_cannot_step(release_0_2, name):
+    run = run_of(name)
+    for raw in map(run_in, raw_checkpoints(release_0_2, name)):
+        state, _ = raw["envs"]
+        assert_as_released(release_0_2, f"{name}/statistics", wrappers.statistics(state))
+        assert_as_released(release_0_2, f"{name}/faults", run.faults(raw))
+        if name in ("gymnasium", "atari"):
+            with pytest.raises(jaxenvs.UsageError, match="stale"):
+                run.envs.step(state, np.zeros(2, np.int32))
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_state_dict_resumes(release_0_2, name):
+    run, path = run_of(name), release_0_2 / name / "state_dict"
+    saved = by_pickle(path)
+    assert_same(by_flax(path, None), saved)
+    assert_same(jax.device_get(by_orbax(path.with_suffix(".orbax"))), saved)
+    loaded = run.load(saved)
+    assert_as_released(release_0_2, f"{name}/faults", run.faults(loaded))
+    assert_as_released(release_0_2, f"{name}/after", run.advance(loaded, NEXT_KEY)[1])
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_each_setting_of_a_state_dict_is_still_compared(release_0_2, name):
+    """A setting that is renamed would otherwise be passed over in silence."""
+    run, saved = run_of(name), by_pickle(release_0_2 / name / "state_dict")
+    for part, own in saved.items():
+        load = (run.envs if part == "envs" else run.buffer).load_state_dict
+        settings = json.loads(own["settings"].tobytes())
+        for setting in settings.keys() - {"kind"}:
+            other = np.frombuffer(json.dumps(settings | {setting: "other"}).encode(), np.uint8)
+            with pytest.raises(jaxenvs.UsageError, match=re.escape(f"{setting} was other, and")):
+                load(own | {"settings": other})
+
+
+def test_snapshots_trajectories_and_evaluations_keep_their_trees(release_0_2):
+    path = release_0_2 / "records"
+    records = by_pickle(path)
+    for name, record in records.items():
+        assert_as_released(release_0_2, f"records/{name}", record)
+    assert_same(by_flax(path, records), records)
+    assert_same(by_orbax(path.with_suffix(".orbax"), records), records)
+    assert records["evaluation"].by_task()["BitFlip-v0"].shape == (4,)
+    assert list(records["trajectory"].info.to_list()[0][0]) == ["is_success"]
+
+
+def test_a_snapshot_restores(release_0_2):
+    run, snapshot = run_of("restored"), by_pickle(release_0_2 / "records")["snapshot"]
+    pair = run.envs.restore(run.envs.reset(NEXT_KEY)[0], snapshot)
+    assert jax.tree.structure(jax.eval_shape(run.envs.snapshot, pair[0])) == jax.tree.structure(
+        snapshot
+    )
+    assert_as_released(release_0_2, "snapshot/after", run.advance({"envs": pair}, NEXT_KEY)[1])
+
+
+def test_every_built_in_env_and_its_state_unpickle(release_0_2):
+    for name, (env, *pair) in by_pickle(release_0_2 / "envs").items():
+        assert_same(env, jaxenvs.make(name))
+        like = jax.eval_shape(env.reset, jax.random.key(0))
+        assert jax.tree.structure(tuple(pair)) == jax.tree.structure(like)
+
+
+@pytest.mark.parametrize("name", SPECS)
+def test_a_spec_builds_the_same_batch(release_0_2, name):
+    text = (release_0_2 / "specs" / f"{name}.json").read_text()
+    with jaxenvs.make_vec(jaxenvs.Spec.from_json(text)) as envs, SPECS[name]() as expected:
+        assert envs.spec == expected.spec == by_pickle(release_0_2 / "specs" / name)
+        assert envs.observation_space == expected.observation_space
+        assert json.loads(envs.spec.to_json()) == json.loads(text)
+
+
+@pytest.mark.parametrize("name", DATASETS)
+def test_a_dataset_loads_recovers_its_env_and_takes_more(release_0_2, name, tmp_path, monkeypatch):
+    import minari
+
+    shutil.copytree(release_0_2 / "datasets" / name, tmp_path / name)
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    dataset = minari.load_dataset(name)
+    assert_as_released(release_0_2, f"{name}/stored", jaxenvs.adapters.from_minari(name))
+    with dataset.recover_environment() as env:
+        assert_as_released(release_0_2, f"{name}/recovered", play(env))
+
+    with make(**DATASETS[name][0]) as envs, MinariWriter(name, envs, append=True) as writer:
+        policy = jaxenvs.random_policy(envs)
+        writer.add(jaxenvs.rollout(envs, policy, envs.reset(START_KEY), NEXT_KEY, 3)[1])
+    assert minari.load_dataset(name).total_steps == 24
