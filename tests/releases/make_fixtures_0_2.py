@@ -99,6 +99,4 @@ if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", 4)
     with tempfile.TemporaryDirectory() as scratch:
         main(Path(scratch))
-        shutil.make_archive(
-            Path(sys.argv[1]) / "stored", "xztar", scratch, owner="root", group="root"
-        )
+        shutil.make_archive(Path(sys.argv[1]) / "stored", "xztar", scratch)

@@ -1,4 +1,4 @@
-"""The runs that release 0.2 stored. Between them they hold every part that its states could have."""
+"""The runs that release 0.2 stored. Between them they hold every part that a state had."""
 
 import functools
 
