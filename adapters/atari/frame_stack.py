@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from gymnasium.spaces import Box
-from jaxtyping import PyTree
 
 from jaxenvs.core import trees
 from jaxenvs.core.backend import Command, Level, Outcome, Stamped, Task, View
@@ -72,10 +71,8 @@ class StackingBackend(CallbackBackend):
         self.tasks = (dataclasses.replace(task, observation_space=stacked),)
         self.capabilities = self.capabilities.replace(stacked_frames=depth)
 
-    def reset(
-        self, seeds: jax.Array, constants: PyTree, level: Level | None = None
-    ) -> tuple[Stacks, View]:
-        stamp, view = super().reset(seeds, constants)
+    def reset(self, seeds: jax.Array, level: Level | None = None) -> tuple[Stacks, View]:
+        stamp, view = super().reset(seeds)
         return _started(self._blank(stamp), view, jnp.ones(self.num_envs, bool))
 
     def reset_where(

@@ -58,7 +58,7 @@ def without_autoreset(envs: VecEnv) -> VecEnv:
 
 def with_autoreset(state: PyTree) -> PyTree:
     """A state of what `without_autoreset` made, in the form that the original batch takes."""
-    return state and state.advanced(state.backend, state.stats.replace(stopped=None))
+    return state and state.replace(stats=state.stats.replace(stopped=None))
 
 
 def for_pickle(envs: VecEnv) -> Any:

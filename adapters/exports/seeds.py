@@ -145,12 +145,10 @@ def _rewound(
         if not isinstance(node, NativeState):
             return node
         rows = np.flatnonzero(envs.task_ids == next(tasks))
-        pairs = zip(seeds, node.origin.seed, strict=True)
+        pairs = zip(seeds, node.seed, strict=True)
         seed = tuple(jnp.where(mask[rows], new[rows], old) for new, old in pairs)
         episode = jnp.where(mask[rows], jnp.uint32(0), node.next_episode)
-        spare = node.spare and node.spare.spent(episode)
-        return node.replace(
-            origin=node.origin.replace(seed=seed), next_episode=episode, spare=spare
-        )
+        prefetched = node.prefetched and node.prefetched.spent(episode)
+        return node.replace(seed=seed, next_episode=episode, prefetched=prefetched)
 
     return jax.tree.map(rewind, state, is_leaf=lambda node: isinstance(node, NativeState))

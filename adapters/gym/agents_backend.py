@@ -50,10 +50,8 @@ class AgentsBackend(CallbackBackend):
         like = trees.with_axes((spaces.layout(packed), self.info_template), 1)
         self.extras_template = trees.without_axes(jax.eval_shape(self._extras, *like), 1)
 
-    def reset(
-        self, seeds: jax.Array, constants: PyTree, level: Level | None = None
-    ) -> tuple[PyTree, View]:
-        state, view = super().reset(seeds, constants, level)
+    def reset(self, seeds: jax.Array, level: Level | None = None) -> tuple[PyTree, View]:
+        state, view = super().reset(seeds, level)
         return state, self._view(view)
 
     def reset_where(

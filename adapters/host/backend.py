@@ -85,9 +85,7 @@ class CallbackBackend(Backend):
     def rows(self, rows: np.ndarray) -> None:
         self._session.envs.rows = rows
 
-    def reset(
-        self, seeds: jax.Array, constants: PyTree, level: Level | None = None
-    ) -> tuple[PyTree, View]:
+    def reset(self, seeds: jax.Array, level: Level | None = None) -> tuple[PyTree, View]:
         reporter, (packing, options) = self._session.reporter, self._pack_options(level)
         reset, like = functools.partial(self._session.reset, packing), [STAMP, *reporter.like()]
         stamp, *blocks = self._bridge.call(reset, [_as_block(seeds), *options], like, reporter.rare)

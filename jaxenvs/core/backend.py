@@ -143,7 +143,7 @@ class Backend(abc.ABC):
     tasks: tuple[Task, ...]
     info_template: Info  # The structure of every `info` and `reset_info`; see `info.padding`.
     capabilities: Capabilities  # The batch adds what its own options decide.
-    constants: PyTree = None  # Values for each env that `reset` needs; a mesh shards them.
+    constants: PyTree = None  # Arrays with a row for each env, which a mesh shards.
     row_bytes = 0  # Of one env's state on the device.
     goals: Goals | None = None  # A goal env's `compute_reward` and `compute_terminated`.
     extras_template: Extras = None  # The shapes and dtypes of one env's.
@@ -167,9 +167,7 @@ class Backend(abc.ABC):
         return [self]
 
     @abc.abstractmethod
-    def reset(
-        self, seeds: jax.Array, constants: PyTree, level: Level | None = None
-    ) -> tuple[PyTree, View]:
+    def reset(self, seeds: jax.Array, level: Level | None = None) -> tuple[PyTree, View]:
         """Start every env afresh, from uint32 seeds `[N, 2]`."""
 
     @abc.abstractmethod
@@ -257,13 +255,9 @@ class Backend(abc.ABC):
         """
         return {"the env": self.tasks[0].name}
 
-    def bind(self, state: PyTree) -> PyTree:
-        """`state` with this backend's `constants`, since a twin with others may have made it."""
-        return state
-
-    def unbind(self, state: PyTree) -> PyTree:
-        """Undo `bind`, for a state that goes back to the caller."""
-        return state
+    def with_constants(self, constants: PyTree) -> Self:
+        """This backend with the `constants` that a compiled call got as its argument."""
+        return self
 
     def spills(self) -> list[Spill]:
         """The info values that did not fit, oldest first, with `env` taken from `rows`."""

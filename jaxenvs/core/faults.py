@@ -32,7 +32,7 @@ class Fault(enum.IntFlag):
     OBS_OVERFLOW = 16
     IGNORED_ENDING = 32
     NO_LEGAL_ACTION = 64
-    BAD_SNAPSHOT = 128  # A state has room for no more.
+    BAD_SNAPSHOT = 128
 
 
 _EXPLANATIONS = {

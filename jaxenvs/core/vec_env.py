@@ -120,11 +120,6 @@ class VecEnv(Compiles, abc.ABC):
     _edits = 0  # How often an attribute that compiled code may have read has been set.
 
     @property
-    def _takes_screened(self) -> bool:
-        """Whether `step` and `send` accept a `guards.Screened` for actions."""
-        return False
-
-    @property
     def capabilities(self) -> Capabilities:
         """What this batch can do."""
         own = getattr(self, "_capabilities", None)

@@ -116,10 +116,6 @@ class Batch(VecEnv):
                 f"Make a new batch: make_vec(envs.spec, {name}=...)."
             )
 
-    @property
-    def _takes_screened(self) -> bool:
-        return not guards.is_patched(self)
-
     # These grow with the batch, and most programs never read them.
     @functools.cached_property
     def observation_space(self) -> Space[Any]:  # type: ignore[override]
@@ -146,23 +142,16 @@ class Batch(VecEnv):
         level = levels.as_level(self, self._backend, fields=fields, options=options)
         if self._capabilities.is_on_host:
             key = reset_order.after_earlier_steps(key)
-        return self._opened(self._jit_reset(key, ids, self._backend.constants, level))
+        return self._opened(self._jit_reset(key, ids, level))
 
     def _reset(
-        self,
-        backend: Backend,
-        key: jax.Array,
-        seed_ids: jax.Array,
-        constants: PyTree,
-        level: Level | None,
+        self, backend: Backend, key: jax.Array, seed_ids: jax.Array, level: Level | None
     ) -> tuple[BatchState, VecTimeStep]:
         # Threefry from here on, whatever the key: `rbg` draws would depend on the batch's size.
         seeds = jnp.stack(threefry.fold_in(*threefry.words(key), seed_ids), axis=-1)
-        inner, view = backend.reset(seeds, constants, level)
+        inner, view = backend.reset(seeds, level)
         count = len(seed_ids)
-        blank = EpisodeStats.blank(
-            row_shape(self, count), autoreset=self.autoreset, has_lives=self.has_lives
-        )
+        blank = EpisodeStats.blank(row_shape(self, count), autoreset=self.autoreset)
         stats, ts = record_reset(blank, self._masks.view(view), jnp.ones(count, bool))
         return varying.alike((self._idle_state(inner, stats), ts), backend.fields())
 
@@ -177,7 +166,7 @@ class Batch(VecEnv):
         self._check_state(state)
         mask = guards.as_mask("mask", mask, self.num_envs)
         level = levels.as_level(self, self._backend, fields=fields, options=options)
-        return self._opened(self._jit_reset_where(self._bind(state), mask, level))
+        return self._opened(self._jit_reset_where(self._closed(state), mask, level))
 
     def _reset_where(
         self, backend: Backend, state: BatchState, mask: jax.Array, level: Level | None
@@ -185,12 +174,12 @@ class Batch(VecEnv):
         inner = self._unless_in_flight(state, "reset_where").backend
         inner, view = backend.reset_where(inner, mask, level)
         stats, ts = record_reset(state.stats, self._masks.view(view), mask)
-        return varying.alike((state.advanced(backend.unbind(inner), stats), ts))
+        return varying.alike((state.replace(backend=inner, stats=stats), ts))
 
     def snapshot(self, state: BatchState) -> Snapshot:
         snapshots.check_native(self)
         self._check_state(state)
-        return self._jit_snapshot(self._bind(state)).replace(_settings=self._episode_settings)
+        return self._jit_snapshot(self._closed(state)).replace(_settings=self._episode_settings)
 
     restore = snapshots.restore
 
@@ -199,7 +188,7 @@ class Batch(VecEnv):
     ) -> tuple[BatchState, VecTimeStep]:
         self._check_state(state)
         snapshots.check_source(self, snapshot, self._episode_settings, mask, strict)
-        return self._opened(self._jit_restore(self._bind(state), snapshot, mask))
+        return self._opened(self._jit_restore(self._closed(state), snapshot, mask))
 
     @functools.cached_property
     def _episode_settings(self) -> tuple[tuple[str, str], ...]:
@@ -214,7 +203,6 @@ class Batch(VecEnv):
         self, state: BatchState, actions: PyTree, active: object = None
     ) -> tuple[BatchState, VecTimeStep]:
         self._check_state(state)
-        actions, rejected = guards.unpack(actions)
         actions = guards.conform(self, actions, self.num_envs)
         if active is not None:
             active = guards.as_mask("active", active, self.num_envs)
@@ -223,20 +211,19 @@ class Batch(VecEnv):
         if not trees.is_traced((state, actions, active)) and placement.is_local(to_read):
             asked = True if active is None else np.asarray(active)
             guards.refuse_invalid(self, actions, self._asked_to_act(state, asked), mask=mask)
-        given = guards.Screened(actions, rejected)
-        state, ts = self._opened(self._jit_step(self._bind(state), given, active))
+        state, ts = self._opened(self._jit_step(self._closed(state), actions, active))
         return state, endings.vouch_for(ts)
 
     def _step(
-        self, backend: Backend, state: BatchState, given: guards.Screened, active: jax.Array | None
+        self, backend: Backend, state: BatchState, actions: PyTree, active: jax.Array | None
     ) -> tuple[BatchState, VecTimeStep]:
-        actions, bad_action = self._sanitize(state.stats, given)
+        actions, bad_action = self._sanitize(state.stats, actions)
 
         def inner_step(state: BatchState, active: jax.Array) -> tuple[BatchState, VecTimeStep]:
             command = self._command(state.stats, actions, active)
             inner, outcome = backend.step(state.backend, command)
             stats, ts = self._record(state.stats, outcome, command.active, bad_action)
-            return varying.alike((state.advanced(inner, stats), ts))
+            return varying.alike((state.replace(backend=inner, stats=stats), ts))
 
         def repeat(
             _: int, so_far: tuple[BatchState, VecTimeStep]
@@ -244,7 +231,7 @@ class Batch(VecEnv):
             state, earlier = so_far
             goes_on = earlier.valid & ~earlier.done
             if (mask := earlier.action_mask) is not None:
-                goes_on &= ~self._sanitize(state.stats, guards.Screened(actions, None)).rejected
+                goes_on &= ~self._sanitize(state.stats, actions)[1]
                 goes_on &= ~guards.has_no_action(self, mask, earlier.acting)
             if acting is not None and earlier.acting is not None:
                 # One who has just come to act has chosen nothing yet.
@@ -256,12 +243,12 @@ class Batch(VecEnv):
         state, ts = inner_step(state, jnp.ones_like(bad_action) if active is None else active)
         if self.action_repeat > 1:
             state, ts = jax.lax.fori_loop(1, self.action_repeat, repeat, (state, ts))
-        return state.advanced(backend.unbind(state.backend)), ts
+        return state, ts
 
-    def _sanitize(self, stats: EpisodeStats, given: guards.Screened) -> guards.Screened:
-        """With one verdict for each env."""
-        actions, is_bad = guards.sanitize(self, *given, None, stats.action_mask, stats.acting)
-        return guards.Screened(actions, guards.by_env(is_bad))
+    def _sanitize(self, stats: EpisodeStats, actions: PyTree) -> tuple[PyTree, jax.Array]:
+        """Valid actions, and the envs in which one was replaced."""
+        actions, is_bad = guards.sanitize(self, actions, None, stats.action_mask, stats.acting)
+        return actions, guards.by_env(is_bad)
 
     def _record(
         self,
@@ -283,7 +270,9 @@ class Batch(VecEnv):
         if state.queue is None:
             return state
         why = self._busy_message(method)
-        return state.advanced(self._backend.refuse(state.backend, state.queue.in_flight, why))
+        return state.replace(
+            backend=self._backend.refuse(state.backend, state.queue.in_flight, why)
+        )
 
     def _busy_message(self, method: str) -> Callable[[int], str]:
         # Compiled code keeps this function, so it must not hold the batch.
@@ -298,22 +287,21 @@ class Batch(VecEnv):
     def send(self, state: BatchState, actions: PyTree, env_ids: object) -> BatchState:
         self._check_overlap(state)
         ids = overlap.as_env_ids(env_ids, self.num_envs)
-        actions, rejected = guards.unpack(actions)
         actions = guards.conform(self, actions, len(ids))
         if not trees.is_traced((state, actions, ids)):
             rows = np.asarray(ids)
             mask = trees.rows(jax.device_get(state.stats.action_mask), rows)
             guards.refuse_invalid(self, actions, self._asked_to_act(state)[rows], rows, mask)
-        return self._jit_send(state, guards.Screened(actions, rejected), ids)
+        return self._jit_send(state, actions, ids)
 
-    def _send(self, state: BatchState, given: guards.Screened, env_ids: jax.Array) -> BatchState:
+    def _send(self, state: BatchState, actions: PyTree, env_ids: jax.Array) -> BatchState:
         assert state.queue is not None
-        given, chosen = overlap.spread(given, env_ids, self.num_envs)
-        actions, bad_action = self._sanitize(state.stats, given)
+        actions, chosen = overlap.spread(actions, env_ids, self.num_envs)
+        actions, bad_action = self._sanitize(state.stats, actions)
         queue, misuse = state.queue.push(env_ids, chosen, bad_action)
         inner = self._backend.refuse(state.backend, misuse[None], lambda _: overlap.BAD_SEND)
         inner = self._backend.send(inner, self._command(state.stats, actions, chosen))
-        return state.advanced(inner, queue=queue)
+        return state.replace(backend=inner, queue=queue)
 
     def recv(
         self, state: BatchState, batch_size: int, order: str = "sent"
@@ -329,7 +317,7 @@ class Batch(VecEnv):
         parts, ts, env_ids = overlap.receive(
             self._backend, self._record, (state.backend, state.stats, state.queue), *how
         )
-        return state.advanced(*parts), ts, env_ids
+        return type(state)(*parts), ts, env_ids
 
     def take(self, state: BatchState, indices: object) -> tuple["Batch", BatchState]:
         self._check_concrete(state, "take")
@@ -337,8 +325,7 @@ class Batch(VecEnv):
         if len(set(rows.tolist())) < len(rows):
             raise UsageError("take was given an env twice. Copies would share every random draw.")
         state = placement.gather(state, self.mesh)
-        backend, inner = self._backend.take(self._backend.bind(state.backend), rows)
-        inner = backend.unbind(inner)
+        backend, inner = self._backend.take(state.backend, rows)
         smaller = Batch(
             backend,
             _spec_of(backend, self.spec),
@@ -347,9 +334,7 @@ class Batch(VecEnv):
             action_repeat=self.action_repeat,
             seed_ids=rows if self._seed_ids is None else self._seed_ids[rows],
         )
-        return smaller, state.advanced(
-            self._opened(inner), *trees.rows((state.stats, state.queue), rows)
-        )
+        return smaller, type(state)(inner, *trees.rows((state.stats, state.queue), rows))
 
     def render(self, state: BatchState, index: int = 0) -> np.ndarray:
         self._check_concrete(state, "render")
@@ -360,7 +345,7 @@ class Batch(VecEnv):
         if not isinstance(state, BatchState):
             self._check_state(state)
         trees.check_concrete(state, "raise_faults")
-        flags = placement.gather(state.stats.raised(), self.mesh)
+        flags = placement.gather(state.stats.faults, self.mesh)
         faults.raise_any(flags, repr(self), ignore=ignore)
 
     def _access(self, accesses: Mapping[int, Access]) -> dict[int, Any]:
@@ -379,7 +364,7 @@ class Batch(VecEnv):
     state_dict, load_state_dict = checkpoints.state_dict, checkpoints.load_state_dict
 
     def _save(self, state: BatchState) -> dict[str, PyTree]:
-        envs = self._opened(self._backend.save(self._bind(state).backend))
+        envs = self._opened(self._backend.save(self._closed(state).backend))
         return {"envs": envs, "episodes": state.stats}
 
     def _load(self, saved: dict[str, PyTree]) -> BatchState:
@@ -414,8 +399,9 @@ class Batch(VecEnv):
         if self.goals is not None:
             self.goals.close()
 
-    def _bind(self, state: BatchState) -> BatchState:
-        return trees.detached(state.advanced(self._backend.bind(state.backend)))
+    def _closed(self, state: BatchState) -> BatchState:
+        """A caller's state, as compiled code takes it."""
+        return trees.detached(bundles.closed(state) if self._has_wide_infos else state)
 
     def _opened(self, tree: Tree) -> Tree:
         return bundles.opened(tree) if self._has_wide_infos else tree

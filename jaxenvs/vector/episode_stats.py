@@ -4,45 +4,42 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 
 from jaxenvs.core import trees
 from jaxenvs.core.backend import Extras, Outcome, View
 from jaxenvs.core.faults import Fault, flag, has
-from jaxenvs.core.nodes import Node, optional
 from jaxenvs.core.timestep import VecTimeStep
-from jaxenvs.numerics import residues
 from jaxenvs.numerics.columns import all_finite
 
-# In `faults`, until the env next steps: it is shown as `first`, although its totals go on.
-RESTORED = int(residues.SPARE_BIT)
 
-
-class EpisodeStats(Node):
+class EpisodeStats(struct.PyTreeNode):
     """What a batch remembers of each env's episode. Fields that it does not need are None."""
 
     first: jax.Array
+    is_resumed: jax.Array  # `first` marks a new life or a restored episode, so the totals go on.
     episode_return: jax.Array  # As last reported: final totals stay until the env next steps.
+    residue: jax.Array  # What rounding has dropped from the return.
     episode_length: jax.Array
-    faults: jax.Array  # Every flag since `reset`, and the return's residue: see `residues`.
+    faults: jax.Array  # Every flag since `reset`.
     stopped: jax.Array | None  # Without autoreset: ended, and waiting for `reset_where`.
-    mid_game: jax.Array | None  # With lives: `first` marks a new life, and the totals go on.
-    extras: Extras = optional()  # Those that go with `obs`.
-    finished: jax.Array | None = optional()  # With several agents: those whose part is over.
-    residues: jax.Array | None = optional()  # And a word for the residue of each one's return.
+    extras: Extras  # Those that go with `obs`.
+    finished: jax.Array | None  # With several agents: those whose part is over.
 
     @classmethod
-    def blank(cls, rows: tuple[int, ...], *, autoreset: bool, has_lives: bool) -> "EpisodeStats":
+    def blank(cls, rows: tuple[int, ...], *, autoreset: bool) -> "EpisodeStats":
         """The statistics of envs that are about to be reset. `rows` is the shape of a reward."""
         no, zero = jnp.zeros(rows[0], bool), jnp.zeros(rows[0], jnp.int32)
         return cls(
             first=no,
+            is_resumed=no,
             episode_return=jnp.zeros(rows, jnp.float32),
+            residue=jnp.zeros(rows, jnp.float32),
             episode_length=zero,
             faults=zero,
             stopped=None if autoreset else no,
-            mid_game=no if has_lives else None,
+            extras=None,
             finished=jnp.zeros(rows, bool) if rows[1:] else None,
-            residues=jnp.zeros(rows, jnp.int32) if rows[1:] else None,
         )
 
     @property
@@ -60,10 +57,6 @@ class EpisodeStats(Node):
         """The agents whose actions count now, if there are several."""
         return None if self.extras is None else self.extras.get("acting")
 
-    def raised(self) -> jax.Array:
-        """The `Fault` flags since `reset`."""
-        return self.faults & residues.FLAG_BITS
-
     def with_faults(self, flags: jax.Array) -> "EpisodeStats":
         """These statistics with more flags raised."""
         return self.replace(faults=self.faults | flags)
@@ -73,14 +66,14 @@ class EpisodeStats(Node):
         return active if self.stopped is None else active & ~self.stopped
 
     def totals_so_far(self) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """The return, the word with its residue, and the length that the next step adds to."""
-        is_new = self.first if self.mid_game is None else self.first & ~self.mid_game
-        word = self.faults if self.residues is None else self.residues
-        return trees.zero_unless(~is_new, (self.episode_return, word, self.episode_length))
+        """The return, its residue, and the length that the next step adds to."""
+        totals = self.episode_return, self.residue, self.episode_length
+        return trees.zero_unless(~self.first | self.is_resumed, totals)
 
-    def with_residue(self, word: jax.Array) -> "EpisodeStats":
-        """These statistics, which hold no residue, with that of `residues.add`."""
-        return self.with_faults(word) if self.residues is None else self.replace(residues=word)
+    def resume(self, mask: jax.Array, **saved: Any) -> "EpisodeStats":
+        """Go on with other episodes in `mask`, given the values of their fields."""
+        yes = jnp.ones_like(self.first)
+        return trees.where(mask, self.replace(first=yes, is_resumed=yes, **saved), self)
 
     def restart(self, mask: jax.Array, extras: Extras) -> "EpisodeStats":
         """Open a new episode for the envs in `mask`."""
@@ -110,7 +103,7 @@ def without_step(
     """The time step of a call that stepped no env."""
     no = jnp.zeros_like(was_reset)
     return VecTimeStep(
-        **_standing(stats, view, has(stats.faults, RESTORED)),
+        **_standing(stats, view),
         **_as_next(stats.extras),
         next_obs=view.obs,
         reward=jnp.zeros_like(stats.episode_return),
@@ -150,7 +143,7 @@ def record_step(
 
     episode_return, residue, episode_length = stats.totals_so_far()
     score = reward if outcome.score is None else outcome.score
-    episode_return, residue = residues.add(episode_return, residue, score)
+    episode_return, residue = _add(episode_return, residue, score)
     autoreset = stats.stopped is None
     extras, finished, agent_terminated = outcome.next_extras, stats.finished, None
     if finished is not None and extras is not None:
@@ -161,16 +154,15 @@ def record_step(
         extras = extras | {"acting": extras["acting"] & ~finished}
     stepped = EpisodeStats(
         first=done if autoreset else jnp.zeros_like(done),
+        is_resumed=done & ~episode_done & autoreset,
         episode_return=episode_return,
+        residue=residue,
         episode_length=episode_length + 1,
-        faults=stats.raised(),
+        faults=stats.faults,
         stopped=None if autoreset else done,
-        mid_game=None if stats.mid_game is None else done & ~episode_done,
         extras=trees.where(done, outcome.view.extras, extras) if autoreset else extras,
         finished=trees.zero_unless(~done, finished) if autoreset else finished,
-        residues=stats.residues,
-    ).with_residue(residue)
-    stays_restored = ~valid & has(stats.faults, RESTORED)
+    )
     stats = trees.where(valid, stepped, stats)
     if restarted is not None:
         stats = stats.restart(restarted, outcome.view.extras)
@@ -178,7 +170,7 @@ def record_step(
     stats = stats.with_faults(fault)
 
     return stats, VecTimeStep(
-        **_standing(stats, outcome.view, stays_restored),
+        **_standing(stats, outcome.view),
         **_as_next(trees.where(valid, extras, stats.extras)),
         next_obs=trees.where(valid, outcome.next_obs, outcome.view.obs),
         reward=reward,
@@ -192,19 +184,26 @@ def record_step(
     )
 
 
+def _add(total: jax.Array, residue: jax.Array, term: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Kahan's summation: what rounding drops from the total is carried into the next term."""
+    term += residue
+    new_total = total + term
+    residue = jnp.where(jnp.isfinite(new_total), term - (new_total - total), 0)
+    return new_total, jax.lax.stop_gradient(residue)
+
+
 def _as_next(extras: Extras) -> dict[str, Any]:
     return {f"next_{name}": value for name, value in (extras or {}).items()}
 
 
-def _standing(stats: EpisodeStats, view: View, is_restored: jax.Array) -> dict[str, Any]:
+def _standing(stats: EpisodeStats, view: View) -> dict[str, Any]:
     """The fields that say where each env stands, whatever the call did."""
-    first = stats.first | is_restored
     return {
         **(stats.extras or {}),
         "obs": view.obs,
         "obs_mask": view.obs_mask,
-        "first": first,
-        "reset_info": trees.zero_unless(first, view.reset_info),
+        "first": stats.first,
+        "reset_info": trees.zero_unless(stats.first, view.reset_info),
         "episode_return": stats.episode_return,
         "episode_length": stats.episode_length,
     }

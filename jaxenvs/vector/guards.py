@@ -6,7 +6,7 @@ with several agents one of those.
 
 import functools
 import operator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,18 +20,6 @@ from jaxenvs.core.errors import UsageError
 from jaxenvs.core.vec_env import VecEnv, layers, row_shape
 from jaxenvs.numerics import choices, fusion
 from jaxenvs.vector.legal_actions import Rules
-
-
-class Screened(NamedTuple):
-    """Actions on their way inwards, and the rows whose action an outer wrapper has rejected."""
-
-    actions: PyTree
-    rejected: Any
-
-
-def unpack(actions: PyTree | Screened) -> Screened:
-    """What `step` or `send` was given. A caller's own actions have None as `rejected`."""
-    return actions if isinstance(actions, Screened) else Screened(actions, None)
 
 
 def is_patched(envs: VecEnv) -> bool:
@@ -121,18 +109,16 @@ def _are_valid(envs: VecEnv, actions: PyTree, env_ids: Any, xp: Any) -> Any:
 def sanitize(
     envs: VecEnv,
     actions: PyTree,
-    rejected: jax.Array | None,
     env_ids: jax.Array | None = None,
     mask: jax.Array | None = None,
     acting: jax.Array | None = None,
-) -> Screened:
-    """The actions in their space's dtypes, with each bad, masked or rejected one replaced.
+) -> tuple[PyTree, jax.Array]:
+    """The actions in their space's dtypes, with each bad or masked one replaced, and those rows.
 
-    That of an agent who is not acting is replaced too, so that it can have no effect.
+    The action of an agent who is not acting is replaced too, so that it can have no effect.
     """
     with jax.named_scope("guards"):
         is_bad = ~_are_valid(envs, actions, env_ids, jnp)
-        is_bad = is_bad if rejected is None else is_bad | rejected
         actions = spaces.map_space(
             lambda _, leaf, value: value.astype(spaces.dtype_of(leaf)), space_of(envs), actions
         )
@@ -140,9 +126,9 @@ def sanitize(
             is_bad |= Rules.of(envs, mask).forbids(mask, actions)
         unused, is_bad = (is_bad, is_bad) if acting is None else (is_bad | ~acting, is_bad & acting)
         if mask is None:
-            return Screened(replace(envs, actions, unused, env_ids), is_bad)
+            return replace(envs, actions, unused, env_ids), is_bad
         actions = trees.where(unused, Rules.of(envs, mask).first(mask), actions)
-        return Screened(fusion.stored_word(actions), is_bad)
+        return fusion.stored_word(actions), is_bad
 
 
 def replace(envs: VecEnv, actions: PyTree, rows: jax.Array, env_ids: jax.Array | None) -> PyTree:

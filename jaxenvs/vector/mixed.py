@@ -1,6 +1,7 @@
 """A batch of several tasks, on any backends. Each part steps its own envs and no others."""
 
 import contextlib
+import copy
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
@@ -161,10 +162,8 @@ class MixedBackend(Backend):
         calls = zip(self.parts, *arguments, strict=True)
         return tuple(getattr(part, method)(*own) for part, *own in calls)
 
-    def reset(
-        self, seeds: jax.Array, constants: PyTree, level: Level | None = None
-    ) -> tuple[PyTree, View]:
-        results = self._each("reset", self._split(seeds), constants, self._split(level))
+    def reset(self, seeds: jax.Array, level: Level | None = None) -> tuple[PyTree, View]:
+        results = self._each("reset", self._split(seeds), self._split(level))
         states, views = zip(*results, strict=True)
         return states, self._join_views(views)
 
@@ -259,11 +258,10 @@ class MixedBackend(Backend):
                 results |= {rows[index]: result for index, result in part.access(own).items()}
         return results
 
-    def bind(self, state: PyTree) -> PyTree:
-        return self._each("bind", state)
-
-    def unbind(self, state: PyTree) -> PyTree:
-        return self._each("unbind", state)
+    def with_constants(self, constants: PyTree) -> Self:
+        twin = copy.copy(self)
+        twin._parts = self._each("with_constants", constants)
+        return twin
 
     def spills(self) -> list[Spill]:
         return [spill for part in self.parts for spill in part.spills()]

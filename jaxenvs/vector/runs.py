@@ -97,10 +97,8 @@ class RunsBackend(Backend):
 
         return self._begin(vetted, stamp, rest, culprits, *arguments)
 
-    def reset(
-        self, seeds: jax.Array, constants: PyTree, level: Level | None = None
-    ) -> tuple[PyTree, View]:
-        return self._begin(self._pool.reset, seeds, constants, level)
+    def reset(self, seeds: jax.Array, level: Level | None = None) -> tuple[PyTree, View]:
+        return self._begin(self._pool.reset, seeds, level)
 
     def reset_where(
         self, state: PyTree, mask: jax.Array, level: Level | None = None

@@ -16,11 +16,11 @@ from jaxenvs.core.faults import Fault
 from jaxenvs.core.snapshot import Snapshot, WrapperRows
 from jaxenvs.core.timestep import VecTimeStep
 from jaxenvs.core.vec_env import VecEnv
-from jaxenvs.numerics import placement, residues, varying
+from jaxenvs.numerics import placement, varying
 from jaxenvs.numerics.columns import all_finite
 from jaxenvs.numerics.threefry import is_key
 from jaxenvs.vector import guards
-from jaxenvs.vector.episode_stats import RESTORED, without_step
+from jaxenvs.vector.episode_stats import without_step
 from jaxenvs.vector.state import BatchState
 
 REMEDY = "Restore it into a batch with the same env, varied fields, masks and wrappers."
@@ -135,11 +135,12 @@ def check_source(
 def of_batch(backend: Backend, state: BatchState) -> Snapshot:
     """Traced, for one device's envs."""
     saved, stats = backend.snapshot(state.backend), state.stats
-    total, word, length = stats.totals_so_far()
+    total, residue, length = stats.totals_so_far()
     rest = {
         "reset_info": saved.pop("reset_info"),
         "extras": stats.extras,
         "finished": stats.finished,
+        "residue": residue.view(jnp.int32),  # Stored snapshots have it in this dtype.
     }
     return Snapshot(
         **saved,
@@ -147,7 +148,7 @@ def of_batch(backend: Backend, state: BatchState) -> Snapshot:
         episode_return=total,
         episode_length=length,
         ended=stats.stopped,
-        _rest=rest | {"residue": word & residues.RESIDUE_BITS},
+        _rest=rest,
         _wrappers=(),
         _settings=(),
     )
@@ -167,19 +168,19 @@ def into_batch(
     saved = {name: getattr(snapshot, name) for name in ("env", "fields", "obs")}
     saved["reset_info"] = snapshot._rest["reset_info"]
     inner, view = backend.restore(state.backend, saved, mask)
-    restored = stats.replace(
-        first=no,
+    stats = stats.resume(
+        mask,
         episode_return=snapshot.episode_return,
+        residue=snapshot._rest["residue"].view(jnp.float32),
         episode_length=snapshot.episode_length,
-        faults=stats.raised() | RESTORED,
         stopped=snapshot.ended,
         extras=snapshot._rest["extras"],
         finished=snapshot._rest["finished"],
-    ).with_residue(snapshot._rest["residue"])
+    )
     fault = faults.flag(Fault.BAD_SNAPSHOT, chosen & ~is_own)
     fault |= faults.flag(Fault.NONFINITE_OBS, mask & ~all_finite(view.obs))
-    stats = trees.where(mask, restored, stats).with_faults(fault)
-    state = state.advanced(backend.unbind(inner), stats)
+    stats = stats.with_faults(fault)
+    state = state.replace(backend=inner, stats=stats)
     return varying.alike((state, without_step(stats, view, no, fault)))
 
 

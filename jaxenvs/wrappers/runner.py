@@ -18,7 +18,6 @@ from jaxenvs.core import conform, faults, trees
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.faults import Fault
 from jaxenvs.core.keys import serializing_keys
-from jaxenvs.core.nodes import Node, optional
 from jaxenvs.core.timestep import VecTimeStep
 from jaxenvs.core.vec_env import VecEnv
 from jaxenvs.numerics import placement, threefry, varying
@@ -28,19 +27,19 @@ from jaxenvs.vector.legal_actions import Rules
 from jaxenvs.wrappers import changes, rules
 from jaxenvs.wrappers.protocol import Memory, Transformation
 
-_UNREPORTED = 1 << 30  # In `Rows.faults`: the step under way has a rejected action.
 
-
-class Rows(Node):
-    """What a wrapper keeps for each env. The names are part of the checkpoint formats."""
+class Rows(struct.PyTreeNode):
+    """What a wrapper keeps for each env. Fields that it does not need are None."""
 
     memory: PyTree
     faults: jax.Array  # The flags that this wrapper raised since `reset`.
     stopped: jax.Array | None  # Without autoreset: ended, so that an action for it is ignored.
-    shown: tuple[PyTree, PyTree] | None = None
-    action_mask: jax.Array | None = optional()  # If this wrapper changes it.
-    acting: jax.Array | None = optional()  # With several agents, like the next.
-    finished: jax.Array | None = optional()
+    shown: tuple[PyTree, PyTree] | None = None  # The last `obs` and `obs_mask` that it gave.
+    action_mask: jax.Array | None = None  # If this wrapper changes it.
+    acting: jax.Array | None = None  # With several agents, like the next.
+    finished: jax.Array | None = None
+    # The step under way had its action replaced. Only `send` makes that outlast a call.
+    rejected: jax.Array | None = None
 
     @property
     def tracks_stops(self) -> bool:
@@ -51,10 +50,6 @@ class Rows(Node):
         """The part that a snapshot holds."""
         names = ("memory", "shown", "action_mask", "finished")
         return {name: getattr(self, name) for name in names if jax.tree.leaves(getattr(self, name))}
-
-    def raised(self) -> jax.Array:
-        """The `Fault` flags."""
-        return self.faults & ~_UNREPORTED
 
 
 @serializing_keys
@@ -87,6 +82,10 @@ class Runner:
         self.start, self.before = jax.jit(self._start), jax.jit(self._before)
         self.after, self.restore = jax.jit(self._after), jax.jit(self._restore)
 
+    def checks_actions(self, rows: Rows) -> bool:
+        """Whether `before` must run, since the batch inside could not judge the actions."""
+        return self.transformation.on_actions is not None or rows.action_mask is not None
+
     def _start(self, key: jax.Array, seed_ids: jax.Array, ts: VecTimeStep) -> Any:
         """After `reset`: the shared memory, and the rows, the time step and any added endings."""
 
@@ -105,37 +104,32 @@ class Runner:
         self,
         shared: PyTree,
         rows: Rows,
-        given: guards.Screened,
+        actions: PyTree,
         active: jax.Array | None,
         env_ids: jax.Array | None,
     ) -> Any:
         """The shared memory, and the rows, the actions to pass on and which were rejected."""
 
-        def act(shared: PyTree, rows: Rows, given: guards.Screened, active: Any) -> Any:
+        def act(shared: PyTree, rows: Rows, actions: PyTree, active: Any) -> Any:
             limits = env_ids, rows.action_mask, rows.acting
-            actions, is_bad = guards.sanitize(self.wrapper, *given, *limits)
+            actions, is_bad = guards.sanitize(self.wrapper, actions, *limits)
             running = jnp.ones_like(rows.faults, bool) if active is None else active
             running = running if rows.stopped is None else running & ~rows.stopped
             counts = is_bad & guards.among(running, rows.acting)
             memory = Memory(rows.memory, shared, rows.shown)
             if self.transformation.on_actions is not None:
                 memory, actions = self.transformation.on_actions(memory, actions, env_ids)
-            flags = rows.faults
-            if rows.action_mask is not None:  # The batch's own replacement might break this mask.
-                flags |= faults.flag(_UNREPORTED, guards.by_env(counts))
-            elif self.inner._takes_screened:
-                actions = guards.Screened(actions, is_bad)
-            else:  # A user's own `step` is inside. It gets a valid action, and this the fault.
+            if rows.action_mask is None:  # Or the inner batch's stand-in might break this mask.
                 actions = guards.conform(self.inner, actions, len(is_bad))
                 actions = guards.replace(self.inner, actions, is_bad, env_ids)
-                flags |= faults.flag(_UNREPORTED, guards.by_env(counts))
             per_env = trees.where(running, memory.per_env, rows.memory)
-            return memory.shared, ((per_env, flags), actions, counts)
+            return memory.shared, ((per_env, guards.by_env(counts)), actions, counts)
 
         shared, (kept, actions, is_bad) = self._run(
-            act, shared, _pick(rows, env_ids), given, active
+            act, shared, _pick(rows, env_ids), actions, active
         )
-        return shared, (_put((rows.memory, rows.faults), kept, env_ids), actions, is_bad)
+        rejected = jnp.zeros_like(rows.faults, bool) if rows.rejected is None else rows.rejected
+        return shared, (_put((rows.memory, rejected), kept, env_ids), actions, is_bad)
 
     def _after(
         self,
@@ -171,7 +165,7 @@ class Runner:
 
     def _observe(self, shared: PyTree, rows: Rows, ts: VecTimeStep, moved: jax.Array) -> Any:
         own, memory = self.transformation, Memory(rows.memory, shared, rows.shown, rows.finished)
-        if rows.action_mask is not None or not self.inner._takes_screened:
+        if rows.rejected is not None:
             ts, rows = self._report_actions(ts, rows)
         old = ts
         before = memory
@@ -211,16 +205,18 @@ class Runner:
         if rows.stopped is not None:
             rows = rows.replace(stopped=jnp.where(moved, ts.done, rows.stopped))
         per_env = trees.where(moved, memory.per_env, rows.memory)
-        rows = rows.replace(memory=per_env, shown=shown, acting=ts.acting)
+        is_kept = self.checks_actions(rows) and self.inner.capabilities.is_on_host
+        rejected = jnp.zeros_like(moved) if is_kept else None
+        rows = rows.replace(memory=per_env, shown=shown, acting=ts.acting, rejected=rejected)
         return memory.shared, (rows, ts, added)
 
     def _report_actions(self, ts: VecTimeStep, rows: Rows) -> tuple[VecTimeStep, Rows]:
-        """Raise the faults of actions that the batch inside was not told of."""
-        fault = faults.flag(Fault.INVALID_ACTION, ts.valid & faults.has(rows.faults, _UNREPORTED))
+        """Raise the faults of the actions that `before` replaced."""
+        fault = faults.flag(Fault.INVALID_ACTION, ts.valid & rows.rejected)
         if (mask := rows.action_mask) is not None:
             is_stuck = guards.has_no_action(self.wrapper, mask, rows.acting)
             fault |= faults.flag(Fault.NO_LEGAL_ACTION, ts.valid & is_stuck)
-        return _raise(fault, ts, rows.replace(faults=rows.raised()))
+        return _raise(fault, ts, rows)
 
     def _keep_mask(
         self, ts: VecTimeStep, rows: Rows, moved: jax.Array, is_changed: bool

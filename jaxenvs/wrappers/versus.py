@@ -110,7 +110,7 @@ class Versus(AgentView):
         return jit_for(self, Versus._sit_down)(inner, ts, as_key(key))
 
     def _sit_down(self, inner: PyTree, ts: VecTimeStep, key: jax.Array) -> Any:
-        blank = EpisodeStats.blank((self.num_envs,), autoreset=self.autoreset, has_lives=False)
+        blank = EpisodeStats.blank((self.num_envs,), autoreset=self.autoreset)
         stats, owed = placement.place(self.mesh, (blank, blank.episode_return), 0)
         key = jax.random.fold_in(key, _KEY_STREAM)
         return self._open(
@@ -155,7 +155,7 @@ class Versus(AgentView):
         return state, endings.vouch_for(ts)
 
     def _step(self, seat: Seat, actions: PyTree, active: jax.Array) -> tuple[Seat, VecTimeStep]:
-        actions, is_bad = guards.sanitize(self, actions, None, mask=seat.stats.action_mask)
+        actions, is_bad = guards.sanitize(self, actions, mask=seat.stats.action_mask)
         active = seat.stats.running(placement.place(self.mesh, active, 0))
         played = self._play_on(self._move(self._new_round(seat, active), active, actions), active)
         step, restarted = played.step, faults.has(played.fault, Fault.RESTARTED)
@@ -282,14 +282,13 @@ class Versus(AgentView):
         kept = trees.where(chosen, placement.place(self.mesh, saved, 0), _of_episodes(seat))
         seat = seat.replace(owed=kept["owed"], reset_info=kept["reset_info"])
         view = self._view(self._new_round(seat, no))
-        restored = stats.replace(
+        stats = stats.resume(
+            chosen,
             **{name: kept[name] for name in ("episode_return", "episode_length")},
-            first=no,
-            faults=stats.raised() | episode_stats.RESTORED,
+            residue=jnp.zeros_like(stats.residue),
             stopped=None if self.autoreset else no | (False if ended is None else ended),
             extras=view.extras,
-        )
-        stats = trees.where(chosen, restored, stats).with_faults(fault)
+        ).with_faults(fault)
         ts = episode_stats.without_step(stats, view, no, fault)
         return varying.alike((seat.replace(stats=stats), ts))
 
@@ -303,7 +302,7 @@ class Versus(AgentView):
     def raise_faults(self, state: PyTree, *, ignore: int = 0) -> None:
         self._inner(state)
         trees.check_concrete(state, "raise_faults")
-        flags = placement.gather(state.stats.raised(), self.mesh)
+        flags = placement.gather(state.stats.faults, self.mesh)
         faults.raise_any(flags, repr(self), ignore=ignore)
 
     def _settings(self) -> dict[str, str]:

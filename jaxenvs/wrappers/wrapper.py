@@ -188,11 +188,6 @@ class Wrapper(VecEnv):
             own = own.replace(can_overlap=False)
         return own
 
-    @property
-    def _takes_screened(self) -> bool:
-        is_users = self._overrides("step", "send") or guards.is_patched(self)
-        return not is_users and (self._has_state or self.envs._takes_screened)
-
     @functools.cached_property
     def observation_space(self) -> Space[Any]:  # type: ignore[override]
         if self.single_observation_space is self.envs.single_observation_space:
@@ -307,7 +302,7 @@ class Wrapper(VecEnv):
         except FaultError as error:
             flags = error.faults
         if self._has_state:
-            flags = flags | np.asarray(placement.gather(state.rows.raised(), self.mesh))
+            flags = flags | np.asarray(placement.gather(state.rows.faults, self.mesh))
         faults.raise_any(flags, repr(self), ignore=ignore)
 
     state_dict, load_state_dict = checkpoints.state_dict, checkpoints.load_state_dict
@@ -322,23 +317,21 @@ class Wrapper(VecEnv):
         self.envs.close()
 
     def _before(
-        self, state: WrapperState, given: PyTree, active: Any = None, env_ids: Any = None
+        self, state: WrapperState, actions: PyTree, active: Any = None, env_ids: Any = None
     ) -> tuple[WrapperState, PyTree]:
-        must_unpack = isinstance(given, guards.Screened) and not self.envs._takes_screened
-        mask = state.rows.action_mask if self._has_state else None
-        if self._runner.transformation.on_actions is None and mask is None and not must_unpack:
-            return state, given
+        if not self._has_state or not (runner := self._runner).checks_actions(state.rows):
+            return state, actions
         count = self.num_envs if env_ids is None else len(env_ids)
-        actions, rejected = guards.unpack(given)
-        given = guards.Screened(guards.conform(self, actions, count), rejected)
+        actions = guards.conform(self, actions, count)
         active = None if active is None else guards.as_mask("active", active, count)
-        shared, ((memory, flags), passed_on, is_bad) = self._runner.before(
-            *trees.detached((state.shared, state.rows)), given, active, env_ids
+        shared, ((memory, rejected), passed_on, is_bad) = runner.before(
+            *trees.detached((state.shared, state.rows)), actions, active, env_ids
         )
         if not trees.is_traced(is_bad) and placement.is_local(is_bad):
+            mask = state.rows.action_mask
             mask = mask if env_ids is None else trees.rows(mask, env_ids)
-            guards.refuse_invalid(self, given.actions, is_bad, env_ids, mask)
-        rows = state.rows.replace(memory=memory, faults=flags)
+            guards.refuse_invalid(self, actions, is_bad, env_ids, mask)
+        rows = state.rows.replace(memory=memory, rejected=rejected)
         return state.replace(rows=rows, shared=shared), passed_on
 
     def _after(

@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxenvs import Transition
-from jaxenvs.numerics import residues
 
 
 def plain_rollout(envs, policy, start, key, steps, has_aux=False):
@@ -30,8 +29,8 @@ def assert_same(found, expected, tolerance=1e-5):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), name
         if jnp.issubdtype(ours.dtype, jax.dtypes.prng_key):
             ours, theirs = map(jax.random.key_data, (ours, theirs))
-        if name.endswith("ledger.faults"):  # The other bits are a return's rounding error.
-            ours, theirs = ours & residues.FLAG_BITS, theirs & residues.FLAG_BITS
+        if name.endswith("stats.residue"):  # It is the return's rounding error.
+            continue
         if jnp.issubdtype(ours.dtype, jnp.floating):
             np.testing.assert_allclose(ours, theirs, tolerance, tolerance, err_msg=name)
         else:

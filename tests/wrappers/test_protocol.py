@@ -69,7 +69,7 @@ def test_a_rejected_action_is_reported_where_no_value_could_be_invalid():
     state, ts = jax.jit(envs.step)(envs.reset(KEY)[0], np.int32([1, 2]))
     assert ts.info["action"].tolist() == [8, 0]
     assert ts.fault.tolist() == [0, Fault.INVALID_ACTION]
-    assert wrappers.statistics(state).reward.count == 1
+    assert wrappers.statistics(state).reward.count == 2  # The stand-in's step was a real one.
 
 
 class Noise(wrappers.Wrapper):
@@ -188,20 +188,11 @@ def test_a_profile_names_each_part_of_a_step():
     assert [name for name in scopes if f"{name}/" not in text and f"{name})/" not in text] == []
 
 
-def test_a_normaliser_outside_an_overridden_step_skips_a_rejected_row():
-    envs = wrappers.ClipAction(wrappers.NormalizeReward(Spy(jaxenvs.make_vec(Mirror(), 2))))
+def test_a_normaliser_outside_a_wrapper_that_rejects_an_action_skips_the_row():
+    envs = wrappers.NormalizeReward(wrappers.ClipAction(Spy(jaxenvs.make_vec(Mirror(), 2))))
     state, ts = jax.jit(envs.step)(envs.reset(KEY)[0], BAD)
     assert ts.fault.tolist() == [0, Fault.INVALID_ACTION]
     assert wrappers.statistics(state).reward.count == 1
-
-
-def test_a_step_that_is_set_on_the_batch_gets_plain_actions():
-    raw, seen = jaxenvs.make_vec(Counter(), 2), []
-    step = raw.step
-    raw.step = lambda state, actions, active: (seen.append(actions), step(state, actions))[1]
-    envs = wrappers.StickyAction(raw)
-    envs.step(envs.reset(KEY)[0], np.int32([1, 0]))
-    assert seen[0].tolist() == [1, 0]
 
 
 def test_capabilities_show_through_a_proxy_and_follow_a_change(bits):

@@ -29,7 +29,7 @@ from jaxenvs.vector.native import (
     signature,
     variation,
 )
-from jaxenvs.vector.native.state import BORROWS, NativeState, Origin, Slot
+from jaxenvs.vector.native.state import NativeState, Origin, Slot
 
 Start = tuple[Slot, jax.Array | None]  # And whether its observation overflowed, if it can.
 
@@ -104,7 +104,6 @@ class NativeBackend(Backend):
         signature.check_extras(first.extras, ts.extras, self._class_name)
         self.extras_template = ts.extras
         self.info_template = padding.unite([first.reset_info or ts.info, ts.info])
-        self._has_wide_starts = bundles.is_wide(first.reset_info)
         size = sum(leaf.size for leaf in jax.tree.leaves(first))
         copies = self._find_copies(key, fixed) if size <= resets.LARGE_STATE else set()
         self._shared_obs = shared_obs.SharedObs(first.obs, self._state_layout, copies)
@@ -155,7 +154,13 @@ class NativeBackend(Backend):
         twin.env = env
         return twin
 
-    def bind(self, state: NativeState) -> NativeState:
+    def with_constants(self, constants: PyTree) -> Self:
+        twin = copy.copy(self)
+        twin.constants = constants
+        return twin
+
+    def _own(self, state: NativeState) -> NativeState:
+        """`state` as this backend takes it. A twin with other fields may have made it."""
         found = getattr(getattr(state, "slots", None), "state", None)
         forms = [
             [(x.shape[lead:], x.dtype) for x in jax.tree.leaves(tree)]
@@ -173,23 +178,19 @@ class NativeBackend(Backend):
                 f"than {self._class_name}. Restore it into that env's batch, and move it here with "
                 "state_dict and load_state_dict."
             )
-        if self._has_wide_starts:
-            spare = state.spare and state.spare.replace(slots=state.spare.slots.bundled())
-            state = state.replace(slots=state.slots.bundled(), spare=spare)
-        return self._with_constants(state)
+        held, own = jax.tree.map(trees.describe, (state.restored_fields, self.constants))
+        return state if held == own else state.replace(**self._none_restored(state.next_episode))
 
-    def _with_constants(self, state: NativeState) -> NativeState:
-        held, own = state.origin.fields, self.constants
-        borrowed = None
-        if own:  # A twin may have varied other fields, or in other dtypes.
-            fits = jax.tree.map(trees.describe, held) == jax.tree.map(trees.describe, own)
-            borrowed = held if fits else own
-        return state.replace(origin=state.origin.replace(fields=own), borrowed=borrowed)
+    def _none_restored(self, like: jax.Array) -> dict[str, Any]:
+        no = jnp.zeros_like(like, bool) if self.constants else None
+        return {"restored_fields": self.constants, "has_restored_fields": no}
 
-    def unbind(self, state: NativeState) -> NativeState:
-        if state.borrowed is None:
-            return state
-        return state.replace(origin=state.origin.replace(fields=state.borrowed), borrowed=None)
+    def _running_fields(self, state: NativeState) -> dict[str, PyTree]:
+        """The running episodes' values of all the fields that vary."""
+        fixed = self.constants
+        if state.has_restored_fields is not None:
+            fixed = trees.where(state.has_restored_fields, state.restored_fields, fixed)
+        return fixed | state.slots.fields
 
     def _with(self, fields: dict[str, PyTree]) -> Env:
         return self.env.replace(**fields) if fields else self.env
@@ -214,13 +215,13 @@ class NativeBackend(Backend):
             ts = agent_steps.conform_time_step(raw, self._agents, where)
         return state, ts.replace(obs=columns.split(ts.obs))
 
-    def _reset_one(self, key: jax.Array, fixed: dict[str, PyTree], level: Any = None) -> Start:
+    def _reset_one(self, key: jax.Array, fixed: dict[str, PyTree], chosen: Any = None) -> Start:
         drawn = {}
         if self._randomize is not None:
             key, fields_key = jax.random.split(key)
             with signature.explaining("randomize"):
                 drawn = variation.as_fields(self.env, self._randomize(fields_key), "randomize", ())
-        drawn |= level or {}
+        drawn |= chosen or {}
         state, ts = self._call("reset", fixed | drawn, key)
         return Slot(state, ts.obs, ts.info or None, drawn, extras=ts.extras), ts.overflowed
 
@@ -236,9 +237,10 @@ class NativeBackend(Backend):
     def _start(self, origin: Origin, episode: jax.Array) -> Start:
         """The start of one env's given episode. It depends on nothing else."""
         key = threefry.wrap(*threefry.fold_in(*origin.seed, episode))
-        slot, overflowed = self._reset_one(key, origin.fields, origin.level)
+        slot, overflowed = self._reset_one(key, origin.fields, origin.chosen)
         state = signature.cast_like(slot.state, self._state_layout)
-        return slot.bundled().replace(state=state, obs=self._shared_obs.strip(slot.obs)), overflowed
+        obs, info = self._shared_obs.strip(slot.obs), bundles.close(slot.reset_info)
+        return slot.replace(state=state, obs=obs, reset_info=info), overflowed
 
     def _view(self, state: NativeState, overflowed: jax.Array | None = None) -> View:
         if state.slots.reset_info is None:
@@ -254,63 +256,71 @@ class NativeBackend(Backend):
     def _obs(self, slots: Slot) -> PyTree:
         return columns.join(self._shared_obs.restore(slots.obs, slots.state))
 
-    def _at_level(self, origin: Origin, level: Level | None) -> Origin:
+    def _origin(self, seed: tuple[jax.Array, jax.Array], level: Level | None) -> Origin:
         if level is None or level.fields is None:
-            return origin
-        count = len(origin.seed[0])
-        fields = variation.as_level(level.fields, self._drawn, count, self.tasks[0].name)
-        return origin.replace(level=fields)
+            return Origin(seed, self.constants)
+        chosen = variation.as_level(level.fields, self._drawn, len(seed[0]), self.tasks[0].name)
+        return Origin(seed, self.constants, chosen)
 
-    def reset(
-        self, seeds: jax.Array, constants: PyTree, level: Level | None = None
-    ) -> tuple[NativeState, View]:
-        origin = Origin((seeds[:, 0], seeds[:, 1]), constants)
-        episode = jnp.zeros(len(seeds), jnp.uint32)
-        slots, overflowed = jax.vmap(self._start)(self._at_level(origin, level), episode)
-        state = self._in_episode(origin, slots, episode)
+    def reset(self, seeds: jax.Array, level: Level | None = None) -> tuple[NativeState, View]:
+        seed, episode = (seeds[:, 0], seeds[:, 1]), jnp.zeros(len(seeds), jnp.uint32)
+        slots, overflowed = jax.vmap(self._start)(self._origin(seed, level), episode)
+        state = self._in_episode(seed, slots, episode)
         return state, self._view(state, overflowed)
 
-    def _in_episode(self, origin: Origin, slots: Slot, episode: jax.Array) -> NativeState:
+    def _in_episode(self, seed: Any, slots: Slot, episode: jax.Array) -> NativeState:
         # No later reset asks for this episode's start, so any values can stand in for it.
-        spare = resets.Prefetched(slots, episode) if self._keeps_prefetched else None
-        return NativeState(origin, slots, episode + 1, spare)
+        prefetched = resets.Prefetched(slots, episode) if self._keeps_prefetched else None
+        return NativeState(seed, slots, episode + 1, prefetched, **self._none_restored(episode))
 
     def reset_where(
         self, state: NativeState, mask: jax.Array, level: Level | None = None
     ) -> tuple[NativeState, View]:
+        return self._reset_where(self._own(state), mask, level)
+
+    def _reset_where(
+        self, state: NativeState, mask: jax.Array, level: Level | None = None
+    ) -> tuple[NativeState, View]:
         overflowed = jnp.zeros_like(mask) if self._start_can_overflow else None
-        if len(mask):
-            state, mask, overflowed = varying.alike((state, mask, overflowed), self.env, level)
-            origin, episode = self._at_level(state.origin, level), state.next_episode
-            if state.borrowed is not None:
-                episode = jnp.where(mask, episode & ~BORROWS, episode)
-            strategy = resets.Branch() if threads.is_for_threads() else self._resets
-            if origin.level is not None and isinstance(strategy, resets.Prefetch):
-                strategy = resets.Select()  # No start that was drawn ahead is of that level.
-            number = episode if state.borrowed is None else episode & ~BORROWS
-            with jax.named_scope("resets"):
-                spare, (slots, overflowed) = strategy.restart(
-                    self._start, state.spare, (state.slots, overflowed), mask, (origin, number)
-                )
-            next_episode = episode + mask.astype(jnp.uint32)
-            state = state.replace(slots=slots, next_episode=next_episode, spare=spare)
+        if not len(mask):
+            return state, self._view(state, overflowed)
+        given = self.env, self.constants, level
+        state, mask, overflowed = varying.alike((state, mask, overflowed), given)
+        origin, episode = self._origin(state.seed, level), state.next_episode
+        strategy = resets.Branch() if threads.is_for_threads() else self._resets
+        if origin.chosen is not None and isinstance(strategy, resets.Prefetch):
+            strategy = resets.Select()  # No start that was drawn ahead has those fields.
+        with jax.named_scope("resets"):
+            prefetched, (slots, overflowed) = strategy.restart(
+                self._start, state.prefetched, (state.slots, overflowed), mask, (origin, episode)
+            )
+        state = state.replace(
+            slots=slots,
+            next_episode=episode + mask.astype(jnp.uint32),
+            prefetched=prefetched,
+            has_restored_fields=jax.tree.map(lambda has: has & ~mask, state.has_restored_fields),
+        )
         return state, self._view(state, overflowed)
 
     def snapshot(self, state: NativeState) -> dict[str, PyTree]:
-        slots = state.slots
-        saved = {"env": slots.state, "fields": state.fields(), "obs": self._obs(slots)}
-        return saved | {"reset_info": slots.reset_info}
+        state = self._own(state)
+        return {
+            "env": state.slots.state,
+            "fields": self._running_fields(state),
+            "obs": self._obs(state.slots),
+            "reset_info": state.slots.reset_info,
+        }
 
     def restore(
         self, state: NativeState, saved: dict[str, PyTree], mask: jax.Array
     ) -> tuple[NativeState, View]:
-        slots, borrowed = self._from_saved(saved["env"], saved, state.slots.extras)
-        state = state.replace(slots=trees.where(mask, slots, state.slots))
-        if state.borrowed is not None:
-            state = state.replace(
-                borrowed=trees.where(mask, borrowed, state.borrowed),
-                next_episode=jnp.where(mask, state.next_episode | BORROWS, state.next_episode),
-            )
+        state = self._own(state)
+        slots, fixed = self._from_saved(saved["env"], saved, state.slots.extras)
+        state = state.replace(
+            slots=trees.where(mask, slots, state.slots),
+            restored_fields=trees.where(mask, fixed, state.restored_fields),
+            has_restored_fields=jax.tree.map(lambda has: has | mask, state.has_restored_fields),
+        )
         return state, self._view(state)
 
     def _from_saved(self, env: PyTree, saved: dict[str, PyTree], extras: Any) -> tuple[Slot, Any]:
@@ -318,17 +328,24 @@ class NativeBackend(Backend):
         obs = self._shared_obs.strip(columns.split(saved["obs"], batch_axes=1))
         drawn = {name: saved["fields"][name] for name in self._drawn}
         fixed = {name: saved["fields"][name] for name in self.constants}
-        return Slot(env, obs, saved["reset_info"], drawn, extras=extras), fixed
+        return Slot(env, obs, saved["reset_info"], drawn, extras), fixed
 
     def save(self, state: NativeState) -> dict[str, PyTree]:
         saved = self.snapshot(state)
-        saved["state"], saved["extras"] = saved.pop("env"), state.slots.extras
-        return saved | {"seed": jnp.stack(state.origin.seed, -1), "episode": state.next_episode - 1}
+        saved["state"] = saved.pop("env")
+        return saved | {
+            "extras": state.slots.extras,
+            "seed": jnp.stack(state.seed, -1),
+            "episode": state.next_episode - 1,
+            "has_restored_fields": self._own(state).has_restored_fields,
+        }
 
     def load(self, saved: dict[str, PyTree]) -> NativeState:
         slots, fixed = self._from_saved(saved["state"], saved, saved["extras"])
-        origin = Origin((saved["seed"][:, 0], saved["seed"][:, 1]), fixed)
-        return self._in_episode(origin, slots, saved["episode"])
+        state = self._in_episode(tuple(saved["seed"].T), slots, saved["episode"])
+        return state.replace(
+            restored_fields=fixed, has_restored_fields=saved["has_restored_fields"]
+        )
 
     def fields(self) -> Mapping[str, PyTree]:
         return {name: getattr(self.env, name) for name in self.env.__dataclass_fields__}
@@ -347,11 +364,12 @@ class NativeBackend(Backend):
         return self._with(trees.rows(self.constants, row))
 
     def step(self, state: NativeState, command: Command) -> tuple[NativeState, Outcome]:
+        state = self._own(state)
         slots = state.slots
         given = command.active, slots.state, command.action
         if bundles.is_wide(self.info_template):  # Or each column would compute the action again.
             given = fusion.once(given)
-        inner, ts = jax.vmap(self._step_row)(*given, state.fields())
+        inner, ts = jax.vmap(self._step_row)(*given, self._running_fields(state))
         inner = signature.cast_like(inner, self._state_layout)
         stepped = (inner, self._shared_obs.strip(ts.obs))
         inner, obs = trees.where(command.active, stepped, (slots.state, slots.obs))
@@ -361,7 +379,7 @@ class NativeBackend(Backend):
             has_players = choices.count(~(ts.agent_terminated | command.finished)) > 0
             ts = ts.replace(terminated=ts.terminated | ~has_players)
         if command.autoreset:
-            state, view = self.reset_where(state, command.active & (ts.terminated | truncated))
+            state, view = self._reset_where(state, command.active & (ts.terminated | truncated))
         else:
             view = self._view(state)
         if ts.overflowed is not None:
@@ -376,8 +394,9 @@ class NativeBackend(Backend):
         smaller = copy.copy(self)
         Backend.__init__(smaller, len(indices))
         smaller.constants = trees.rows(self.constants, indices)
-        return smaller, trees.rows(state, indices)
+        return smaller, trees.rows(self._own(state), indices)
 
     def render(self, state: NativeState, index: int) -> np.ndarray:
-        inner, fields = trees.rows((state.slots.state, self._with_constants(state).fields()), index)
+        state = self._own(state)
+        inner, fields = trees.rows((state.slots.state, self._running_fields(state)), index)
         return np.asarray(self._with(fields).render(inner))

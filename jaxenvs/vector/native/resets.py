@@ -166,7 +166,7 @@ _TRIVIAL = 50
 _COSTLY = 5_000
 _CHUNK_COST = 2_000_000
 _TURN_COST = 400_000  # What one turn of the loop costs on CPU, however few envs it resets.
-LARGE_STATE = 256  # Part of the checkpoint format, as it decides what a state holds.
+LARGE_STATE = 256  # It decides what a state holds, so old raw checkpoints depend on it.
 
 
 def choose(reset_cost: float, state_size: int, platform: str) -> str:

@@ -36,19 +36,25 @@ def compile_over(
     mesh: Mesh | None, backend: Any, fn: Callable[..., Any], shared_arguments: int = 0
 ) -> Callable[..., Any]:
     """Jit `fn(backend, ...)`, whose results and later arguments have a row for each env."""
+
+    def call(constants: PyTree, *args: PyTree, own: Any = backend) -> PyTree:
+        return fn(own.with_constants(constants), *args)
+
+    call.__name__ = fn.__name__  # A profile shows it.
     if mesh is None:
-        return jax.jit(functools.partial(fn, backend))
+        return functools.partial(jax.jit(call), backend.constants)
     # `shard_map` cannot close over arrays of an Explicit mesh, so the env's are passed in.
     leaves, structure = flatten(backend.env)
     arrays = {index: leaf for index, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)}
 
     def on_device(arrays: dict[int, jax.Array], *args: PyTree) -> PyTree:
         env = structure.unflatten(arrays.get(index, leaf) for index, leaf in enumerate(leaves))
-        return fn(backend.with_env(env), *args)
+        return call(*args, own=backend.with_env(env))
 
-    def sharded(*args: PyTree) -> Any:
+    def sharded(arrays: dict[int, jax.Array], constants: PyTree, *args: PyTree) -> Any:
         # Under shard_map a reset's `cond` is decided on each device. Plain jit would all-reduce.
-        axes = tuple(None if index <= shared_arguments else 0 for index in range(len(args)))
-        return placement.on_each_device(mesh, on_device, axes, 0)(*args)
+        axes = (None if index < shared_arguments else 0 for index in range(len(args)))
+        run = placement.on_each_device(mesh, on_device, (None, 0, *axes), 0)
+        return run(arrays, constants, *args)
 
-    return functools.partial(jax.jit(sharded), arrays)
+    return functools.partial(jax.jit(sharded), arrays, backend.constants)

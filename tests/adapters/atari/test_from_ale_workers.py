@@ -1,14 +1,10 @@
 """Atari in workers, and with its frame stacks on the device."""
 
-import warnings
-
 import chex
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 import psutil
 import pytest
-from flax import serialization
 
 import jaxenvs
 from jaxenvs.adapters.atari import backend
@@ -75,23 +71,3 @@ def test_how_many_workers(monkeypatch, num_envs, usable, threads, running, expec
     monkeypatch.setattr(cores, "usable_cores", lambda: usable)
     monkeypatch.setattr(backend.census, "running", set(range(running)))
     assert backend._count_workers(num_envs, threads) == expected
-
-
-@pytest.mark.parametrize("games", ["ALE/Pong-v5", ["ALE/Pong-v5"] * 2])
-def test_a_raw_state_is_stored_with_no_frames_as_in_the_first_release(games, tmp_path):
-    with jaxenvs.make_vec(games) as envs, warnings.catch_warnings():
-        warnings.simplefilter("ignore", jaxenvs.EnvWarning)
-        state, _ = envs.reset(KEY)
-        stamps = jax.tree.map(
-            lambda one: one.stamp, state.backend, is_leaf=lambda x: hasattr(x, "stamp")
-        )
-        old = state.advanced(stamps)
-        with ocp.StandardCheckpointer() as checkpointer:
-            checkpointer.save(tmp_path / "old", old)
-            checkpointer.wait_until_finished()
-            restored = [checkpointer.restore(tmp_path / "old", state)]
-        restored.append(serialization.from_bytes(state, serialization.to_bytes(old)))
-        for one in restored:
-            chex.assert_trees_all_equal(jax.tree.leaves(one), jax.tree.leaves(old))
-            with pytest.raises(jaxenvs.UsageError, match=r"lacks the frames.*load_state_dict"):
-                envs.step(one, np.zeros(envs.num_envs, int))
