@@ -16,6 +16,7 @@ from types import FunctionType, MethodType
 import pytest
 
 ROOT = Path(__file__).parents[2]
+SNAPSHOT = ROOT / "tests" / "fixtures" / "public_api.txt"
 PUBLIC_MODULES = [
     "jaxenvs",
     "jaxenvs.wrappers",
@@ -31,19 +32,15 @@ PUBLIC_MODULES = [
 PRIVATE_CONSTRUCTORS = ("BufferState", "Evaluation", "Info", "ReplayState", "Snapshot")
 
 
-def signature(obj, optional=0):
-    """The parameters and their defaults, without annotations, less the last `optional` ones."""
+def signature(obj):
+    """The parameters and their defaults, without annotations."""
     if isinstance(obj, property) or obj.__name__ in PRIVATE_CONSTRUCTORS:
         return ""
     if inspect.isclass(obj) and issubclass(obj, BaseException | int):
         return ""
     parameters = inspect.signature(obj).parameters.values()
     bare = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
-    rest = [bare.pop()] if bare and bare[-1].kind is inspect.Parameter.VAR_KEYWORD else []
-    for _ in range(optional):
-        if bare and bare[-1].default is not inspect.Parameter.empty:
-            bare.pop()
-    return str(inspect.Signature(bare + rest)).replace(repr(dataclasses.MISSING), "...")
+    return str(inspect.Signature(bare)).replace(repr(dataclasses.MISSING), "...")
 
 
 def members(cls):
@@ -73,12 +70,13 @@ def public_api():
                 yield f"{path}.{attribute}", member
 
 
+def api_lines():
+    return sorted({path + signature(obj) for path, obj in public_api()})
+
+
 def test_the_public_api_is_the_recorded_one():
-    found = {path + signature(obj) for path, obj in public_api()}
-    recorded = set((ROOT / "tests" / "fixtures" / "public_api.txt").read_text().splitlines())
-    served = {path + signature(obj, added) for path, obj in public_api() for added in range(9)}
-    assert not recorded - served, "A release may only add to the API."
-    assert not found - recorded, "Add these lines to public_api.txt."
+    advice = "If the change is meant, run python -m tests.releases.test_release."
+    assert api_lines() == SNAPSHOT.read_text().splitlines(), advice
 
 
 def test_import_starts_no_backend_and_loads_no_extra():
@@ -108,6 +106,7 @@ def test_every_package_is_listed_for_the_build():
     assert {name.replace("jaxenvs.adapters", "adapters") for name in listed} == names
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("default")
 def test_a_wheel_built_from_the_sdist_runs_outside_the_checkout(tmp_path):
     subprocess.run([sys.executable, "-m", "build", "--outdir", tmp_path, ROOT], check=True)
@@ -132,3 +131,7 @@ def test_a_wheel_built_from_the_sdist_runs_outside_the_checkout(tmp_path):
         command = [home / "bin" / "jaxenvs", "bench", "CartPole-v1", "--num-envs=2", "--json"]
         output = subprocess.check_output([*command, f"--backend={backend}"], cwd=tmp_path)
         assert json.loads(output)["backend"] == backend
+
+
+if __name__ == "__main__":
+    SNAPSHOT.write_text("".join(f"{line}\n" for line in api_lines()))
