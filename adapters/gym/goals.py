@@ -1,7 +1,7 @@
 """A Gymnasium env's own `compute_reward` and `compute_terminated`, for compiled code.
 
 They are called by position, on a probe env in this process. Many are written for one pair and
-give one number for a whole batch, so a batch is passed only to those that a probe has vouched for.
+give one number for a whole batch, so only those that pass a test with a batch are given batches.
 """
 
 import contextlib
@@ -17,25 +17,20 @@ import gymnasium
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpy.typing as npt
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Bool, PyTree
 
 from jaxenvs.core import spaces, trees
 from jaxenvs.core.attributes import Access
-from jaxenvs.core.errors import EnvError, EnvWarning
+from jaxenvs.core.errors import EnvWarning
 from jaxenvs.core.goal import GOAL_FIELDS, Goals, has_goals
 from jaxenvs.core.info import Info
 from jaxenvs.core.trees import flatten
 
 from ..host.bridge import Bridge
 from ..host.packing import Packing
-from . import attributes
-from .goal_checks import is_equal, state_obstacle, wrapper_obstacle
-
-_PROBE_STEPS = 4
-
-_Function = Callable[..., npt.ArrayLike]  # An env's `compute_<field>`.
+from . import attributes, goal_checks
+from .goal_checks import GoalFunction, Pair, call_on_one, find_function, is_equal
 
 
 def host_goals(
@@ -50,12 +45,6 @@ def host_goals(
     return _HostGoals(observation_space, make_probe_env) if has_goals(observation_space) else None
 
 
-class _Pair(NamedTuple):
-    achieved: PyTree[np.ndarray]
-    desired: PyTree[np.ndarray]
-    info: dict[str, Any]
-
-
 class _Verdict(NamedTuple):
     takes_batches: bool
     obstacle: str | None
@@ -68,7 +57,7 @@ class _HostGoals(Goals):
         self.space, self._make_probe_env = space, make_probe_env
         self._probe_env: gymnasium.Env[Any, Any] | None = None
         self._set: dict[str, Access] = {}  # By `set_attr`, on every env alike.
-        self._uneven: set[str] = set()
+        self._uneven: dict[str, list[Any]] = {}  # The values of those that differ by env.
         self._lock = threading.RLock()  # Callbacks run on XLA's threads.
 
     def _env(self) -> gymnasium.Env[Any, Any]:
@@ -86,23 +75,30 @@ class _HostGoals(Goals):
         with self._lock:
             if len(accesses) == num_envs and all(is_equal(x.args, first.args) for x in accesses):
                 self._set[first.name] = first
-                self._uneven.discard(first.name)
+                self._uneven.pop(first.name, None)
             else:
-                self._uneven.add(first.name)
+                self._uneven[first.name] = [access.args[0] for access in accesses]
             if self._probe_env is not None:
                 self._catch_up(self._probe_env)
+                if self._uneven:
+                    self._warn_of_uneven(list(self._verdicts))
 
     def _catch_up(self, env: gymnasium.Env[Any, Any]) -> None:
         for access in self._set.values():
             attributes.access(env, *copy.deepcopy(access))
-        codes = (getattr(_find(env, field), "__code__", None) for field in GOAL_FIELDS)
-        for name in self._uneven & {name for code in codes if code for name in code.co_names}:
-            warnings.warn(
-                f"The envs now differ in {name}, which their goal functions read. Hindsight has "
-                "one value of it for all. Put it in the info, and give jaxenvs.her a reward_fn.",
-                EnvWarning,
-                stacklevel=1,
-            )
+
+    def _warn_of_uneven(self, fields: list[str]) -> None:
+        """Judge each attribute that has been set to differ by env since the last call."""
+        while fields and self._uneven:
+            name, values = self._uneven.popitem()
+            if goal_checks.depends_on(self._env(), fields, name, values):
+                warnings.warn(
+                    f"The envs now differ in {name}, which their goal functions read. Hindsight "
+                    "has one value of it for all. Put it in the info, and give jaxenvs.her a "
+                    "reward_fn.",
+                    EnvWarning,
+                    stacklevel=1,
+                )
 
     def close(self) -> None:
         with self._lock:
@@ -120,16 +116,14 @@ class _HostGoals(Goals):
     def _verdicts(self) -> dict[str, _Verdict]:
         verdicts = {}
         with self._lock:
-            steps = _explore(self._env())
+            env = self._env()
             for field in GOAL_FIELDS:
-                if (function := _find(self._env(), field)) is not None:
+                if find_function(env, field) is not None:
                     # Gymnasium-Robotics' base class has methods that only raise this.
                     with contextlib.suppress(NotImplementedError):
-                        stateful = state_obstacle(self._env(), field)
-                        self._env().reset(seed=0)
-                        batches, obstacle = _judge(function, field, steps)
-                        obstacle = stateful or obstacle or wrapper_obstacle(self._env(), field)
-                        verdicts[field] = _Verdict(batches, obstacle)
+                        takes_batches = _takes_batches(env, field)
+                        verdicts[field] = _Verdict(takes_batches, goal_checks.obstacle(env, field))
+            self._warn_of_uneven(list(verdicts))
         return verdicts
 
     def compute(
@@ -174,7 +168,7 @@ class _HostGoals(Goals):
         infos = jax.tree.map(lambda column: column[needed], info).to_list()
         with self._lock:
             for field, result in results.items():
-                function = _find(self._env(), field)
+                function = find_function(self._env(), field)
                 call = _call_on_batch if takes_batches[field] else _call_on_each
                 goals = as_own("achieved_goal", achieved), as_own("desired_goal", desired)
                 result[needed] = call(function, field, *goals, infos)
@@ -213,45 +207,19 @@ def _call_back(
     return call(*arguments)
 
 
-def _find(env: gymnasium.Env[Any, Any], field: str) -> Any:
-    """The outermost `compute_<field>`. Gymnasium's wrappers do not forward attributes."""
-    try:
-        return env.get_wrapper_attr(f"compute_{field}")
-    except AttributeError:
-        return None
-
-
-def _call_on_one(function: _Function, field: str, pair: _Pair) -> float:
-    try:
-        value = np.asarray(function(*pair))
-    except NotImplementedError:
-        raise
-    except Exception as error:
-        raise EnvError(
-            f"The env's compute_{field} raised {error!r} for one pair of goals, with an info that "
-            f"has the keys {list(pair.info)}. Fix it, or give jaxenvs.her a {field}_fn."
-        ) from error
-    if value.size != 1 or value.dtype.kind not in "biuf":
-        raise EnvError(
-            f"The env's compute_{field} returns {value!r} for one pair of goals. "
-            f"Make it return one number, or give jaxenvs.her a {field}_fn."
-        )
-    return value.item()
-
-
 def _call_on_each(
-    function: _Function,
+    function: GoalFunction,
     field: str,
     achieved: PyTree[np.ndarray],
     desired: PyTree[np.ndarray],
     infos: list[dict[str, Any]],
 ) -> np.ndarray:
-    pairs = map(_Pair, _unstack(achieved), _unstack(desired), infos)
-    return np.array([_call_on_one(function, field, pair) for pair in pairs])
+    pairs = map(Pair, _unstack(achieved), _unstack(desired), infos)
+    return np.array([call_on_one(function, field, pair) for pair in pairs])
 
 
 def _call_on_batch(
-    function: _Function,
+    function: GoalFunction,
     field: str,
     achieved: PyTree[np.ndarray],
     desired: PyTree[np.ndarray],
@@ -262,7 +230,7 @@ def _call_on_batch(
 
 
 def _try_batch(
-    function: _Function,
+    function: GoalFunction,
     achieved: PyTree[np.ndarray],
     desired: PyTree[np.ndarray],
     infos: list[dict[str, Any]],
@@ -282,42 +250,16 @@ def _unstack(goals: PyTree[np.ndarray]) -> Iterable[PyTree[np.ndarray]]:
     return map(structure.unflatten, zip(*leaves, strict=True))
 
 
-def _explore(env: gymnasium.Env[Any, Any]) -> list[tuple[_Pair, dict[str, Any]]]:
-    """A few random steps: the pair that each reached, and what it gave."""
-    actions = copy.deepcopy(env.action_space)
-    actions.seed(0)
-    steps = []
-    for _ in range(_PROBE_STEPS):
-        obs, reward, terminated, truncated, info = env.step(actions.sample())
-        goals = copy.deepcopy((obs["achieved_goal"], obs["desired_goal"]))
-        steps.append((_Pair(*goals, dict(info)), {"reward": reward, "terminated": terminated}))
-        if terminated or truncated:
-            env.reset()
-    return steps
-
-
-def _judge(function: _Function, field: str, steps: list[tuple[_Pair, dict[str, Any]]]) -> _Verdict:
-    """Whether the function agrees with the steps, and whether a batch agrees with its pairs."""
-    obstacle = None
-    for pair, given in steps:
-        value = _call_on_one(function, field, copy.deepcopy(pair))
-        if not _agree(value, given[field]):
-            obstacle = (
-                f"a step's {field} was {given[field]} where the env's compute_{field} gives "
-                f"{value} (does a Gymnasium wrapper change it?)"
-            )
-
+def _takes_batches(env: gymnasium.Env[Any, Any], field: str) -> bool:
+    """Whether the function's answers for a batch are those for its pairs."""
+    function = find_function(env, field)
+    seen = [pair for pair, _ in goal_checks.play(env, steps=4)]
     # Misses, hits and near misses, so that a function which mixes its rows shows it.
-    seen = [pair for pair, _ in steps]
     pairs = seen + [pair._replace(desired=other.achieved) for pair in seen for other in seen]
     sizes = {size for leaf in jax.tree.leaves(seen[0][:2]) for size in np.shape(leaf)}
     while len(pairs) in sizes:  # Or a reduction over the wrong axis would have the right shape.
         pairs.append(seen[0])
-    expected = [_call_on_one(function, field, copy.deepcopy(pair)) for pair in pairs]
+    expected = [call_on_one(function, field, copy.deepcopy(pair)) for pair in pairs]
     achieved, desired = jax.tree.map(lambda *x: np.stack(x), *(pair[:2] for pair in pairs))
     values = _try_batch(function, achieved, desired, [pair.info for pair in pairs])
-    return _Verdict(values is not None and _agree(values, expected), obstacle)
-
-
-def _agree(one: npt.ArrayLike, other: npt.ArrayLike) -> bool:
-    return np.allclose(np.asarray(one, float), np.asarray(other, float), 1e-5, 1e-6, equal_nan=True)
+    return values is not None and bool(goal_checks.is_close(values, expected).all())

@@ -274,16 +274,31 @@ def test_a_reward_that_is_wrong_only_at_the_goal_is_refused_too(source, message)
         her.Buffer(envs, 8)
 
 
+class Roomy(Walk):
+    radius, is_dense, colour = 0.5, True, 0
+
+    def compute_reward(self, achieved, desired, info):
+        return self.score(np.linalg.norm(achieved - desired))
+
+    def score(self, distance):
+        return float(distance < self.radius) - self.is_dense * (distance > 9)
+
+
 def test_hindsight_follows_set_attr():
-    class Roomy(Walk):
-        radius = 0.5
-
-        def compute_reward(self, achieved, desired, info):
-            return float(np.linalg.norm(achieved - desired) < self.radius)
-
-    with jaxenvs.make_vec(Roomy, 2, workers=0) as envs:
+    with jaxenvs.make_vec(Roomy, 2, workers=0, probe_steps=0) as envs:
         for radius, reward in [(5.0, 1), (1.0, 0)]:
             envs.set_attr("radius", radius)
             assert envs.compute_reward(np.zeros(2), np.array([2.0, 0])) == reward
-        with pytest.warns(jaxenvs.EnvWarning, match=r"differ in radius.*reward_fn"):
-            envs.set_attr("radius", [1.0, 5.0])
+        envs.set_attr("colour", [1, 2])
+        for name, values in [("radius", [1.0, 1.001]), ("is_dense", [True, False])]:
+            with pytest.warns(jaxenvs.EnvWarning, match=f"differ in {name}.*reward_fn"):
+                envs.set_attr(name, values)
+        rewards = envs.compute_reward(np.zeros(2), np.array([[0.9, 0], [1.0005, 0], [10, 0]]))
+        assert rewards.tolist() == [1, 0, -1]
+
+
+def test_envs_that_differ_before_hindsight_begins_warn_then():
+    with jaxenvs.make_vec(Roomy, 2, workers=0, probe_steps=0) as envs:
+        envs.set_attr("radius", [1.0, 5.0])
+        with pytest.warns(jaxenvs.EnvWarning, match="differ in radius"):
+            her.Buffer(envs, 8)
