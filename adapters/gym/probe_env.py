@@ -8,6 +8,8 @@ import collections
 import contextlib
 import copy
 import functools
+import inspect
+import io
 import itertools
 import operator
 import pickle
@@ -31,7 +33,6 @@ from .pettingzoo_env import PettingZooEnv, mask_in
 _SEED = 0
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _MOST_ITEMS = 32
-_DEPTH = 4
 
 
 class ProbeEnv:
@@ -122,39 +123,67 @@ def warn_of_changes(env: Any, before: dict[str, bytes]) -> None:
         )
 
 
-def counts_in(value: Any, depth: int = _DEPTH) -> list[Any]:
-    """The counters that a factory can reach. They change in a call if it numbers its envs."""
-    if type(value) is int:
+def counts_in(factory: Any) -> list[Any]:
+    """The counters that a factory can reach. They change in a call if it numbers its envs.
+
+    It can reach what it holds, the variables of its module, and those of the modules of the
+    functions and classes that it finds there.
+    """
+    held = _held_by([factory], depth=4)
+    named = _held_by(_globals_of(held), depth=2)
+    return [count for value in (*held, *named, *_globals_of(named)) for count in _counts(value)]
+
+
+def _counts(value: Any) -> list[Any]:
+    kind = type(value)  # `isinstance` would wake a lazy proxy.
+    if kind is int:
         return [value]
-    if isinstance(value, itertools.count):
+    if kind is itertools.count:
         return [repr(value)]
-    if isinstance(value, types.GeneratorType):
-        frame = value.gi_frame
-        return [frame.f_lasti, *counts_in(dict(frame.f_locals), 1)] if frame else []
-    if isinstance(value, list | collections.deque):
+    if issubclass(kind, list | collections.deque):
         return [len(value), *(item for item in itertools.islice(value, 1) if type(item) is int)]
-    if isinstance(value, Iterator):
+    if not issubclass(kind, Iterator) or issubclass(kind, io.IOBase):
+        return []
+    if hasattr(kind, "__length_hint__"):
         return [operator.length_hint(value)]
-    inner = itertools.islice(_reached_from(value), _MOST_ITEMS) if depth else ()
-    return [count for one in inner for count in counts_in(one, depth - 1)]
+    if kind is types.GeneratorType and inspect.getgeneratorstate(value) != inspect.GEN_SUSPENDED:
+        return [inspect.getgeneratorstate(value)]
+    return [object()]  # Its position cannot be seen, so it is taken to have moved.
 
 
-def _reached_from(value: Any) -> Iterable[Any]:
-    if isinstance(value, functools.partial):
+def _held_by(values: Iterable[Any], depth: int) -> list[Any]:
+    found = list(values)
+    if not depth:
+        return found
+    parts = (itertools.islice(_parts(value), _MOST_ITEMS) for value in _distinct(found))
+    return found + _held_by(itertools.chain(*parts), depth - 1)
+
+
+def _globals_of(values: Iterable[Any]) -> list[Any]:
+    functions = (value for value in values if type(value) is types.FunctionType)
+    modules = _distinct(function.__globals__ for function in functions)
+    return [value for module in modules for value in list(module.values())]
+
+
+def _distinct(values: Iterable[Any]) -> Iterable[Any]:
+    return {id(value): value for value in values}.values()
+
+
+def _parts(value: Any) -> Iterable[Any]:
+    kind = type(value)
+    if issubclass(kind, functools.partial):
         return value.func, *value.args, *value.keywords.values()
-    if isinstance(value, types.MethodType):
+    if kind is types.MethodType:
         return value.__self__, value.__func__
-    if isinstance(value, types.FunctionType):
-        found = [value.__globals__.get(name) for name in value.__code__.co_names]
+    if kind is types.FunctionType:
+        found = [vars(value), *(value.__defaults__ or ())]
         for cell in value.__closure__ or ():
             with contextlib.suppress(ValueError):  # It is empty.
                 found.append(cell.cell_contents)
-        return vars(value), *(value.__defaults__ or ()), *found
-    if isinstance(value, type):
+        return found
+    if issubclass(kind, type):
         own = (one for one in vars(value).values() if not callable(one))
         return vars(value).get("__init__"), *own
-    if isinstance(value, dict):  # A new entry that is no number is a cache's.
-        return (one for one in value.values() if type(one) is int)
-    return (
-        [value.entry_point] if isinstance(value, EnvSpec) else muting.attributes_of(value).values()
-    )
+    if issubclass(kind, dict):  # A new entry that is no number is a cache's.
+        return [one for one in list(value.values()) if type(one) is int]
+    return [value.entry_point] if kind is EnvSpec else list(muting.attributes_of(value).values())
