@@ -115,8 +115,12 @@ _patching = threading.RLock()
 
 @contextlib.contextmanager
 def _without_appends() -> Iterator[None]:
-    """What this thread appends to a file is dropped. A whole file may be one that an env needs."""
-    thread, written = threading.get_ident(), []
+    """Drop what this thread appends to a file. One that is written whole may be needed.
+
+    Only replacing `open` can do this. An audit hook cannot redirect a file, or be removed.
+    """
+    thread: int | None = threading.get_ident()
+    written = []
 
     def watched(real: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         is_ours = threading.get_ident() == thread and isinstance(file, str | os.PathLike)
@@ -134,6 +138,7 @@ def _without_appends() -> Iterator[None]:
             yield
         finally:
             builtins.open, io.open = originals
+            thread = None  # A module that was imported meanwhile may have kept our `open`.
     for folder in {os.path.dirname(os.path.abspath(one)) for one in written if os.path.isfile(one)}:
         notify(
             f"The spare env that make_vec plays, to learn the infos, wrote files in {folder}. "
