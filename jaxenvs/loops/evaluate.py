@@ -98,7 +98,7 @@ def evaluate(
         key = reset_order.after_earlier_steps(key)
     carries = () if carry is None else (carry,)
     run = jit_for(envs, start)(key, carries)
-    policy = policies.as_pytree(policy, run.key, run.play.ts, *run.play.carry)
+    policy = policies.as_pytree(policy, lambda: (run.key, run.play.ts, *run.play.carry))
     metrics = None if metrics is None else trace_metrics(metrics, run.play.ts)
     run = jit_for(envs, open_records, "episodes")(run, metrics, episodes=plan.episodes)
     run = bundles.closed(run)

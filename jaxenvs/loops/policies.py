@@ -1,11 +1,12 @@
 """Calling a user's policy, and passing it into a cached `jit` safely."""
 
+import collections
+import contextlib
 import dataclasses
-import dis
 import functools
 from collections.abc import Callable
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 from gymnasium.spaces import Space, Tuple
@@ -89,41 +90,60 @@ def act(
     return result[0], result[1 : 1 + len(carry)], result[-1] if has_aux else None
 
 
-def as_pytree(policy: Policy, *example_args: object) -> Policy:
-    """The policy as an argument for `jit`: new weights neither compile again nor go unseen.
+def as_pytree(fn: Callable[..., Any], example_args: Callable[[], tuple[object, ...]]) -> Partial:
+    """A policy or a `keep` as an argument for `jit`: new weights neither compile nor go unseen.
 
     A `Partial` already is one. A plain function may read weights from a variable that has been
     assigned since the last call, which a cache keyed on the function would miss. So it is traced
-    each time, and the arrays that it reads become the leaves.
+    each time, and the arrays that it reads become the leaves. That would slow a short call, so it
+    is skipped for a function that has run with no variable in reach.
     """
-    if not callable(policy):
-        raise UsageError(f"The policy must be a function (key, ts) -> actions, not {policy!r}.")
-    return without_tracing(policy) or by_tracing(policy, *example_args)
-
-
-def without_tracing(fn: Callable[..., Any]) -> Partial | None:
-    """`as_pytree` for a function that hides no array, or else None."""
     if isinstance(fn, Partial):
         return fn
-    is_plain = isinstance(fn, FunctionType) and not (fn.__defaults__ or fn.__kwdefaults__)
-    return Partial(_Code(fn.__code__, fn)) if is_plain and _reads_no_variable(fn.__code__) else None
+    if not callable(fn):
+        raise UsageError(f"The policy must be a function (key, ts) -> actions, not {fn!r}.")
+    if isinstance(fn, FunctionType) and not (
+        fn.__closure__ or fn.__defaults__ or fn.__kwdefaults__
+    ):
+        isolated = _isolate(fn.__code__)
+        isolated.original = fn
+        if isolated.needs_variables is None:
+            isolated.needs_variables = False
+            traced = by_tracing(isolated, *example_args())
+            if isolated.needs_variables:
+                return traced
+        if not isolated.needs_variables:
+            return Partial(isolated)
+    return by_tracing(fn, *example_args())
 
 
-@dataclasses.dataclass(frozen=True)
-class _Code:
-    """A function that is known by its code alone, so that a fresh `lambda` is an old one."""
+class _Isolated:
+    """A copy of a function that has no globals and no builtins, so it cannot go stale.
 
-    code: CodeType
-    fn: Callable[..., Any] = dataclasses.field(compare=False)
+    If the copy ever needs one, the original answers that call, and is traced from then on.
+    """
+
+    original: Callable[..., Any]
+    needs_variables: bool | None = None  # None until it has been tried.
+
+    def __init__(self, code: CodeType) -> None:
+        builtins = collections.defaultdict(self._refuse, __import__=self._refuse)
+        self._copy = FunctionType(code, {"__builtins__": builtins})
+
+    def _refuse(self, *_: object) -> NoReturn:
+        self.needs_variables = True  # The function may catch the error.
+        raise NameError
 
     def __call__(self, *args: PyTree) -> PyTree:
-        return self.fn(*args)
+        with contextlib.suppress(Exception):
+            result = self._copy(*args)
+            if not self.needs_variables:
+                return result
+        self.needs_variables = True
+        return self.original(*args)
 
 
-@functools.lru_cache(maxsize=256)
-def _reads_no_variable(code: CodeType) -> bool:
-    outside = ("LOAD_GLOBAL", "LOAD_NAME", "IMPORT_NAME", "MAKE_FUNCTION")
-    return not code.co_freevars and all(i.opname not in outside for i in dis.get_instructions(code))
+_isolate = functools.lru_cache(maxsize=256)(_Isolated)  # So a fresh `lambda` is an old one.
 
 
 def by_tracing(policy: Callable[..., Any], *example_args: object) -> Partial:

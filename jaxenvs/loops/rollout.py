@@ -109,9 +109,7 @@ def rollout(
                 "Write keep=lambda step: (step.obs, step.reward)."
             )
         example = functools.partial(jit_for(envs, _transition, "plan").eval_shape, plan=plan)
-        keep = policies.without_tracing(keep) or policies.by_tracing(
-            keep, example(each, start, key)
-        )
+        keep = policies.as_pytree(keep, lambda: (example(each, start, key),))
     run = engine.jit(envs, _rollout)
     result, flags = plan.opened(run(each, keep, plan.closed(start), key, plan=plan))
     if not trees.is_traced(flags):
@@ -130,10 +128,14 @@ def _step(
 
 def _as_pytrees(policy: policies.Policy, key: jax.Array, seen: Any, groups: int) -> list[Any]:
     if groups == 1:
-        return [policies.as_pytree(policy, key, *seen)]
+        return [policies.as_pytree(policy, lambda: (key, *seen))]
     ids = _group_members(len(seen[0].first), groups)
-    by_size = {len(own): _group_shapes(seen, own) for own in ids}
-    by_size = {size: policies.as_pytree(policy, key, *rows) for size, rows in by_size.items()}
+
+    def for_group(own: np.ndarray) -> policies.Policy:
+        rows = functools.partial(jax.eval_shape, lambda tree: trees.rows(tree, own), seen)
+        return policies.as_pytree(policy, lambda: (key, *rows()))
+
+    by_size = {size: for_group(own) for size, own in {len(own): own for own in ids}.items()}
     return [by_size[len(own)] for own in ids]
 
 
@@ -214,11 +216,6 @@ def _check_rows(what: str, tree: PyTree, count: int) -> None:
 def _group_members(num_envs: int, groups: int) -> list[np.ndarray]:
     """Each group's envs. They alternate, so that every worker and every task has some of each."""
     return [np.arange(group, num_envs, groups, dtype=np.int32) for group in range(groups)]
-
-
-def _group_shapes(tree: PyTree, env_ids: np.ndarray) -> PyTree:
-    """The shapes of a group's rows."""
-    return jax.eval_shape(lambda tree: trees.rows(tree, env_ids), tree)
 
 
 def _scan_groups(

@@ -8,10 +8,22 @@ import pytest
 from jax.tree_util import Partial
 
 import jaxenvs
-from jaxenvs import Transition, make_vec, rollout
+from jaxenvs import Transition, make_vec, rollout, wrappers
 from tests.fakes import Counter, Wanderer
 
 KEY = jax.random.key(0)
+
+
+def counting_traces():
+    """A batch, and a list that grows whenever a loop over it is traced."""
+    traces = []
+
+    class Counting(wrappers.Wrapper):
+        def step(self, *args, **kwargs):
+            traces.append(None)
+            return super().step(*args, **kwargs)
+
+    return Counting(make_vec(Wanderer(), 2)), traces
 
 
 def test_it_equals_stepping_by_hand():
@@ -61,9 +73,7 @@ def test_new_weights_in_a_partial_do_not_trace_again():
 
 @pytest.mark.parametrize("kind", ["array", "numpy", "float", "jitted"])
 def test_a_plain_function_sees_weights_assigned_since_the_last_call(kind):
-    envs, agent, traces = make_vec(Wanderer(), 2), {}, []
-    step = envs.step
-    envs.step = lambda *args: traces.append(None) or step(*args)
+    envs, traces, agent = *counting_traces(), {}
 
     def policy(key, ts):
         return jnp.ones_like(ts.obs) * (agent["w"]() if kind == "jitted" else agent["w"])
@@ -74,6 +84,58 @@ def test_a_plain_function_sees_weights_assigned_since_the_last_call(kind):
         agent["w"] = forms.get(kind, jax.jit(lambda array=array: array + 0))
         assert (rollout(envs, policy, envs.reset(KEY), KEY, 2)[1].action == weight).all()
     assert len(traces) == 1 or kind != "array"
+
+
+WEIGHT = 0.0
+
+
+def reads_a_global(key, ts):
+    return ts.obs * 0 + WEIGHT
+
+
+def catches_every_error(key, ts):
+    try:
+        return ts.obs * 0 + WEIGHT
+    except:  # noqa: E722
+        return ts.obs * 0
+
+
+def imports_its_weight(key, ts):
+    import sys
+
+    return ts.obs * 0 + sys.modules["tests.loops.test_rollout"].WEIGHT
+
+
+def reads_it_only_with_a_carry(key, ts, *carry):
+    return (ts.obs * 0 + WEIGHT, *carry) if carry else ts.obs * 0
+
+
+@pytest.mark.parametrize(
+    "policy", [reads_a_global, catches_every_error, imports_its_weight, reads_it_only_with_a_carry]
+)
+def test_a_global_is_never_stale_however_it_is_read(policy, monkeypatch):
+    envs = make_vec(Wanderer(), 2)
+    start = envs.reset(KEY)
+    if policy is reads_it_only_with_a_carry:
+        rollout(envs, policy, start, KEY, 2)
+        start = (*start, jnp.zeros(2))
+    for weight in (1.0, 2.0):
+        monkeypatch.setitem(globals(), "WEIGHT", jnp.float32(weight))
+        assert (rollout(envs, policy, start, KEY, 2)[1].action == weight).all()
+
+
+def test_a_lambda_that_reads_no_variable_is_traced_only_at_first(monkeypatch):
+    envs, traces = counting_traces()
+
+    def run():
+        policy, keep = lambda key, ts: ts.obs * 0 + 1, lambda step: step.action
+        return rollout(envs, policy, envs.reset(KEY), KEY, 2, keep=keep)[1]
+
+    run()
+    traces.clear()
+    monkeypatch.delattr("jaxenvs.loops.policies.by_tracing")
+    assert (run() == 1).all()
+    assert not traces
 
 
 def test_it_raises_the_faults_of_its_own_run_and_keeps_the_result():
