@@ -9,7 +9,6 @@ import contextlib
 import copy
 import functools
 import inspect
-import io
 import itertools
 import operator
 import pickle
@@ -142,7 +141,7 @@ def _counts(value: Any) -> list[Any]:
         return [repr(value)]
     if issubclass(kind, list | collections.deque):
         return [len(value), *(item for item in itertools.islice(value, 1) if type(item) is int)]
-    if not issubclass(kind, Iterator) or issubclass(kind, io.IOBase):
+    if not issubclass(kind, Iterator) or hasattr(kind, "write"):  # A file is an iterator too.
         return []
     if hasattr(kind, "__length_hint__"):
         return [operator.length_hint(value)]
