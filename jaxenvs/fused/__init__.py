@@ -23,7 +23,7 @@ from jaxenvs.numerics.threefry import is_key
 
 def check_batch(envs: VecEnv) -> None:
     """Refuse a batch whose envs cannot each have a thread."""
-    if not envs.capabilities.can_snapshot:
+    if envs.capabilities.is_on_host:
         remedy = "Use a native env"
         raise Refusal.at(Site(f"the step of {envs!r}"), "host envs are Python objects", remedy)
     if envs.capabilities.is_learning:

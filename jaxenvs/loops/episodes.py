@@ -175,11 +175,11 @@ def advance(
 
 def _any(envs: VecEnv, flags: jax.Array) -> jax.Array:
     """Under `vmap`, the runs of a host batch must all make the same calls."""
-    return flags.any() if envs.capabilities.can_snapshot else any_of_all_runs(flags)
+    return any_of_all_runs(flags) if envs.capabilities.is_on_host else flags.any()
 
 
 def _choose_chunk(envs: VecEnv, step: Any, run: Run, plan: EvalPlan) -> int:
-    if plan.is_filmed or not envs.capabilities.can_snapshot:
+    if plan.is_filmed or envs.capabilities.is_on_host:
         return 1
     row_bytes = memory.size_of(trees.without_axes(run.records, 2))
     most = max(1, _MOST_CHUNK_BYTES // (envs.num_envs * row_bytes))

@@ -94,7 +94,7 @@ def evaluate(
         check_video_path(video)
         check_fps(fps, video)
     key = as_key(key)
-    if not envs.capabilities.can_snapshot:
+    if envs.capabilities.is_on_host:
         key = reset_order.after_earlier_steps(key)
     carries = () if carry is None else (carry,)
     run = jit_for(envs, start)(key, carries)
