@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Bool, PyTree
 
 from jaxenvs.core import trees
@@ -20,8 +19,8 @@ from jaxenvs.core.info import Info
 from jaxenvs.core.timestep import Transition
 from jaxenvs.core.vec_env import VecEnv
 from jaxenvs.numerics import placement
+from jaxenvs.numerics.across_runs import any_of_all_runs
 from jaxenvs.replay.episodes import usable_rows
-from jaxenvs.vector import guards
 from jaxenvs.vector.batch import Batch
 
 _RELATIVE, _ABSOLUTE = 1e-4, 1e-5  # By which a recomputed reward may differ.
@@ -58,7 +57,7 @@ class Audit:
 
     def __init__(self, envs: VecEnv, fields: tuple[str, ...]) -> None:
         self._goals, self._name, self._has_warned = envs.goals, repr(envs), False
-        is_bare = isinstance(envs, Batch) and not guards.is_patched(envs)
+        is_bare = isinstance(envs, Batch)
         self.fields = tuple(
             field for field in fields if not (is_bare and envs.goals and envs.goals.decides(field))
         )
@@ -151,21 +150,10 @@ def _example(wrong: Array, *values: Array) -> list[Array]:
     return [value.ravel()[wrong.argmax()] for value in (wrong, *values)]
 
 
-@custom_vmap
-def _any(rows: Array) -> Array:
-    """`rows.any()`, also over an outer `vmap`, which would turn a `cond` into a select."""
-    return rows.any()
-
-
-@_any.def_vmap
-def _any_of_all_runs(size: int, batched: object, rows: Array) -> tuple[Array, bool]:
-    return _any(rows), False
-
-
 def _eager_when(rows: Array, action: Callable[[], None]) -> None:
     if np.asarray(rows).any():
         action()
 
 
 def _traced_when(rows: Array, action: Callable[[], None]) -> None:
-    jax.lax.cond(_any(rows), action, lambda: None)
+    jax.lax.cond(any_of_all_runs(rows), action, lambda: None)

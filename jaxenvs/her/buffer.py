@@ -57,8 +57,6 @@ class Buffer(Compiles):
         (8, 20)
     """
 
-    gamma: float | None = None  # For a buffer that was pickled before it had one.
-
     def __init__(
         self,
         envs: VecEnv,

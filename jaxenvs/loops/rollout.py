@@ -14,11 +14,10 @@ from jaxenvs.core.errors import UsageError, whole_number
 from jaxenvs.core.info import bundles
 from jaxenvs.core.keys import as_key
 from jaxenvs.core.timestep import Transition, VecTimeStep
-from jaxenvs.core.vec_env import VecEnv, jit_for, layers
+from jaxenvs.core.vec_env import VecEnv, jit_for
 from jaxenvs.loops import policies
 from jaxenvs.loops.engine import Engine
 from jaxenvs.numerics import varying
-from jaxenvs.vector import guards
 
 Start = TypeVar("Start", bound=tuple[PyTree, ...])  # `(state, ts)` or `(state, ts, carry)`.
 
@@ -195,7 +194,7 @@ def _check_groups(envs: VecEnv, groups: object, carry: PyTree) -> int:
     count = whole_number("groups", groups, 1, max(envs.num_envs, 1))
     if count == 1:
         return count
-    if not envs.capabilities.can_overlap or any(map(guards.is_patched, layers(envs))):
+    if not envs.capabilities.can_overlap:
         raise UsageError(
             f"groups= needs send and recv, which {envs!r} lacks: every env must run on the host, "
             "with no action_repeat, and no step of your own that they would skip. Leave it out."

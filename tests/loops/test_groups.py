@@ -87,9 +87,11 @@ def test_what_cannot_be_split_is_refused_and_the_start_stays_live(envs):
     with pytest.raises(jaxenvs.UsageError, match=r"The policy's aux is.*first axis of 3"):
         run(envs, lambda key, ts: (policy(key, ts), ts.reward.sum()), start, has_aux=True)
 
-    patched = jaxenvs.wrappers.Wrapper(envs)
-    patched.step = functools.partial(envs.step)
-    for other in (patched, jaxenvs.make_vec("CartPole-v1", 2)):
+    class OwnStep(jaxenvs.wrappers.Wrapper):
+        def step(self, state, actions, **options):
+            return super().step(state, actions, **options)
+
+    for other in (OwnStep(envs), jaxenvs.make_vec("CartPole-v1", 2)):
         with pytest.raises(jaxenvs.UsageError, match="groups= needs send and recv"):
             run(other, policy, start)
     assert envs.step(start[0], np.ones(5, int))[1].valid.all()
