@@ -17,13 +17,13 @@ from jaxenvs.core.backend import Backend, Task
 from jaxenvs.core.errors import EnvWarning
 from jaxenvs.core.memory import check_fits
 
-from ..host import cores, shipping
+from ..host import cores, worker_process
+from ..host.infos import Spills
 from ..host.pool import WorkerPool
 from ..host.protocol import HostEnvs, HostResults
 from ..host.runners import LocalRunner
 from ..host.shared_buffers import SharedBuffers
-from ..host.spills import Spills
-from ..host.worker_runner import census
+from ..host.worker_process import live_workers
 from ..host.workers import Workers
 from . import emulator
 from .emulator import INFO_KEYS, Emulator, screen_size
@@ -78,7 +78,7 @@ def _count_workers(num_envs: int, threads: int) -> int:
     if is_small or usable == 1 or os.name != "posix":
         return 0
     # Threads fill the cores anyway, so a mix of many games need not have a worker on each for each.
-    room = 2 * usable - len(census.running)
+    room = 2 * usable - len(live_workers.running)
     return max(1, min(num_envs // _FEWEST_IN_A_WORKER, usable, threads or usable, room))
 
 
@@ -87,7 +87,7 @@ def _add_runners(pool: Workers, rom: str, settings: Settings, workers: int) -> N
     limits = settings.num_threads // shares, math.ceil(cores.usable_cores() / shares)
     make = functools.partial(AtariStepper, rom, settings, *limits, in_worker=workers > 0)
     if workers:
-        pool.start(workers, shipping.pack_setup(make))
+        pool.start(workers, worker_process.pack_setup(make))
     else:
         pool.runners.append(LocalRunner([], make()))
 

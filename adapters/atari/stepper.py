@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from ..host.stepping import OnNext, Stepper
+from ..host.stepper import OnNext, Stepper
 from .emulator import INFO_KEYS, NOOP, Emulator, Frame, Replay
 from .settings import Settings
 

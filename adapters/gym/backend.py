@@ -11,24 +11,37 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from jaxenvs.core.backend import Task
-from jaxenvs.core.errors import UsageError, check_choice, whole_number
+from jaxenvs.core.errors import (
+    MissingExtraError,
+    UsageError,
+    check_choice,
+    import_extra,
+    whole_number,
+)
+from jaxenvs.registry import ids, names
 
-from ..host import global_streams, schema
+from ..host import global_rngs, infos
 from ..host.backend import CallbackBackend
+from ..host.infos import Spills
 from ..host.pool import WorkerPool
 from ..host.protocol import HostResults
 from ..host.shared_buffers import SharedBuffers
-from ..host.spills import Spills
 from ..host.workers import Workers
-from . import factories, odd_parts, sources
-from .additions import WithAdditions
+from . import crafter_env, sources
 from .agents_backend import AgentsBackend
 from .building import Builder
 from .goals import host_goals
+from .sources import Source, make_from_spec
 
 _ON_ERROR = ("raise", "restart")
+# Gymnasium's envs that need a simulator: the package, and the line that installs it.
+_SIMULATORS = {
+    "gymnasium.envs.box2d": ("Box2D", 'pip install swig "gymnasium[box2d]"'),
+    "gymnasium.envs.mujoco": ("mujoco", 'pip install "gymnasium[mujoco]", or jaxenvs[mujoco]'),
+}
 
 
 class GymnasiumBackend(CallbackBackend):
@@ -58,12 +71,14 @@ def make_backend(
     workers = None if workers is None else whole_number("workers", workers, 0)
     probe_steps = None if probe_steps is None else whole_number("probe_steps", probe_steps, 0)
     _check_options(workers, timeout, on_error)
-    forms = list(schema.declared_forms({} if info_spec is None else info_spec))
-    resolved = factories.resolve(source, env_kwargs)
+    forms = list(infos.declared_forms({} if info_spec is None else info_spec))
+    resolved = _resolve(source, env_kwargs)
     if not isinstance(reset_options, Mapping | None):
         raise UsageError(f"reset_options must be a dict, not {reset_options!r}.")
     if reset_options is not None or action_masks:
-        extended = WithAdditions(resolved.factory, copy.deepcopy(reset_options), bool(action_masks))
+        extended = sources.WithAdditions(
+            resolved.factory, copy.deepcopy(reset_options), bool(action_masks)
+        )
         resolved = resolved._replace(factory=extended)
     label = resolved.id or f"the env of {getattr(source, '__name__', 'the factory')}"
     # Only a worker can be timed out, or outlive a crash, so these options ask for one.
@@ -74,7 +89,7 @@ def make_backend(
         on_failure.callback(pool.close)
         builder = Builder(pool, resolved, num_envs, forms)
         traits = builder.build(workers, isolates, probe_steps)
-        global_streams.set_states(pool.built)  # As if env 0 had been built in the user's own code.
+        global_rngs.set_states(pool.built)  # As if env 0 had been built in the user's own code.
 
         task = _task(resolved, traits)
         pool.name = task.name
@@ -82,10 +97,10 @@ def make_backend(
         optional = ["restarted"] * (on_error == "restart")
         optional += ["obs_mask"] * (traits.agents is None and _has_dict(task.observation_space))
         if traits.odd_parts:
-            pool.note(odd_parts.notice(traits.odd_parts))
+            pool.note(sources.odd_parts_notice(traits.odd_parts))
         texts = [(path, ("text",)) for path, (_, is_text) in traits.odd_parts.items() if is_text]
-        infos = schema.template_of([*builder.forms, *texts], can_spill=True)
-        results = HostResults(num_envs, task.observation_space, infos, optional)
+        template = infos.template_of([*builder.forms, *texts], can_spill=True)
+        results = HostResults(num_envs, task.observation_space, template, optional)
         buffers = SharedBuffers(results, task.action_space, len(pool.runners), pool.descriptor)
         spills = Spills(task.name, traits.odd_parts)
         envs = WorkerPool(pool, buffers, spills)
@@ -120,7 +135,7 @@ def _check_options(workers: int | None, timeout: Any, on_error: Any) -> None:
         raise UsageError("Workers need Linux or macOS. Pass workers=0, and no timeout.")
 
 
-def _task(source: factories.Source, traits: sources.Traits) -> Task:
+def _task(source: Source, traits: sources.Traits) -> Task:
     task = Task(
         source.id or traits.name,
         traits.observation_space,
@@ -138,3 +153,60 @@ def _has_dict(space: gymnasium.Space[Any]) -> bool:
     if isinstance(space, gymnasium.spaces.Tuple):
         return any(map(_has_dict, space.spaces))
     return isinstance(space, gymnasium.spaces.Dict)
+
+
+def _resolve(entry: str | EnvSpec | Callable[..., object], env_kwargs: dict[str, Any]) -> Source:
+    """The source for a factory, an `EnvSpec`, or an id as the registry's resolver spells it."""
+    if not isinstance(entry, str | EnvSpec):
+        return Source(functools.partial(entry, **env_kwargs))
+    kwargs = dict(env_kwargs)
+    asked = kwargs.pop("max_episode_steps", None)
+    module, _, name = ("", "", entry.id) if isinstance(entry, EnvSpec) else entry.rpartition(":")
+    if name == names.CRAFTER and isinstance(entry, str) and name not in gymnasium.registry:
+        return _crafter(asked, kwargs)
+    spec = entry if isinstance(entry, EnvSpec) else gymnasium.spec(name)
+    limit = _limit(asked, spec.max_episode_steps)
+    spec = dataclasses.replace(spec, entry_point=_entry_point(spec), max_episode_steps=limit)
+    has_frame_limit = bool((spec.kwargs | kwargs).get("max_num_frames_per_episode"))  # Atari's.
+    factory = functools.partial(make_from_spec, spec, module, kwargs)
+    return Source(factory, entry if isinstance(entry, str) else name, limit, has_frame_limit)
+
+
+def _limit(asked: object, registered: int | None) -> int | None:
+    limit = registered if asked is None else asked
+    limit = ids.NO_LIMIT if limit is None else ids.checked_limit(limit)
+    return None if limit == ids.NO_LIMIT else limit
+
+
+def _crafter(asked: object, kwargs: dict[str, Any]) -> Source:
+    import_extra("crafter", "crafter")
+    if "seed" in kwargs:
+        raise UsageError("Crafter-v1 is seeded from the key of reset. Leave out seed=.")
+    kwargs.pop("disable_env_checker", None)
+    if kwargs.get("render_mode") in ids.RENDER_MODES:
+        kwargs.pop("render_mode", None)
+    length = kwargs.pop("length", crafter_env.DEFAULT_LENGTH)
+    limit = _limit(asked, whole_number("length", length) if length else None)
+    factory = functools.partial(crafter_env.make_crafter, length=None, **kwargs)
+    return Source(factory, names.CRAFTER, limit)
+
+
+def _entry_point(spec: EnvSpec) -> Any:
+    """The spec's entry point in a form that a worker can load. A missing package is refused."""
+    path = spec.entry_point
+    if path is None:
+        raise UsageError(
+            f"{spec.id} has no entry_point, so nothing builds one env of it. Register it with "
+            "entry_point=, or pass make_vec a function that makes one."
+        )
+    if not isinstance(path, str):
+        return path
+    for module, (package, remedy) in _SIMULATORS.items():
+        if path.startswith(module) and not names.is_installed(package):
+            raise MissingExtraError(f"{spec.id} needs {package}, which is missing: {remedy}.")
+    if path.startswith("__main__:"):  # A worker's is another module, so the class itself goes.
+        try:
+            return load_env_creator(path)
+        except AttributeError as error:
+            raise UsageError(f"{spec.id} is built by {path}. Define that first.") from error
+    return path

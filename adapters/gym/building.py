@@ -12,14 +12,14 @@ import gymnasium
 from jaxenvs.core import memory, spaces
 from jaxenvs.core.errors import EnvError, EnvWarning
 
-from ..host import cores, schema, shipping
+from ..host import cores, infos, worker_process
 from ..host.info_writing import Form, Path
 from ..host.runners import LocalRunner, Runner
-from ..host.stepping import SPARE
+from ..host.stepper import PROBE_ROW
 from ..host.workers import Workers
-from . import factories, info_probe
-from .info_probe import InfoProbe
-from .sources import Traits
+from . import probe
+from .probe import InfoProbe
+from .sources import Source, Traits
 from .stepper import GymStepper, in_worker
 
 _WORKER_BYTES = 41_000_000  # Python, with NumPy and Gymnasium loaded.
@@ -37,7 +37,7 @@ class Builder:
     def __init__(
         self,
         pool: Workers,
-        source: factories.Source,
+        source: Source,
         num_envs: int,
         forms: list[tuple[Path, Form]],
     ) -> None:
@@ -55,7 +55,7 @@ class Builder:
         if self._num_envs and (workers or (workers is None and isolates)):
             self._add_runners(workers or 1)  # The spare, too, is kept out of this process.
         runner = self._pool.runners[0] if self._pool.runners else self._local_runner()
-        (first,) = self._build_on([runner], [[SPARE]])
+        (first,) = self._build_on([runner], [[PROBE_ROW]])
         must_move = workers is None and first.uses_jax and isinstance(runner, LocalRunner)
         if first.is_numbered and self._num_envs and not must_move:
             self._build_numbered(runner, first, workers, probe_steps)
@@ -71,13 +71,13 @@ class Builder:
     ) -> None:
         """The factory counts its calls. So the first env stays, and the spare comes last."""
         self._pool.runners[:1] = [runner]
-        runner.call("renumber", {SPARE: 0})
+        runner.call("renumber", {PROBE_ROW: 0})
         self.everyone.append(first)
         self._build_envs(workers or 0)
         _common(self.everyone)
-        runner.post("build", [SPARE])
+        runner.post("build", [PROBE_ROW])
         try:
-            (spare,) = info_probe.collect_traits(self._pool, runner)
+            (spare,) = probe.collect_traits(self._pool, runner)
         except Exception as error:
             self._pool.note(
                 "The factory could not make a spare env after the batch's own, so the infos are "
@@ -93,7 +93,7 @@ class Builder:
             )
 
     def _probe(self, runner: Runner, steps: int | None) -> InfoProbe:
-        found = info_probe.probe(self._pool, runner, steps, self._source.max_episode_steps)
+        found = probe.probe(self._pool, runner, steps, self._source.max_episode_steps)
         self.forms += found.forms
         return found
 
@@ -112,9 +112,9 @@ class Builder:
     def _check_memory(self, workers: int, traits: Traits | None) -> None:
         row = _ENV_BYTES
         if traits is not None:
-            infos = schema.template_of(self.forms)
+            template = infos.template_of(self.forms)
             # Each is there for a step and for a reset, in the shared memory and in the time step.
-            row += 4 * memory.size_of((spaces.layout(traits.observation_space), infos))
+            row += 4 * memory.size_of((spaces.layout(traits.observation_space), template))
             row += 2 * memory.size_of(spaces.layout(traits.action_space))
         what = f"A batch of {self._num_envs:,} envs of {self._pool.name}"
         remedy = "Pass a smaller num_envs, or shrink the observations and infos in a wrapper."
@@ -135,7 +135,7 @@ class Builder:
             count = max(count, 1)
         if not count or os.name != "posix":
             return 0
-        if not shipping.can_ship(self._source.factory):
+        if not worker_process.can_ship(self._source.factory):
             warnings.warn(
                 "The factory cannot be pickled, so its envs run one after another in this process. "
                 "Pass workers=2 to see why, or workers=0 to accept it.",
@@ -156,8 +156,10 @@ class Builder:
         if count <= len(pool.runners):
             return
         self._check_memory(count, None)
-        make = functools.partial(in_worker, shipping.pack_factory(self._source.factory), _specs())
-        pool.start(count, shipping.pack_setup(make))
+        make = functools.partial(
+            in_worker, worker_process.pack_factory(self._source.factory), _specs()
+        )
+        pool.start(count, worker_process.pack_setup(make))
 
     def _build_envs(self, workers: int) -> None:
         """Share the rows out, and build their envs side by side."""
@@ -180,7 +182,7 @@ class Builder:
         for runner, rows in zip(runners, shares, strict=True):
             self._pool.prepare(runner)
             runner.post("build", rows)
-        return [one for runner in runners for one in info_probe.collect_traits(self._pool, runner)]
+        return [one for runner in runners for one in probe.collect_traits(self._pool, runner)]
 
 
 def _specs() -> dict[str, bytes]:

@@ -9,7 +9,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from ..host.stepping import notify
+from ..host.stepper import notify
 
 
 def modern_space(space: Any) -> Any:

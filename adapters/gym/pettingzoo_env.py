@@ -12,7 +12,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from ..host.stepping import RefusalError, notify
+from ..host.stepper import RefusalError, notify
 
 MASK = "action_mask"
 _CHECKS = ("AssertOutOfBoundsWrapper", "OrderEnforcingWrapper", "TerminateIllegalWrapper")

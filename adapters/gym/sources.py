@@ -1,17 +1,33 @@
-"""Building one env, from an id's spec or from a factory, and reading what it is."""
+"""One Gymnasium env: building it from an id's spec or a factory, and reading what it is."""
 
+import contextlib
+import copy
 import dataclasses
+import functools
 import importlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import gymnasium
+import numpy as np
+from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.wrappers import TimeLimit
 
-from ..host.stepping import RefusalError
-from . import crafter_env, diagnosis, odd_parts, old_api, pettingzoo_env, side_effects
+from ..host.stepper import MissingAttributeError, RefusalError
+from . import crafter_env, diagnosis, muting, old_api, pettingzoo_env
 from .old_api import modern_space
+
+_ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+class Source(NamedTuple):
+    """A factory that takes no argument. An id's has the time limit that is in force."""
+
+    factory: Callable[[], object]
+    id: str | None = None
+    max_episode_steps: int | None = None
+    ends_by_itself: bool = False
 
 
 class Traits(NamedTuple):
@@ -23,7 +39,7 @@ class Traits(NamedTuple):
     own_limit: int | None  # Of a `TimeLimit` among its wrappers.
     limit_shows: bool  # Only Gymnasium's wrappers lie outside that one, and none hides an ending.
     uses_jax: bool
-    odd_parts: dict[tuple[str, ...], tuple[str, bool]]  # As `odd_parts.Split` has them.
+    odd_parts: dict[tuple[str, ...], tuple[str, bool]]  # As `_Split` has them.
     takes_options: bool
     agents: tuple[tuple[str, ...], bool, bool] | None  # Names, turn-based, and ends by itself.
     logs: tuple[str, ...] = ()  # The files that it holds open to write to.
@@ -60,8 +76,8 @@ def build(factory: Callable[[], Any]) -> Any:
 
 def build_spare(factory: Callable[[], Any], logs: Iterable[str]) -> Any:
     """One more env, which records nothing and leaves the real envs' logs as they are."""
-    with side_effects.preserved(logs):
-        return side_effects.silence(build(factory))
+    with muting.preserved(logs):
+        return muting.silence(build(factory))
 
 
 def traits_of(env: Any) -> Traits:
@@ -76,7 +92,7 @@ def traits_of(env: Any) -> Traits:
     core = core_of(env)
     metadata = getattr(core, "metadata", None)
     whole = modern_space(env.observation_space)
-    arrays, odd = odd_parts.split(whole)
+    arrays, odd = _split(whole)
     is_game = isinstance(env, pettingzoo_env.PettingZooEnv)
     return Traits(
         name=env.name
@@ -107,3 +123,126 @@ def _layers(env: object) -> Iterator[gymnasium.Wrapper[Any, Any, Any, Any]]:
     while isinstance(env, gymnasium.Wrapper):
         yield env
         env = env.env
+
+
+class _Split(NamedTuple):
+    """An observation space, as the parts that arrays can hold and those that go to the infos."""
+
+    arrays: Any  # None if nothing is left.
+    odd: dict[tuple[str, ...], tuple[str, bool]]  # By path: the space's class, and if it is text.
+
+
+def _split(space: Any, path: tuple[str, ...] = ()) -> _Split:
+    """A Dict loses its odd keys. A Tuple gets an empty Box instead, so that no index moves."""
+    if isinstance(space, _ARRAYS):
+        return _Split(space, {})
+    if not isinstance(space, spaces.Dict | spaces.Tuple):
+        is_text = getattr(getattr(space, "dtype", None), "kind", "") == "U"
+        return _Split(None, {path: (type(space).__name__, is_text)})
+    items = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
+    parts = {key: _split(part, (*path, str(key))) for key, part in items}
+    odd = {where: what for part in parts.values() for where, what in part.odd.items()}
+    if not odd:
+        return _Split(space, {})
+    kept: dict[Any, Any] = {
+        key: part.arrays for key, part in parts.items() if part.arrays is not None
+    }
+    if not kept:
+        return _Split(None, odd)
+    if isinstance(space, spaces.Dict):
+        return _Split(spaces.Dict(list(kept.items())), odd)
+    return _Split(
+        spaces.Tuple(kept.get(key, spaces.Box(0, 0, (0,), np.uint8)) for key in parts), odd
+    )
+
+
+def odd_parts_notice(odd: dict[tuple[str, ...], tuple[str, bool]]) -> str:
+    """What the user is told, once."""
+    names = ", ".join(f"{'/'.join(path)!r} ({kind})" for path, (kind, _) in odd.items())
+    return (
+        f"No array can hold these parts of its observations, so ts.obs lacks them: {names}. They "
+        "are under the same keys in ts.info and ts.reset_info, where to_list() reads strings, or "
+        "else in envs.spilled_infos()."
+    )
+
+
+def access(env: Any, operation: str, name: str, args: tuple[Any, ...], kwargs: Any) -> Any:
+    """Do what an `Access` says, through the wrappers, as Gymnasium's vector envs do."""
+    if operation == "wrapped":
+        while isinstance(env, gymnasium.Wrapper) and not isinstance(env, args[0]):
+            env = env.env
+        return isinstance(env, args[0])
+    is_modern = isinstance(env, gymnasium.Env)
+    if operation == "set":
+        return env.set_wrapper_attr(name, args[0]) if is_modern else setattr(env, name, args[0])
+    try:
+        value = env.get_wrapper_attr(name) if is_modern else getattr(env, name)
+    except AttributeError as error:
+        raise MissingAttributeError from error
+    return value(*args, **kwargs) if operation == "call" and callable(value) else value
+
+
+class WithAdditions:
+    """A factory of envs that get `options` in every reset, and put any mask in their infos.
+
+    The env's own `reset` and `step` are replaced. A wrapper would not fit Gym's old API, and would
+    hide the env's outermost `TimeLimit`.
+    """
+
+    def __init__(self, factory: Callable[[], Any], options: Any, wants_masks: bool) -> None:
+        self.factory, self._options, self._wants_masks = factory, options, wants_masks
+
+    def __call__(self) -> Any:
+        env = build(self.factory)
+        if self._options is not None:
+            if not takes_options(env):
+                getattr(env, "close", lambda: None)()
+                raise RefusalError(
+                    "reset_options= was given, but the env's reset, or a wrapper's, takes no "
+                    "options. Define it as reset(self, *, seed=None, options=None)."
+                )
+            _replace(env, "reset", _reset_with_options, self._options)
+        if self._wants_masks and (masks := _find_masks(env)):
+            _replace(env, "reset", _reset_with_mask, masks, env.observation_space)
+            _replace(env, "step", _step_with_mask, masks)
+        return env
+
+
+def _replace(env: Any, name: str, method: Callable[..., Any], *arguments: object) -> None:
+    own = getattr(env, name)
+    replacement: Any = functools.partial(method, own, *arguments)
+    replacement.__wrapped__ = own  # Its signature tells which API it has.
+    vars(env)[name] = replacement
+
+
+def _reset_with_options(reset: Any, defaults: Any, *, seed: Any = None, options: Any = None) -> Any:
+    # A copy, since envs pop from their options.
+    return reset(seed=seed, options={**copy.deepcopy(defaults), **(options or {})})
+
+
+def _find_masks(env: Any) -> Callable[[], Any] | None:
+    with contextlib.suppress(MissingAttributeError):
+        method = access(env, "get", "action_masks", (), {})
+        return method if callable(method) else None
+    return None
+
+
+def _reset_with_mask(reset: Any, masks: Any, space: Any, /, *args: Any, **kwargs: Any) -> Any:
+    obs, info = old_api.obs_and_info(reset(*args, **kwargs), old_api.modern_space(space))
+    return obs, _with_mask(obs, info, masks)
+
+
+def _step_with_mask(step: Any, masks: Any, action: Any) -> Any:
+    obs, reward, *flags, info = step(action)
+    try:
+        info = _with_mask(obs, info, masks)
+    except Exception:
+        if not any(flags):  # Once a game is over, many cannot say which moves are legal.
+            raise
+    return obs, reward, *flags, info
+
+
+def _with_mask(obs: Any, info: Any, masks: Callable[[], Any]) -> Any:
+    if any(isinstance(one, Mapping) and pettingzoo_env.MASK in one for one in (obs, info)):
+        return info
+    return {**(info or {}), pettingzoo_env.MASK: np.asarray(masks()) > 0}

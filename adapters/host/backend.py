@@ -21,11 +21,10 @@ from jaxenvs.core.errors import UsageError
 from jaxenvs.core.info import spill_ids_of
 from jaxenvs.numerics import threefry
 
-from .bridge import Bridge, HostFunction
+from .callback import Bridge, HostFunction
 from .packing import Packing
 from .protocol import HostEnvs
-from .readiness import FirstReady
-from .session import STAMP, Session
+from .session import STAMP, FirstReady, Session
 
 _RESUMED = np.uint32(1)  # Parts the seeds of a resumed run from those of a native env's episodes.
 

@@ -6,7 +6,7 @@ import select
 import socket
 import struct
 
-RING = b""  # The message that says: look at the board.
+RING = b""  # The message that says: look at the flags.
 REPORT = b"R"  # Starts a message about a step. Any other is a pickle, and starts with 0x80.
 _LENGTH = struct.Struct("!Q")
 _READ_BYTES = 2**16

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from .board import BUSY, DONE, FAILED, REPORTED, Board
 from .cores import usable_cores
 from .runners import LocalRunner, Runner
-from .stepping import Event
+from .step_flags import BUSY, DONE, FAILED, REPORTED, StepFlags
+from .stepper import Event
 from .watch import Watch
-from .worker_runner import FLIGHT_SECONDS, WorkerLostError, WorkerRunner, census
+from .worker_process import FLIGHT_SECONDS, WorkerLostError, WorkerRunner, live_workers
 
 
 class Dispatcher(abc.ABC):
@@ -56,61 +56,69 @@ class LocalDispatcher(Dispatcher):
 
 
 class BoardDispatcher(Dispatcher):
-    """For envs in workers. `bell` is the eventfd that wakes them all, if the system has such."""
+    """For envs in workers. `wake_fd` is the eventfd that wakes them all, if the system has such."""
 
     def __init__(
-        self, runners: list[WorkerRunner], board: Board, bell: int | None, timeout: float | None
+        self,
+        runners: list[WorkerRunner],
+        flags: StepFlags,
+        wake_fd: int | None,
+        timeout: float | None,
     ) -> None:
-        self.runners, self.board, self.timeout = runners, board, timeout
-        self._bell, self._cores = bell, usable_cores()
-        self._owners = np.zeros(len(board.status), np.intp)
+        self.runners, self.flags, self.timeout = runners, flags, timeout
+        self._wake_fd, self._cores = wake_fd, usable_cores()
+        self._owners = np.zeros(len(flags.status), np.intp)
         for index, runner in enumerate(runners):
             self._owners[runner.rows] = index
         self._watch = Watch([weakref.proxy(self)])  # A cycle would keep the memory mapped.
 
     def post(self, rows: np.ndarray, autoreset: bool, by_row: bool) -> None:
         is_everyone = 0 not in rows.tobytes()
-        may_spin = len(census.running) <= self._cores
-        self.board.order(... if is_everyone else rows, autoreset, by_row, may_spin)
+        may_spin = len(live_workers.running) <= self._cores
+        self.flags.order(... if is_everyone else rows, autoreset, by_row, may_spin)
         wanted = self.runners if is_everyone else self._owners_of(rows)
-        # The bell would also wake those that have nothing to do.
-        if self._bell is not None and 2 * len(wanted) > len(self.runners):
-            os.eventfd_write(self._bell, 1)
+        # The wake_fd would also wake those that have nothing to do.
+        if self._wake_fd is not None and 2 * len(wanted) > len(self.runners):
+            os.eventfd_write(self._wake_fd, 1)
         else:
             for runner in wanted:
                 runner.ring()
 
     def wait(self, rows: np.ndarray) -> Sequence[Runner]:
-        board, watch, mask = self.board, self._watch, rows.tobytes()
+        flags, watch, mask = self.flags, self._watch, rows.tobytes()
         awaited = int.from_bytes(mask)
 
         def is_over() -> object:
-            statuses = board.statuses()
+            statuses = flags.statuses()
             if not statuses & awaited * BUSY or statuses & awaited * FAILED:
                 return True
             return watch.has_lost and self.lost_rows(rows).any()
 
         self._wait_for(mask, is_over)
-        statuses = board.statuses()
+        statuses = flags.statuses()
         if not statuses & awaited * (BUSY | REPORTED | FAILED):
             return ()
         # Reports wait until all are there, so that their order does not depend on chance.
         kinds = FAILED if statuses & awaited * BUSY else REPORTED | FAILED
-        return self._owners_of(rows & (board.status & kinds > 0) | self.lost_rows(rows))
+        return self._owners_of(rows & (flags.status & kinds > 0) | self.lost_rows(rows))
 
     def _wait_for(
-        self, mask: bytes, is_over: Callable[[], object], spare: int = 0, limit: float | None = None
+        self,
+        mask: bytes,
+        is_over: Callable[[], object],
+        may_stay_busy: int = 0,
+        limit: float | None = None,
     ) -> None:
-        self.board.expect(mask, spare)
+        self.flags.expect(mask, may_stay_busy)
         try:
             self._watch.until(is_over, limit)
         finally:
-            self.board.expect_nothing()
+            self.flags.expect_nothing()
 
     def lost_rows(self, rows: np.ndarray) -> np.ndarray:
         """Those of these rows whose steps will never end."""
         is_lost = np.array([runner.is_lost for runner in self.runners], bool)
-        return rows & (self.board.status == BUSY) & is_lost[self._owners]
+        return rows & (self.flags.status == BUSY) & is_lost[self._owners]
 
     def _owners_of(self, rows: np.ndarray) -> list[WorkerRunner]:
         return [self.runners[index] for index in sorted(set(self._owners[rows].tolist()))]
@@ -119,9 +127,9 @@ class BoardDispatcher(Dispatcher):
         try:
             rows, events = runner.collect_report()
         except WorkerLostError:
-            self.board.status[runner.rows] = DONE
+            self.flags.status[runner.rows] = DONE
             raise
-        status = self.board.status
+        status = self.flags.status
         if BUSY in status[rows]:  # The worker is still marking them, and would mark them again.
             own = np.isin(np.arange(len(status)), rows)
             self._wait_for(own.tobytes(), lambda: runner.is_lost or BUSY not in status[rows])
@@ -130,7 +138,7 @@ class BoardDispatcher(Dispatcher):
 
     def drain(self) -> None:
         # A short wait for steps in flight is cheaper than new workers. They may be hung, though.
-        status, everyone = self.board.status, np.ones(len(self._owners), bool)
+        status, everyone = self.flags.status, np.ones(len(self._owners), bool)
 
         def is_over() -> bool:
             return not ((status == BUSY) & ~self.lost_rows(everyone)).any()
@@ -140,5 +148,5 @@ class BoardDispatcher(Dispatcher):
 
     def check(self, limit: float | None) -> None:
         """As `Watched.check`."""
-        for runner in self._owners_of(self.board.awaited & self.board.status > 0):
-            runner.check(self.board.ends[runner.rows].max(), limit or self.timeout)
+        for runner in self._owners_of(self.flags.awaited & self.flags.status > 0):
+            runner.check(self.flags.ends[runner.rows].max(), limit or self.timeout)

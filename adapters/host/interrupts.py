@@ -14,7 +14,9 @@ A Ctrl-C that finds no call running changes nothing for later ones.
 import contextlib
 import ctypes
 import os
+import selectors
 import signal
+import socket
 import sys
 import threading
 import time
@@ -25,11 +27,10 @@ from typing import Any, NamedTuple
 
 import jax
 
-from .wakeup import Wakeup
-
 _GRACE_SECONDS = 0.2  # A call that ends this soon keeps its results.
 _STOP_SECONDS = 0.8  # The most that a KeyboardInterrupt is held back.
 _RENEW_SECONDS = 0.05
+_SOON_SECONDS = 0.1
 _STOPPED = "Ctrl-C stopped this call of a host batch. Call reset to go on."
 
 
@@ -49,7 +50,7 @@ class _Listener:
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._wakeup = Wakeup(self._on_wakeup)
+        self._wakeup = _Wakeup(self._on_wakeup)
         self._batches: set[int] = set()
         self._away: set[bool] = set()  # Emptied as soon as the main thread runs any Python.
         self._presses = 0  # Since then.
@@ -141,7 +142,69 @@ class _Listener:
         self._lock, self._main, self._press = threading.RLock(), threading.get_ident(), None
         self._batches.clear()
         self.close(None)
-        self._wakeup = Wakeup(self._on_wakeup)
+        self._wakeup = _Wakeup(self._on_wakeup)
+
+
+class _Wakeup:
+    """Learns of signals on a thread of its own, through Python's wakeup fd.
+
+    A process has only one, so this passes all that it reads to the one that it replaced.
+
+    Args:
+        on_signal: is called on a thread of this object, and must call `read`. If it returns true,
+            it is called again soon, with or without a signal.
+    """
+
+    def __init__(self, on_signal: Callable[[], bool]) -> None:
+        self._on_signal = on_signal
+        # Never closed: a library that replaced the fd in its turn may put it back at any time.
+        self._sockets: tuple[socket.socket, socket.socket] | None = None
+        self._replaced: tuple[int, os.stat_result] | None = None
+
+    def install(self) -> None:
+        """On the main thread: become the wakeup fd."""
+        if self._sockets is None:
+            self._sockets = socket.socketpair()
+            for end in self._sockets:
+                end.setblocking(False)
+            threading.Thread(
+                target=self._wait, args=self._sockets[:1], name="jaxenvs-signals", daemon=True
+            ).start()
+        own = self._sockets[1].fileno()
+        replaced = signal.set_wakeup_fd(own, warn_on_full_buffer=False)
+        if replaced != own:
+            self._replaced = None
+            with contextlib.suppress(OSError):  # There was none.
+                self._replaced = replaced, os.fstat(replaced)
+
+    def uninstall(self) -> None:
+        """On the main thread: put back the fd that was replaced, unless another came since."""
+        if self._sockets is not None:
+            current = signal.set_wakeup_fd(self._replaced_fd())
+            if current != self._sockets[1].fileno():
+                signal.set_wakeup_fd(current)
+
+    def read(self) -> bytes:
+        """The numbers of the signals since the last read."""
+        numbers = b""
+        with contextlib.suppress(OSError):  # Nothing has come, or there is nobody to tell.
+            if self._sockets is not None:
+                numbers = self._sockets[0].recv(4096)
+                os.write(self._replaced_fd(), numbers)
+        return numbers
+
+    def _replaced_fd(self) -> int:
+        """-1 if it was closed, since its number may now be another file's."""
+        with contextlib.suppress(OSError):
+            if (old := self._replaced) and os.path.samestat(os.fstat(old[0]), old[1]):
+                return old[0]
+        return -1
+
+    def _wait(self, reader: socket.socket) -> None:
+        with selectors.DefaultSelector() as selector:
+            selector.register(reader, selectors.EVENT_READ)
+            while True:
+                selector.select(_SOON_SECONDS if self._on_signal() else None)
 
 
 listener = _Listener()

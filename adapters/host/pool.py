@@ -17,13 +17,13 @@ from jaxenvs.core.faults import name_envs
 from jaxenvs.core.trees import describe
 
 from .dispatch import BoardDispatcher
+from .infos import Spills
 from .protocol import HostEnvs
 from .remote_attributes import RemoteAttributes
 from .runners import LocalRunner, Runner, stop_all
 from .shared_buffers import SharedBuffers
-from .spills import Spills
-from .stepping import SPARE, Event
-from .worker_runner import WorkerLostError
+from .stepper import PROBE_ROW, Event
+from .worker_process import WorkerLostError
 from .workers import Workers
 
 _TRIES = 3
@@ -209,7 +209,7 @@ class WorkerPool(HostEnvs):
             elif kind == "limit":
                 self._note_limit()
             else:
-                rows = runner.rows if row == SPARE else [row]
+                rows = runner.rows if row == PROBE_ROW else [row]
                 failed |= dict.fromkeys(rows, f"{self._name(rows)} failed:\n{rest[1]}")
         return failed
 

@@ -17,7 +17,7 @@ from jaxenvs.core.errors import EnvError, UsageError, check_choice
 from jaxenvs.core.info import Info, bundles
 from jaxenvs.core.trees import with_axes
 
-from . import schema
+from . import infos
 from .packing import Packing
 
 _INFOS = ("info", "reset_info")
@@ -77,7 +77,7 @@ class HostResults:
         extras = {"score": number, "life_lost": flag, "restarted": flag}
         extras["obs_mask"] = jax.tree.map(lambda _: flag, obs)
         if not isinstance(info_spec, Info):
-            info_spec = schema.template_of(schema.declared_forms(info_spec or {}))
+            info_spec = infos.template_of(infos.declared_forms(info_spec or {}))
         self.info_template = info_template = info_spec
         for name in optional:
             check_choice("An optional column", name, extras)

@@ -8,7 +8,7 @@ from typing import Any
 
 from .interrupts import listener
 from .shared_buffers import SharedBuffers
-from .stepping import Event, Stepper
+from .stepper import Event, Stepper
 
 
 class Runner(abc.ABC):

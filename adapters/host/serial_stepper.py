@@ -12,7 +12,7 @@ import cloudpickle
 import numpy as np
 
 from .info_writing import Form, InfoWriter, Path
-from .stepping import MissingAttributeError, OnNext, RefusalError, Stepper
+from .stepper import MissingAttributeError, OnNext, RefusalError, Stepper
 from .writing import action_reader, as_flag, as_reward, obs_writer, with_undeclared
 
 _LARGEST = 2**31 - 1  # The counters only label spilled infos, so they may start again.

@@ -1,4 +1,4 @@
-"""A worker's life: it answers calls from its socket, and takes steps from the board."""
+"""A worker's life: it answers calls from its socket, and takes steps from the flags."""
 
 import functools
 import io
@@ -14,14 +14,14 @@ from typing import Any, NoReturn
 import cloudpickle
 import numpy as np
 
-from .board import DONE, FAILED, REPORTED, Board
 from .channel import REPORT, RING, Channel
-from .stepping import Stepper
+from .step_flags import DONE, FAILED, REPORTED, StepFlags
+from .stepper import Stepper
 
 _SPIN_SECONDS = 0.002
 
 
-def serve(end: socket.socket, memory: int, bell: int | None) -> None:
+def serve(end: socket.socket, memory: int, wake_fd: int | None) -> None:
     """Make the stepper that the next message describes, and run it until the parent hangs up."""
     channel = Channel(end)
     stepper = pickle.loads(channel.receive())()
@@ -33,7 +33,7 @@ def serve(end: socket.socket, memory: int, bell: int | None) -> None:
             return np.ndarray(shape, dtype, shared(), offset, strides)
 
     try:
-        Server(stepper, channel, bell, lambda call: ViewUnpickler(io.BytesIO(call)).load()).run()
+        Server(stepper, channel, wake_fd, lambda call: ViewUnpickler(io.BytesIO(call)).load()).run()
     finally:
         stepper.close()
 
@@ -42,28 +42,28 @@ class Server:
     """Runs a stepper for the parent, until that hangs up.
 
     Args:
-        bell: an eventfd that the parent writes to wake all its workers, or None.
+        wake_fd: an eventfd that the parent writes to wake all its workers, or None.
         load: unpickles a call.
     """
 
     def __init__(
-        self, stepper: Stepper, channel: Channel, bell: int | None, load: Callable[[Any], Any]
+        self, stepper: Stepper, channel: Channel, wake_fd: int | None, load: Callable[[Any], Any]
     ) -> None:
-        self._stepper, self._channel, self._bell, self._load = stepper, channel, bell, load
-        self._board: Board | None = None
+        self._stepper, self._channel, self._wake_fd, self._load = stepper, channel, wake_fd, load
+        self._flags: StepFlags | None = None
         self._rows: list[int] = []
         self._begun: list[int] = []  # Rows of the running order that are still marked busy.
         self._last_wait = 0.0
         self._poll: Callable[[int], list[tuple[int, int]]]
-        if bell is None:
+        if wake_fd is None:
             poller = select.poll()
             poller.register(channel, select.POLLIN)
             self._poll = poller.poll
         else:
-            # Nobody reads the bell, so that each write is an edge for every worker.
+            # Nobody reads the wake_fd, so that each write is an edge for every worker.
             edges = select.epoll()
             edges.register(channel, select.EPOLLIN)
-            edges.register(bell, select.EPOLLIN | select.EPOLLET)
+            edges.register(wake_fd, select.EPOLLIN | select.EPOLLET)
             self._poll = functools.partial(edges.poll, maxevents=2)
 
     def run(self) -> NoReturn:
@@ -73,22 +73,22 @@ class Server:
             while inbox:
                 if (message := inbox.popleft()) != RING:
                     self._answer(*self._load(message))
-            if self._board is not None:
-                for order in self._board.new_orders(self._rows):
-                    self._step(self._board, *order)
+            if self._flags is not None:
+                for order in self._flags.new_orders(self._rows):
+                    self._step(self._flags, *order)
             if not inbox:
                 self._wait()
 
     def _answer(self, method: str, arguments: tuple[Any, ...]) -> None:
         if method == "attach":
             self._rows, *rest = arguments
-            self._board, arguments = Board(rest[0]["board"]), tuple(rest)
+            self._flags, arguments = StepFlags(rest[0]["flags"]), tuple(rest)
         elif method == "renumber":  # The memory is about to be laid out afresh.
-            self._board = None
+            self._flags = None
         dump = cloudpickle.dumps if method == "build" else pickle.dumps  # For custom spaces.
         self._channel.send(dump(self._stepper.call(method, arguments)))
 
-    def _step(self, board: Board, rows: list[int], autoreset: bool, by_row: bool) -> None:
+    def _step(self, flags: StepFlags, rows: list[int], autoreset: bool, by_row: bool) -> None:
         self._begun = rows[::-1]
         on_next = self._on_next if by_row else None
         _, events = self._stepper.call("step", (rows, autoreset, on_next))
@@ -96,14 +96,14 @@ class Server:
         if events:
             self._channel.send(REPORT + pickle.dumps((self._begun, events)))
             status = FAILED if any(event[0] == "failure" for event in events) else REPORTED
-        if board.finish(self._begun, status) or status == FAILED:
+        if flags.finish(self._begun, status) or status == FAILED:
             self._channel.send(RING)
 
     def _on_next(self, row: int) -> None:
         """Release the row before this one. From an event on, the rows wait and share one report."""
-        if self._begun[-1] == row or self._board is None or self._stepper.events:
+        if self._begun[-1] == row or self._flags is None or self._stepper.events:
             return
-        if self._board.finish([self._begun.pop()], DONE, then=row):
+        if self._flags.finish([self._begun.pop()], DONE, then=row):
             self._channel.send(RING)
 
     def _wait(self) -> None:
@@ -112,7 +112,7 @@ class Server:
         Waking takes as long as a cheap step, and the kernel tends to wake every worker on the
         sender's core. After one long wait it sleeps at once, so a slow learner loses no CPU time.
         """
-        if self._board is None or not self._board.may_spin:
+        if self._flags is None or not self._flags.may_spin:
             ready = self._poll(-1)
         else:
             start = time.perf_counter()
@@ -121,5 +121,5 @@ class Server:
                 os.sched_yield()
             self._last_wait = time.perf_counter() - start
         for descriptor, _ in ready:
-            if descriptor != self._bell:
+            if descriptor != self._wake_fd:
                 self._channel.read()

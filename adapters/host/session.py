@@ -4,7 +4,8 @@ import contextlib
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import jax
@@ -13,11 +14,13 @@ import numpy as np
 from jaxenvs.core.attributes import Access
 from jaxenvs.core.errors import UsageError
 
-from .bridge import HostFunction, Spans
+from .callback import HostFunction, Spans
+from .dispatch import BoardDispatcher
 from .interrupts import listener
 from .packing import Packing
-from .protocol import HostEnvs
-from .reporting import Reporter
+from .protocol import HostEnvs, HostResults
+from .step_flags import BUSY
+from .watch import Watch
 
 # A host state is a stamp: a random name for the run since `reset`, and a count of its calls.
 STAMP = jax.ShapeDtypeStruct((2,), np.uint32)
@@ -58,7 +61,7 @@ class Session:
 
     def __init__(self, envs: HostEnvs, name: str, commands: Packing) -> None:
         self.envs, self._name = envs, name
-        self.reporter, self.queued_at = Reporter(envs.results), np.zeros(envs.results.num_envs)
+        self.reporter, self.queued_at = _Reporter(envs.results), np.zeros(envs.results.num_envs)
         self._command_blocks, self._command = commands.views()
         self._stamp: list[int] | None = None
         self._seeds: dict[int, np.ndarray] = {}  # Of the latest runs, by name.
@@ -229,3 +232,110 @@ def _read_options(packing: Packing | None, inputs: Arrays) -> list[Any]:
     for block, given in zip(blocks, inputs[len(inputs) - len(blocks) :], strict=True):
         block[...] = given
     return [options]
+
+
+class _Reporter:
+    """Copies results into a callback's outputs. The first output is not its concern.
+
+    Speed trick: of a large result, only the rows that will be read cross from the host. A last
+    observation crosses only where an episode ended, and `recv` copies only the rows that it gives.
+    Small results cross whole, since they share one block, and so one copy.
+
+    Attributes:
+        rare: the outputs that are written only in the spans that `write` gives.
+    """
+
+    def __init__(self, results: HostResults) -> None:
+        self._count, self._packing = results.num_envs, results.packing
+        finals = jax.tree.leaves(results.final_obs)
+        self.rare = tuple(
+            block + 1
+            for block in self._packing.large
+            if any(np.may_share_memory(results.blocks[block], leaf) for leaf in finals)
+        )
+        self._usual = [at for at in range(1, len(results.blocks) + 1) if at not in self.rare]
+
+    def like(self, rows: int | None = None) -> list[jax.ShapeDtypeStruct]:
+        """The outputs for all envs, or for this many."""
+        blocks = list(self._packing.blocks)
+        for block in self._packing.large if rows is not None else ():
+            size = blocks[block].size // self._count * rows
+            blocks[block] = jax.ShapeDtypeStruct((size,), blocks[block].dtype)
+        return blocks
+
+    def write(
+        self,
+        results: HostResults,
+        outputs: list[np.ndarray],
+        stepped: np.ndarray | None,
+        env_ids: np.ndarray | None = None,
+    ) -> Spans:
+        """Copy all rows, or those of `env_ids`. `stepped` masks the envs that may have ended."""
+        blocks = results.blocks
+        for index in self._usual:
+            if env_ids is None or index - 1 not in self._packing.large:
+                outputs[index][...] = blocks[index - 1]
+            else:  # With "clip", NumPy copies through no buffer.
+                rows = outputs[index].reshape(len(env_ids), -1)
+                blocks[index - 1].reshape(self._count, -1).take(env_ids, 0, rows, "clip")
+        if not self.rare or stepped is None:
+            return ()
+        ended = (results.terminated | results.truncated) & stepped
+        places = (ended if env_ids is None else ended[env_ids]).nonzero()[0]
+        if not len(places):
+            return ()
+        sources, spans = places if env_ids is None else env_ids[places], []
+        for index in self.rare:
+            rows = blocks[index - 1].reshape(self._count, -1)
+            width = rows.shape[1]
+            outputs[index].reshape(-1, width)[places] = rows[sources]
+            runs = np.split(places, (np.diff(places) > 1).nonzero()[0] + 1)
+            spans += [(index, int(run[0]) * width, (int(run[-1]) + 1) * width) for run in runs]
+        return spans
+
+
+class FirstReady:
+    """A host function that waits until enough envs have finished, and names the first.
+
+    An env whose worker is lost counts as finished, so that the `recv` that follows deals with it.
+    So does one that no worker runs, since only that `recv` can tell when it is done.
+
+    Args:
+        parts: each session, with its envs' indices in the whole batch.
+    """
+
+    def __init__(self, parts: Sequence[tuple[Session, np.ndarray]]) -> None:
+        self._parts = parts
+        self._watch: Watch | None = None
+
+    def __call__(self, inputs: Arrays, outputs: Arrays) -> None:
+        """From each env's place in the queue (0 if it is idle) and each part's stamp, to ids."""
+        places, count = inputs[0], len(outputs[0])
+        in_flight, ends = places > 0, np.full(len(places), np.inf)
+        may_stay_busy = (
+            int(np.count_nonzero(in_flight)) - count
+        )  # If it is negative, `recv` refuses.
+        with contextlib.ExitStack() as stack:
+            pools: list[tuple[BoardDispatcher, np.ndarray, np.ndarray]] = []
+            for (session, rows), stamp in zip(self._parts, inputs[1:], strict=True):
+                stack.enter_context(session.holding(stamp))
+                ends[rows] = session.queued_at
+                if pool := session.envs._watched():
+                    pools.append((pool, in_flight[rows], rows))
+                    stack.callback(pool.flags.expect_nothing)
+                    pool.flags.expect(in_flight[rows].tobytes(), may_stay_busy)
+            # Compiled code keeps this object, and must not keep a closed pool's memory.
+            watch = self._watch = self._watch or Watch([weakref.proxy(one[0]) for one in pools])
+
+            def busy(pool: BoardDispatcher, sent: np.ndarray) -> np.ndarray:
+                marked = sent & (pool.flags.status == BUSY)
+                return marked & ~pool.lost_rows(sent) if watch.has_lost else marked
+
+            if may_stay_busy >= 0:
+                watch.until(
+                    lambda: sum(np.count_nonzero(busy(*one[:2])) for one in pools) <= may_stay_busy
+                )
+            for pool, sent, rows in pools:
+                is_busy = busy(pool, sent)  # First, since a worker writes the time before the flag.
+                ends[rows] = np.where(is_busy, np.inf, np.maximum(ends[rows], pool.flags.ends))
+        outputs[0][:] = np.lexsort((places, ends, ~in_flight))[:count]

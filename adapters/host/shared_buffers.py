@@ -13,7 +13,7 @@ from jaxenvs.core import spaces
 from jaxenvs.core.info import Info, Ragged, Text, columns_of, spill_ids_of
 from jaxenvs.core.trees import with_axes
 
-from . import board
+from . import step_flags
 from .packing import Packing
 from .protocol import HostResults
 
@@ -36,7 +36,7 @@ class SharedBuffers:
         actions, at_limit: of the steps in flight.
         episodes, steps: where each env is, for spilled infos.
         progress: for each runner, the env that it is running.
-        board: the arrays of a `Board`.
+        flags: the arrays of a `StepFlags`.
     """
 
     def __init__(
@@ -44,8 +44,10 @@ class SharedBuffers:
     ) -> None:
         flag, count = jax.ShapeDtypeStruct((), bool), jax.ShapeDtypeStruct((), np.int32)
         by_env = with_axes((spaces.layout(action_space), flag, count, count), results.num_envs)
-        flags = {k: jax.ShapeDtypeStruct(*v) for k, v in board.layout(results.num_envs).items()}
-        rest = Packing((*by_env, with_axes(count, runners), flags))
+        cells = {
+            k: jax.ShapeDtypeStruct(*v) for k, v in step_flags.layout(results.num_envs).items()
+        }
+        rest = Packing((*by_env, with_axes(count, runners), cells))
         start = results.packing.nbytes
         size = max(1, start + rest.nbytes)
         if isinstance(storage, int):
@@ -55,9 +57,9 @@ class SharedBuffers:
         self.results, self._action_space = results, action_space
         results._move_to(self.buffer)
         _, views = rest.views(self.buffer[start:])
-        self.actions, self.at_limit, self.episodes, self.steps, self.progress, self.board = views
-        for cells in self.board.values():  # The buffer may have been used before.
-            cells[:] = 0
+        self.actions, self.at_limit, self.episodes, self.steps, self.progress, self.flags = views
+        for array in self.flags.values():  # The buffer may have been used before.
+            array[:] = 0
 
     def take(self, indices: np.ndarray, runners: int) -> "SharedBuffers":
         """These rows, laid out afresh in the same buffer. That spoils this object's arrays."""
@@ -78,7 +80,7 @@ class SharedBuffers:
             spill_ids_of(self.results.info),
             spill_ids_of(self.results.reset_info),
         )
-        own = ("actions", "at_limit", "episodes", "steps", "board")
+        own = ("actions", "at_limit", "episodes", "steps", "flags")
         return columns | {name: getattr(self, name) for name in own}
 
     def locate(self, view: np.ndarray) -> tuple[Any, ...] | None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from .interrupts import listener
-from .worker_runner import CHECK_SECONDS, WorkerRunner, census
+from .worker_process import CHECK_SECONDS, WorkerRunner, live_workers
 
 
 class Watched(Protocol):
@@ -32,7 +32,7 @@ class Watch:
         self._count()
 
     def _count(self) -> None:
-        self._changes = census.changes
+        self._changes = live_workers.changes
         runners = [runner for pool in self._pools for runner in pool.runners]
         self._live = {runner.descriptor: runner for runner in runners if not runner.is_lost}
         self.has_lost, self._poller = len(self._live) < len(runners), select.poll()
@@ -42,7 +42,7 @@ class Watch:
     def until(self, is_over: Callable[[], object], limit: float | None = None) -> None:
         """Wait. `limit` is the seconds that one env may take, in place of its pool's timeout."""
         while True:
-            if self._changes != census.changes:
+            if self._changes != live_workers.changes:
                 self._count()
             # The check comes first, so that a hung worker is found even if others always finish.
             if (seconds := self._next_check - time.monotonic()) > 0 and is_over():

@@ -55,16 +55,16 @@ def _follow_parents_imports(end: socket.socket) -> None:
 
 
 def _main() -> None:
-    *bell, connection, memory, parent = map(int, sys.argv[1:])
+    *wake, connection, memory, parent = map(int, sys.argv[1:])
     del sys.argv[1:]  # An env may parse them.
     threading.Thread(target=_leave_with, args=(parent,), daemon=True).start()
-    for descriptor in (*bell, memory):
+    for descriptor in (*wake, memory):
         os.set_inheritable(descriptor, False)
     with socket.socket(fileno=connection) as end:
         _follow_parents_imports(end)
         from jaxenvs.adapters.host.serving import serve
 
-        serve(end, memory, bell[0] if bell else None)
+        serve(end, memory, wake[0] if wake else None)
 
 
 if __name__ == "__main__":

@@ -9,13 +9,13 @@ import numpy as np
 
 from jaxenvs.core.errors import EnvError, EnvWarning, UsageError
 
-from . import cores, global_streams, surroundings
-from .board import Board
+from . import cores, global_rngs, process_settings
 from .dispatch import BoardDispatcher, Dispatcher, LocalDispatcher
 from .runners import LocalRunner, Runner, stop_all
 from .shared_buffers import SharedBuffers, open_shared_file
-from .stepping import Event
-from .worker_runner import WorkerLostError, WorkerRunner
+from .step_flags import StepFlags
+from .stepper import Event
+from .worker_process import WorkerLostError, WorkerRunner
 
 _MOST_NOTICES = 256
 
@@ -27,23 +27,23 @@ class Workers:
     name: str
     runners: list[Runner] = dataclasses.field(default_factory=list)
     descriptor: int | None = None  # Of the shared memory's file, if there are workers.
-    bell: int | None = None  # An eventfd that wakes them all.
+    wake_fd: int | None = None  # An eventfd that wakes them all.
     timeout: float | None = None
     own_limit: int | None = None  # Warn if the envs stop here while the batch would go on.
     is_probed: bool = True
     generators: set[str] = dataclasses.field(default_factory=set)  # Global ones that envs use.
-    built: global_streams.States = dataclasses.field(default_factory=dict)  # As env 0 left them.
-    notices: list[str | surroundings.Relayed] = dataclasses.field(default_factory=list)
-    _noted: set[str | surroundings.Relayed] = dataclasses.field(default_factory=set)
-    _origin: global_streams.States = dataclasses.field(default_factory=global_streams.get_states)
-    _float_errors: object = dataclasses.field(default_factory=surroundings.float_errors)
+    built: global_rngs.States = dataclasses.field(default_factory=dict)  # As env 0 left them.
+    notices: list[str | process_settings.Relayed] = dataclasses.field(default_factory=list)
+    _noted: set[str | process_settings.Relayed] = dataclasses.field(default_factory=set)
+    _origin: global_rngs.States = dataclasses.field(default_factory=global_rngs.get_states)
+    _float_errors: object = dataclasses.field(default_factory=process_settings.float_errors)
 
     def start(self, count: int, setup: tuple[bytes, bytes]) -> None:
-        """Bring the workers up to this many. `setup` is from `shipping.pack_setup`."""
+        """Bring the workers up to this many. `setup` is from `pack_setup`."""
         if self.descriptor is None:
             self.descriptor = open_shared_file()
-            self.bell = os.eventfd(0) if hasattr(os, "eventfd") else None
-        shared = tuple(one for one in (self.bell, self.descriptor) if one is not None)
+            self.wake_fd = os.eventfd(0) if hasattr(os, "eventfd") else None
+        shared = tuple(one for one in (self.wake_fd, self.descriptor) if one is not None)
         for core in cores.cores_for(count)[len(self.runners) :]:
             self.runners.append(WorkerRunner(setup, shared, self.timeout, core))
 
@@ -59,12 +59,12 @@ class Workers:
         if self.runners and isinstance(self.runners[0], LocalRunner):
             return LocalDispatcher(self.runners[0])
         workers = [runner for runner in self.runners if isinstance(runner, WorkerRunner)]
-        return BoardDispatcher(workers, Board(buffers.board), self.bell, self.timeout)
+        return BoardDispatcher(workers, StepFlags(buffers.flags), self.wake_fd, self.timeout)
 
     def prepare(self, runner: Runner) -> None:
         """Post the call that brings a runner up to date with this process."""
         streams = self._origin, self.generators, self.is_probed
-        runner.post("prepare", surroundings.snapshot(), self._float_errors, *streams)
+        runner.post("prepare", process_settings.snapshot(), self._float_errors, *streams)
 
     def collect_built(self, runner: Runner, advice: str = "") -> list[tuple[Any, ...]]:
         """Collect the calls up to one of "build": the new envs' traits, or else an error."""
@@ -105,7 +105,7 @@ class Workers:
                 "draw from self.np_random."
             )
 
-    def note(self, notice: str | surroundings.Relayed) -> None:
+    def note(self, notice: str | process_settings.Relayed) -> None:
         """Queue a warning of ours, or an env's own, unless it was queued before."""
         if notice not in self._noted:
             self.notices.append(notice)
@@ -119,13 +119,13 @@ class Workers:
             if isinstance(notice, str):
                 warnings.warn(f"{self.name}: {notice}", EnvWarning, stacklevel=1)
             else:
-                surroundings.repeat_warning(*notice)
+                process_settings.repeat_warning(*notice)
 
     def close(self) -> None:
         """Stop the runners and close the files."""
         try:
             stop_all(self.runners)
         finally:
-            for descriptor in {self.descriptor, self.bell} - {None}:
+            for descriptor in {self.descriptor, self.wake_fd} - {None}:
                 os.close(descriptor)  # type: ignore[arg-type]
-            self.runners, self.descriptor, self.bell = [], None, None
+            self.runners, self.descriptor, self.wake_fd = [], None, None

@@ -69,5 +69,5 @@ def test_a_killed_worker_is_an_error_and_reset_recovers(monkeypatch):
 )
 def test_how_many_workers(monkeypatch, num_envs, usable, threads, running, expected):
     monkeypatch.setattr(cores, "usable_cores", lambda: usable)
-    monkeypatch.setattr(backend.census, "running", set(range(running)))
+    monkeypatch.setattr(backend.live_workers, "running", set(range(running)))
     assert backend._count_workers(num_envs, threads) == expected

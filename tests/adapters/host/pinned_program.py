@@ -11,7 +11,7 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
 import jaxenvs
-from jaxenvs.adapters.host import bridge
+from jaxenvs.adapters.host import callback as bridge
 from tests.host_fakes import FRAGILE, Fragile, Noise
 
 driver, key = ctypes.CDLL("libcuda.so.1"), jax.random.key(0)

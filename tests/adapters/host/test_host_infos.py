@@ -12,7 +12,7 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete
 
 import jaxenvs
-from jaxenvs.adapters.host import spills
+from jaxenvs.adapters.host import infos as spills
 from tests.host_fakes import GymCounter, Scripted, Showing
 
 KEY = functools.partial(jax.random.key, 0)

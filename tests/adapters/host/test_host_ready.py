@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import jaxenvs
-from jaxenvs.adapters.host import cores, worker_runner
+from jaxenvs.adapters.host import cores, worker_process
 from jaxenvs.adapters.host.channel import Channel
 from tests.host_fakes import FRAGILE, Fragile, Gated, GymCounter, Scripted, Walk
 
@@ -165,11 +165,11 @@ def test_without_eventfd_the_sockets_serve(monkeypatch):
 
 def test_workers_spin_only_while_each_has_a_core(gated, monkeypatch):
     pool = gated._backend.parts[0]._session.envs._watched()
-    count = len(worker_runner.census.running)  # Those of every batch.
+    count = len(worker_process.live_workers.running)  # Those of every batch.
     for cores_there, expected in ((count, True), (count - 1, False)):
         monkeypatch.setattr(pool, "_cores", cores_there)
         jax.block_until_ready(gated.step(gated.reset(KEY())[0], np.zeros(8, int)))
-        assert (count >= 4, pool.board.may_spin) == (True, expected)
+        assert (count >= 4, pool.flags.may_spin) == (True, expected)
 
 
 def test_uneven_envs_get_two_workers_on_each_core(monkeypatch):
@@ -196,15 +196,15 @@ def test_envs_in_this_process_come_as_they_were_sent():
 
 def test_a_report_is_taken_only_once_its_worker_has_marked_all_its_rows():
     def make():
-        board = sys.modules["jaxenvs.adapters.host.board"].Board
-        finish = board.__dict__.get("whole", board.finish)
+        flags = sys.modules["jaxenvs.adapters.host.step_flags"].StepFlags
+        finish = flags.__dict__.get("whole", flags.finish)
 
         def slowly(self, rows, *rest, **options):  # As if the worker lost its core after one row.
             finish(self, rows[-1:], *rest, **options)
             time.sleep(0.3)
             return finish(self, rows[:-1], *rest, **options)
 
-        board.whole, board.finish = finish, slowly
+        flags.whole, flags.finish = finish, slowly
         return Scripted([{}] + [{"word": "hello"}] * 9)
 
     options = {"workers": 1, "timeout": 3, "probe_steps": 0, "info_spec": {"word": ""}}

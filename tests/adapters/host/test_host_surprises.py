@@ -14,7 +14,7 @@ from gymnasium.wrappers import RecordEpisodeStatistics, TimeLimit
 import jaxenvs
 import jaxenvs.adapters
 from jaxenvs import Fault
-from jaxenvs.adapters.host import shipping
+from jaxenvs.adapters.host import worker_process
 from tests.host_fakes import FRAGILE, Fragile, GymCounter, Scripted
 
 KEY = jax.random.key(0)
@@ -27,7 +27,7 @@ def play(envs, steps):
 
 
 def test_a_factory_that_names_the_adapters_module_can_go_to_a_worker():
-    assert shipping.can_ship(lambda: jaxenvs.adapters.make_crafter())
+    assert worker_process.can_ship(lambda: jaxenvs.adapters.make_crafter())
 
 
 @restarts

@@ -10,7 +10,7 @@ import torch
 from gymnasium import spaces
 
 import jaxenvs
-from jaxenvs.adapters.gym import info_probe
+from jaxenvs.adapters.gym import probe
 from jaxenvs.adapters.host import writing
 from tests.host_fakes import Echo, GymCounter, Scripted, Showing
 
@@ -129,7 +129,7 @@ def test_tangled_infos_spill_and_the_rest_get_columns():
 
 @spills_quietly
 def test_made_up_keys_and_huge_arrays_get_no_columns(monkeypatch):
-    monkeypatch.setattr(info_probe, "_MOST_BYTES", 1_000)
+    monkeypatch.setattr(probe, "_MOST_BYTES", 1_000)
 
     class Chatty(GymCounter):
         def step(self, action):

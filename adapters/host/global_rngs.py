@@ -61,7 +61,7 @@ def set_states(states: States) -> None:
         generators[name].set(state)
 
 
-class GlobalStreams:
+class GlobalRngs:
     """The streams of one stepper's envs.
 
     Args:

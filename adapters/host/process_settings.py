@@ -15,7 +15,7 @@ Relayed = tuple[str, tuple[tuple[str, str], ...], str, int]  # Text, classes, fi
 
 
 def snapshot() -> Snapshot:
-    """This process's surroundings. A worker's JAX stays on the CPU, whatever the parent sets."""
+    """The folder and the variables. A worker's JAX stays on the CPU, whatever the parent sets."""
     variables = {name: value for name, value in os.environ.items() if name != "JAX_PLATFORMS"}
     try:
         return os.getcwd(), variables

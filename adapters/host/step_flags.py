@@ -1,6 +1,6 @@
 """Speed trick: steps are ordered and reported by flags in shared memory, with no message.
 
-The parent marks some rows busy, gives them a ticket and rings one bell for all workers. A worker
+The parent marks some rows busy, gives them a ticket and wakes all workers with one write. A worker
 clears each row's mark once its results are written. Whoever clears the last that the parent awaits
 wakes it. So a step costs the parent the same system calls, however many workers there are.
 """
@@ -14,7 +14,7 @@ import numpy as np
 
 # A row's status. With the last two its step is over, and a report of its events is on the socket.
 DONE, BUSY, REPORTED, FAILED = 0, 1, 2, 4
-_LATEST, _SPARE, _MAY_SPIN = range(3)
+_LATEST, _MAY_STAY_BUSY, _MAY_SPIN = range(3)
 # A ticket's low bits. `_BY_ROW`: each row is wanted as soon as it is done, and not all at once.
 _AUTORESET, _BY_ROW = 1, 2
 
@@ -32,14 +32,14 @@ def _fence() -> None:
 
 
 def layout(num_envs: int) -> dict[str, tuple[tuple[int], type]]:
-    """The shape and dtype of each of a board's arrays. All start as zeros."""
+    """The shape and dtype of each of the flags' arrays. All start as zeros."""
     by_row = {"status": np.uint8, "awaited": np.uint8, "tickets": np.int64, "ends": np.float64}
     return {name: ((num_envs,), dtype) for name, dtype in by_row.items()} | {
         "header": ((3,), np.int64)
     }
 
 
-class Board:
+class StepFlags:
     """One process's view of a pool's flags.
 
     Attributes:
@@ -68,9 +68,9 @@ class Board:
         _fence()
         self._header[_LATEST] = ticket
 
-    def expect(self, mask: bytes, spare: int = 0) -> None:
-        """For the parent: ask to be woken once at most `spare` of these rows are busy."""
-        self._header[_SPARE] = spare
+    def expect(self, mask: bytes, may_stay_busy: int = 0) -> None:
+        """For the parent: ask to be woken once at most `may_stay_busy` of these rows are busy."""
+        self._header[_MAY_STAY_BUSY] = may_stay_busy
         self._awaited[:] = mask
         _fence()
 
@@ -111,8 +111,10 @@ class Board:
         for row in rows:
             self._status[row] = status
         _fence()
-        spare = self._header[_SPARE]
-        if then is not None and not spare and self._awaited[then]:
+        may_stay_busy = self._header[_MAY_STAY_BUSY]
+        if then is not None and not may_stay_busy and self._awaited[then]:
             return False
         awaited = int.from_bytes(self._awaited)
-        return bool(awaited) and (int.from_bytes(self._status) & awaited).bit_count() <= spare
+        return (
+            bool(awaited) and (int.from_bytes(self._status) & awaited).bit_count() <= may_stay_busy
+        )
