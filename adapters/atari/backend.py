@@ -17,14 +17,14 @@ from jaxenvs.core.backend import Backend, Task
 from jaxenvs.core.errors import EnvWarning
 from jaxenvs.core.memory import check_fits
 
-from ..host import cores, worker_process
+from ..host import cores
 from ..host.infos import Spills
-from ..host.pool import WorkerPool
+from ..host.local_envs import LocalEnvs
+from ..host.pool import Pool
+from ..host.pool_context import PoolContext
 from ..host.protocol import HostEnvs, HostResults
-from ..host.runners import LocalRunner
-from ..host.shared_buffers import SharedBuffers
+from ..host.worker_pool import WorkerPool
 from ..host.worker_process import live_workers
-from ..host.workers import Workers
 from . import emulator
 from .emulator import INFO_KEYS, Emulator, screen_size
 from .frame_stack import StackingBackend
@@ -50,10 +50,12 @@ def make_backend(source: str, num_envs: int, env_kwargs: Mapping[str, Any]) -> B
         host=True,
     )
     with contextlib.ExitStack() as on_failure:
-        pool = Workers(source)
+        pool = _make_pool(source, rom, Settings(**dataclasses.asdict(options)), workers)
         on_failure.callback(pool.close)
-        _add_runners(pool, rom, Settings(**dataclasses.asdict(options)), workers)
-        counts = _build(pool, num_envs) or [len(Emulator(rom, options).actions)]
+        if isinstance(pool, WorkerPool):
+            pool.grow(workers)
+        pool.share_out(num_envs)
+        counts = pool.build(pool.shares) or [len(Emulator(rom, options).actions)]
         action_space: Space[Any] = Discrete(counts[0])
         if options.continuous:
             action_space = Box(*np.array([[0, -np.pi, 0], [1, np.pi, 1]], np.float32))
@@ -64,9 +66,9 @@ def make_backend(source: str, num_envs: int, env_kwargs: Mapping[str, Any]) -> B
         results = HostResults(num_envs, frame_space, infos, optional)
         for key in INFO_KEYS:
             results.info.mask[key][:] = results.reset_info.mask[key][:] = True
-        buffers = SharedBuffers(results, action_space, len(pool.runners), pool.descriptor)
+        pool.start(results, action_space, Spills(source))
         task = Task(source, frame_space, action_space, ends_by_itself=True)
-        backend = StackingBackend(task, _Games(pool, buffers, Spills(source)), options.stack_num)
+        backend = StackingBackend(task, pool, options.stack_num)
         on_failure.pop_all()
     return backend
 
@@ -82,25 +84,14 @@ def _count_workers(num_envs: int, threads: int) -> int:
     return max(1, min(num_envs // _FEWEST_IN_A_WORKER, usable, threads or usable, room))
 
 
-def _add_runners(pool: Workers, rom: str, settings: Settings, workers: int) -> None:
-    shares = max(workers, 1)
+def _make_pool(name: str, rom: str, settings: Settings, workers: int) -> Pool:
+    shares, context = max(workers, 1), PoolContext(name)
     limits = settings.num_threads // shares, math.ceil(cores.usable_cores() / shares)
     make = functools.partial(AtariStepper, rom, settings, *limits, in_worker=workers > 0)
-    if workers:
-        pool.start(workers, worker_process.pack_setup(make))
-    else:
-        pool.runners.append(LocalRunner([], make()))
+    return _GamesInWorkers(context, make) if workers else _LocalGames(context, make())
 
 
-def _build(pool: Workers, num_envs: int) -> list[int]:
-    """Make the emulators, and give the number of actions of each."""
-    for runner, rows in zip(pool.runners, pool.share_out(num_envs), strict=True):
-        pool.prepare(runner)
-        runner.post("build", rows)
-    return [count for runner in pool.runners for (count,) in pool.collect_built(runner)]
-
-
-class _Games(WorkerPool):
+class _Games(Pool):
     def _advice(self) -> str:
         return ""
 
@@ -115,7 +106,15 @@ class _Games(WorkerPool):
             EnvWarning,
             stacklevel=6,
         )
-        return _stretch(self.results.obs[index, -1], *screen_size(rom_name(self._workers.name)))
+        return _stretch(self.results.obs[index, -1], *screen_size(rom_name(self.context.name)))
+
+
+class _LocalGames(_Games, LocalEnvs):
+    pass
+
+
+class _GamesInWorkers(_Games, WorkerPool):
+    pass
 
 
 def _stretch(image: np.ndarray, height: int, width: int) -> np.ndarray:

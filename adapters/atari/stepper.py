@@ -67,25 +67,26 @@ class AtariStepper(Stepper):
         self._running: dict[int, tuple[int, float]] = {}
         self._waiting: dict[int, tuple[int, float]] = {}
 
-    def make_env(self) -> tuple[_Game, tuple[int]]:
+    def make_env(self) -> tuple[_Game, int]:
         emulator = Emulator(self._rom, self._settings)
-        return _Game(emulator), (len(emulator.actions),)
+        return _Game(emulator), len(emulator.actions)
 
     def draw(self, env: _Game) -> np.ndarray | None:
         return env.replay.screen()
 
-    def attach(self, columns: dict[str, Any], progress: np.ndarray, own_limit: int | None) -> None:
+    def attach(self, rows: list[int], columns: dict[str, Any], own_limit: int | None) -> None:
         self._actions, self._obs, self._final_obs = (
             columns[name] for name in ("actions", "obs", "final_obs")
         )
         # A memoryview reads and writes one number several times faster than an array.
         self._info, self._reset_info = (
-            [columns[name][key][-1].data for key in INFO_KEYS] for name in ("info", "reset_info")
+            [values.data for key in INFO_KEYS for path, _, values, *_ in info if path == (key,)]
+            for info in (columns["info"], columns["reset_info"])
         )
         names = ("at_limit", "reward", "terminated", "truncated", "score", "life_lost")
         self._cells: list[Any] = [getattr(columns[name], "data", None) for name in names]
 
-    def reset(self, rows: list[int], seeds: list[int | None]) -> None:
+    def reset(self, rows: list[int], seeds: list[int | None], options: dict[int, Any]) -> None:
         self._running.clear()
         self._waiting.clear()
         with _Background(self._reset_threads) as background:

@@ -25,11 +25,10 @@ from jaxenvs.registry import ids, names
 
 from ..host import global_rngs, infos
 from ..host.backend import CallbackBackend
+from ..host.info_writing import Form
 from ..host.infos import Spills
-from ..host.pool import WorkerPool
+from ..host.pool_context import PoolContext
 from ..host.protocol import HostResults
-from ..host.shared_buffers import SharedBuffers
-from ..host.workers import Workers
 from . import crafter_env, sources
 from .agents_backend import AgentsBackend
 from .building import Builder
@@ -85,25 +84,23 @@ def make_backend(
     isolates = os.name == "posix" and (timeout is not None or on_error == "restart")
 
     with contextlib.ExitStack() as on_failure:
-        pool = Workers(label, timeout=timeout and float(timeout))
-        on_failure.callback(pool.close)
-        builder = Builder(pool, resolved, num_envs, forms)
+        context = PoolContext(label, is_probed=probe_steps != 0)
+        builder = Builder(context, resolved, num_envs, forms, timeout and float(timeout))
+        on_failure.callback(builder.close)
         traits = builder.build(workers, isolates, probe_steps)
-        global_rngs.set_states(pool.built)  # As if env 0 had been built in the user's own code.
+        global_rngs.set_states(context.built)  # As if the user's own code had built env 0.
 
-        task = _task(resolved, traits)
-        pool.name = task.name
-        pool.own_limit = None if resolved.max_episode_steps else task.max_episode_steps
+        task, envs = _task(resolved, traits), builder.pool
+        context.name = task.name
         optional = ["restarted"] * (on_error == "restart")
         optional += ["obs_mask"] * (traits.agents is None and _has_dict(task.observation_space))
         if traits.odd_parts:
-            pool.note(sources.odd_parts_notice(traits.odd_parts))
-        texts = [(path, ("text",)) for path, (_, is_text) in traits.odd_parts.items() if is_text]
+            context.note(sources.odd_parts_notice(traits.odd_parts))
+        texts = [(path, Form("text")) for path, (_, is_text) in traits.odd_parts.items() if is_text]
         template = infos.template_of([*builder.forms, *texts], can_spill=True)
         results = HostResults(num_envs, task.observation_space, template, optional)
-        buffers = SharedBuffers(results, task.action_space, len(pool.runners), pool.descriptor)
-        spills = Spills(task.name, traits.odd_parts)
-        envs = WorkerPool(pool, buffers, spills)
+        own_limit = None if resolved.max_episode_steps else task.max_episode_steps
+        envs.start(results, task.action_space, Spills(task.name, traits.odd_parts), own_limit)
         backend: CallbackBackend
         if traits.agents is None:
             backend = GymnasiumBackend(task, envs)
@@ -115,7 +112,7 @@ def make_backend(
             task = dataclasses.replace(task, ends_by_itself=ends_by_itself)
             backend = AgentsBackend(task, envs, names, turn_based, action_masks is not False)
         backend.level_parts = frozenset(["options"] * traits.takes_options)
-        pool.warn()
+        context.warn()
         on_failure.pop_all()
     return backend
 

@@ -1,10 +1,10 @@
-"""Starting the runners and building the envs, with the spare env where it disturbs least."""
+"""Making a pool and building its envs, with the probe env where it disturbs least."""
 
 import contextlib
 import functools
 import os
 import warnings
-from collections.abc import Sequence
+from typing import Any
 
 import cloudpickle
 import gymnasium
@@ -14,11 +14,15 @@ from jaxenvs.core.errors import EnvError, EnvWarning
 
 from ..host import cores, infos, worker_process
 from ..host.info_writing import Form, Path
+from ..host.local_envs import LocalEnvs
+from ..host.pool import Pool
+from ..host.pool_context import PoolContext
 from ..host.runners import LocalRunner, Runner
-from ..host.stepper import PROBE_ROW
-from ..host.workers import Workers
+from ..host.stepper import PROBE_ROW, Call, Stepper
+from ..host.worker_pool import WorkerPool
 from . import probe
 from .probe import InfoProbe
+from .probe_env import ProbeEnv
 from .sources import Source, Traits
 from .stepper import GymStepper, in_worker
 
@@ -27,73 +31,85 @@ _ENV_BYTES = 2_000  # About the least that an env and its generator take.
 
 
 class Builder:
-    """Fills a pool with runners and envs.
+    """Chooses where the envs run, and builds them there.
 
     Attributes:
+        pool: in this process, until workers turn out to be wanted.
         forms: of the infos, as declared and as seen.
         everyone: the traits of each env of the batch.
     """
 
     def __init__(
         self,
-        pool: Workers,
+        context: PoolContext,
         source: Source,
         num_envs: int,
         forms: list[tuple[Path, Form]],
+        timeout: float | None,
     ) -> None:
-        self._pool, self._source, self._num_envs = pool, source, num_envs
+        self._context, self._source, self._num_envs, self._timeout = (
+            context,
+            source,
+            num_envs,
+            timeout,
+        )
+        self.pool: Pool = LocalEnvs(context, GymStepper(source.factory))
         self.forms = forms
         self.everyone: list[Traits] = []
+
+    def close(self) -> None:
+        """Close whichever pool there is by now."""
+        self.pool.close()
 
     def build(self, workers: int | None, isolates: bool, probe_steps: int | None) -> Traits:
         """Build every env, and give the traits that all have."""
         self._check_memory(0, None)
-        self._pool.is_probed = probe_steps != 0
         if probe_steps == 0 and self._num_envs:
             self._build_envs(self._choose_workers(workers, isolates, None, None))
             return _common(self.everyone)
-        if self._num_envs and (workers or (workers is None and isolates)):
-            self._add_runners(workers or 1)  # The spare, too, is kept out of this process.
-        runner = self._pool.runners[0] if self._pool.runners else self._local_runner()
-        (first,) = self._build_on([runner], [[PROBE_ROW]])
-        must_move = workers is None and first.uses_jax and isinstance(runner, LocalRunner)
+        # The probe env, too, is then kept out of this process.
+        self._add_workers(int(isolates) if workers is None else workers)
+        (first,) = self._build([[PROBE_ROW]])
+        must_move = workers is None and first.uses_jax and isinstance(self.pool, LocalEnvs)
         if first.is_numbered and self._num_envs and not must_move:
-            self._build_numbered(runner, first, workers, probe_steps)
+            self._build_numbered(first, workers, probe_steps)
             return _common(self.everyone)
-        found = self._probe(runner, probe_steps)
+        found = self._probe(probe_steps)
         self._check_memory(0, first)
         self._build_envs(self._choose_workers(workers, isolates, first, found))
         self._note_leftovers(first)
         return _common([first, *self.everyone])
 
-    def _build_numbered(
-        self, runner: Runner, first: Traits, workers: int | None, probe_steps: int | None
-    ) -> None:
-        """The factory counts its calls. So the first env stays, and the spare comes last."""
-        self._pool.runners[:1] = [runner]
-        runner.call("renumber", {PROBE_ROW: 0})
+    def _build_numbered(self, first: Traits, workers: int | None, probe_steps: int | None) -> None:
+        """The factory counts its calls. So the first env stays, and the probe env comes last."""
+        self.pool.call(0, Call(Stepper.renumber, {PROBE_ROW: 0}))
         self.everyone.append(first)
         self._build_envs(workers or 0)
         _common(self.everyone)
-        runner.post("build", [PROBE_ROW])
         try:
-            (spare,) = probe.collect_traits(self._pool, runner)
+            (probed,) = self._build([[PROBE_ROW]])
         except Exception as error:
-            self._pool.note(
-                "The factory could not make a spare env after the batch's own, so the infos are "
-                f"unknown. Pass probe_steps=0, and name them in info_spec. {error}"
+            self._context.note(
+                "The factory could not make one more env, to probe after the batch's own, so the "
+                f"infos are unknown. Pass probe_steps=0, and name them in info_spec. {error}"
             )
             return
-        found = self._probe(runner, probe_steps)
-        self._note_leftovers(spare)
+        found = self._probe(probe_steps)
+        self._note_leftovers(probed)
         if workers is None and self._default_workers(found):
-            self._pool.note(
+            self._context.note(
                 "The factory counts its calls, so its envs run one after another in one process. "
                 "Pass workers=2 for a count in each worker, or workers=0 to accept it."
             )
 
-    def _probe(self, runner: Runner, steps: int | None) -> InfoProbe:
-        found = probe.probe(self._pool, runner, steps, self._source.max_episode_steps)
+    def _probe(self, steps: int | None) -> InfoProbe:
+        def to_call(first: Any, *rest: Any) -> Call:
+            if isinstance(first, str):
+                return Call(GymStepper.probe, getattr(ProbeEnv, first), *rest)
+            return Call(Stepper.drop, first)
+
+        runner = (LocalRunner if isinstance(self.pool, LocalEnvs) else Runner)(self.pool, to_call)
+        found = probe.probe(runner, runner, steps, self._source.max_episode_steps)
         self.forms += found.forms
         return found
 
@@ -101,11 +117,11 @@ class Builder:
         costs = (None, 0) if found is None else (found.step_seconds, found.spread)
         return cores.default_workers(self._num_envs, cores.usable_cores(), *costs)
 
-    def _note_leftovers(self, spare: Traits) -> None:
+    def _note_leftovers(self, probed: Traits) -> None:
         used = {path for one in self.everyone for path in one.logs}
-        for path in filter(os.path.exists, set(spare.logs) - used):
-            self._pool.note(
-                f"The spare env that make_vec builds, to learn the infos, left {path} with no "
+        for path in filter(os.path.exists, set(probed.logs) - used):
+            self._context.note(
+                f"The probe env that make_vec builds, to learn the infos, left {path} with no "
                 "episode in it. To build none, pass probe_steps=0, and name the infos in info_spec."
             )
 
@@ -116,7 +132,7 @@ class Builder:
             # Each is there for a step and for a reset, in the shared memory and in the time step.
             row += 4 * memory.size_of((spaces.layout(traits.observation_space), template))
             row += 2 * memory.size_of(spaces.layout(traits.action_space))
-        what = f"A batch of {self._num_envs:,} envs of {self._pool.name}"
+        what = f"A batch of {self._num_envs:,} envs of {self._context.name}"
         remedy = "Pass a smaller num_envs, or shrink the observations and infos in a wrapper."
         if workers:
             what += f" in {workers:,} workers"
@@ -145,44 +161,40 @@ class Builder:
             return 0
         return count
 
-    def _local_runner(self) -> Runner:
-        return LocalRunner([], GymStepper(self._source.factory))
-
-    def _add_runners(self, workers: int) -> None:
-        """Bring the pool up to this many workers, or give it the runner in this process."""
-        pool, count = self._pool, min(workers, self._num_envs)
-        if self._num_envs and not count and not pool.runners:
-            pool.runners.append(self._local_runner())
-        if count <= len(pool.runners):
+    def _add_workers(self, workers: int) -> None:
+        """Bring the pool up to this many workers, if that is any."""
+        if not (count := min(workers, self._num_envs)):
             return
         self._check_memory(count, None)
-        make = functools.partial(
-            in_worker, worker_process.pack_factory(self._source.factory), _specs()
-        )
-        pool.start(count, worker_process.pack_setup(make))
+        if not isinstance(self.pool, WorkerPool):
+            factory = worker_process.pack_factory(self._source.factory)
+            make = functools.partial(in_worker, factory, _specs())
+            self.pool = WorkerPool(self._context, make, self._timeout)
+        self.pool.grow(count)
 
     def _build_envs(self, workers: int) -> None:
         """Share the rows out, and build their envs side by side."""
-        self._add_runners(workers)
-        runners = self._pool.runners
-        if not runners:
+        self._add_workers(workers)
+        self.pool.share_out(self._num_envs)
+        if not (shares := self.pool.shares):
             return
-        shares = self._pool.share_out(self._num_envs)
         # One env shows the size of the whole, before the others take any memory.
-        self.everyone += self._build_on(runners, [rows[:1] for rows in shares])
+        self.everyone += self._build([rows[:1] for rows in shares])
         self._check_memory(0, self.everyone[0])
-        self.everyone += self._build_on(runners, shares)
-        if len(runners) > 1 and any(one.is_numbered for one in self.everyone):
-            self._pool.note(
+        self.everyone += self._build(shares)
+        if len(shares) > 1 and any(one.is_numbered for one in self.everyone):
+            self._context.note(
                 "The factory counts its calls, and each worker has a count of its own, so "
                 "numbers repeat. Pass workers=0 or 1, or give make_vec a list of factories."
             )
 
-    def _build_on(self, runners: Sequence[Runner], shares: list[list[int]]) -> list[Traits]:
-        for runner, rows in zip(runners, shares, strict=True):
-            self._pool.prepare(runner)
-            runner.post("build", rows)
-        return [one for runner in runners for one in probe.collect_traits(self._pool, runner)]
+    def _build(self, shares: list[list[int]]) -> list[Traits]:
+        """The new envs' traits. Spaces that no array can hold are refused."""
+        traits, name = self.pool.build(shares, " Try workers=0."), self._context.name
+        for one in traits[:1]:
+            spaces.layout(one.observation_space, f"The observation_space of {name}")
+            spaces.layout(one.action_space, f"The action_space of {name}")
+        return traits
 
 
 def _specs() -> dict[str, bytes]:

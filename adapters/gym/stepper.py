@@ -34,13 +34,13 @@ class GymStepper(SerialStepper):
         self._shared: dict[str, bytes] = {}
         self._probe_rngs: Iterator[int] = iter(())
 
-    def build(self, rows: list[int], to_set: Any = None) -> list[tuple[Any, ...]]:
+    def build(self, rows: list[int], to_set: Any = None) -> list[Any]:
         self._cores = {id(sources.core_of(env)) for env in self._envs.values()}
-        # A spare that comes after the real envs may open their logs again.
+        # A probe env that comes after the real envs may open their logs again.
         with muting.preserved(self._logs if rows == [PROBE_ROW] else ()):
             return super().build(rows, to_set)
 
-    def make_env(self) -> tuple[Any, tuple[Any, ...]]:
+    def make_env(self) -> tuple[Any, sources.Traits]:
         counts = None if self._first else self._counts()
         env = sources.build(self._factory)
         core = id(sources.core_of(env))
@@ -62,7 +62,7 @@ class GymStepper(SerialStepper):
             on_failure.pop_all()
         self._cores.add(core)
         self._logs.update(traits.logs)
-        return env, tuple(traits)
+        return env, traits
 
     def _counts(self) -> list[Any]:
         factory: Any = self._factory
@@ -73,31 +73,31 @@ class GymStepper(SerialStepper):
     def draw(self, env: Any) -> Any:
         return _draw(env)
 
-    def describe(self, error: Exception) -> tuple[str, str]:
-        kind, text = super().describe(error)
-        return kind, text + diagnosis.advice_on(text)
+    def describe(self, error: Exception) -> str:
+        text = super().describe(error)
+        return text + diagnosis.advice_on(text)
 
     def reset_env(self, env: Any, seed: int | None, options: Any = None) -> tuple[Any, Any]:
         if options is not None:  # Only today's API has them.
             return env.reset(seed=seed, options=options)
         return old_api.reset(env, seed, self._whole_space)
 
-    def probe(self, method: str, *arguments: object) -> object:
+    def probe(self, method: Callable[..., object], *arguments: object) -> object:
         """Call a method of the `ProbeEnv`."""
         if self._probe_env is None:
             self._probe_env = ProbeEnv(self._envs[PROBE_ROW])
             # Its streams stay in place until it is dropped, since swapping them is slow.
-            self._probe_rngs = iter(self._streams.each([PROBE_ROW], look=True))
+            self._probe_rngs = iter(self._rngs.each([PROBE_ROW], look=True))
             next(self._probe_rngs)
             self._shared = probe_env.shared_state(self._envs[PROBE_ROW])
-        return getattr(self._probe_env, method)(*arguments)
+        return method(self._probe_env, *arguments)
 
     def drop(self, rows: list[int]) -> None:
         if self._probe_env is None or PROBE_ROW not in rows:
             return super().drop(rows)
-        spare, self._probe_env = self._probe_env, None
+        probed, self._probe_env = self._probe_env, None
         probe_env.warn_of_changes(self._envs[PROBE_ROW], self._shared)
-        with spare.muted():
+        with probed.muted():
             super().drop([PROBE_ROW])
         next(self._probe_rngs, None)
         return super().drop(rows)

@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .events import DrewGlobally, DrewInBuild, Event
+
 States = dict[str, Any]  # By the generator's name.
 _APART = 0x5EED5EED  # An env may give its own seed to a generator, and that must show as a change.
 
@@ -65,8 +67,7 @@ class GlobalRngs:
     """The streams of one stepper's envs.
 
     Args:
-        emit: takes an event. "draws" names a generator that running envs use, and says whether
-            that was seen in time. "built" has the states that building the first env left.
+        emit: takes each event.
 
     Attributes:
         used: the names of the generators that are swapped.
@@ -75,7 +76,7 @@ class GlobalRngs:
         is_alone: nothing but the envs runs in this process.
     """
 
-    def __init__(self, emit: Callable[..., None]) -> None:
+    def __init__(self, emit: Callable[[Event], None]) -> None:
         self.used: set[str] = set()
         self.trial, self.is_alone = 0, False
         self.origin: States = {}
@@ -142,7 +143,7 @@ class GlobalRngs:
         for name, state in get_states(before).items():
             if state != before[name] and name not in self.used:
                 self.used.add(name)
-                self._emit("draws", name, is_in_time)
+                self._emit(DrewGlobally(name, is_in_time))
 
     @contextlib.contextmanager
     def building(self, row: int) -> Iterator[None]:
@@ -163,4 +164,4 @@ class GlobalRngs:
             set_states(outside)
         self._builds_draw = bool(changed)
         if changed and row == 0:
-            self._emit("built", changed)
+            self._emit(DrewInBuild(changed))

@@ -3,16 +3,27 @@
 import collections
 import itertools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from .writing import as_numbers, cast_exactly
 
 Path = tuple[Any, ...]
-# What a value needs of a column: ("dict",), ("text",), ("array", shape, dtype) or ("object",).
-# A dict that is too deep or too large to take apart is a ("tangle",).
-Form = tuple[Any, ...]
+
+
+class Form(NamedTuple):
+    """What a value needs of a column. Only an "array" has a shape and a dtype.
+
+    No column holds an "object", a "tangle" (a dict too deep or too large to take apart) or one of
+    "many strings" (more than a key has codes for).
+    """
+
+    kind: Literal["dict", "text", "array", "object", "tangle", "many strings"]
+    shape: tuple[int, ...] = ()
+    dtype: str = ""
+
+
 # Takes the row, the path, the value, and its form; or None for a string that has a text column.
 Handler = Callable[[int, Path, Any, Form | None], None]
 
@@ -23,15 +34,15 @@ _MOST_VALUES = 4_096  # That are looked at in one info, or spilled apart from on
 def form_of(value: Any) -> Form:
     """What kind of column would hold `value`."""
     if isinstance(value, Mapping):
-        return ("dict",)
+        return Form("dict")
     if isinstance(value, str):
-        return ("text",)
+        return Form("text")
     array = as_numbers(value)
     if array is None:
-        return ("object",)
+        return Form("object")
     # NumPy calls an empty list float64, which must not turn a column of ints into floats.
     is_untyped = not array.size and not isinstance(value, np.ndarray)
-    return "array", array.shape, "bool" if is_untyped else array.dtype.name
+    return Form("array", array.shape, "bool" if is_untyped else array.dtype.name)
 
 
 def forms_in(info: Mapping[Any, Any]) -> Iterator[tuple[Path, Form]]:
@@ -43,9 +54,9 @@ def forms_in(info: Mapping[Any, Any]) -> Iterator[tuple[Path, Form]]:
         for key, value in itertools.islice(dicts[-1].items(), room):
             room -= 1
             form = form_of(value)
-            if not isinstance(key, str) or form == ("object",):
+            if not isinstance(key, str) or form.kind == "object":
                 continue
-            if form == ("dict",):
+            if form.kind == "dict":
                 is_cycle = any(value is outer for outer in dicts)
                 if is_cycle or len(dicts) == MOST_DEPTH or len(value) > _MOST_VALUES:
                     continue
@@ -142,23 +153,30 @@ class InfoWriter:
     """Fills the columns of one dict.
 
     Args:
-        columns: for each key, `(mask, kind, *parts)`, as `shared_buffers.plain_info` gives them.
+        columns: of the whole info. Each `Column` is a plain tuple, since its module needs JAX.
         hand_over: is given each value that is not written.
+        path: of this dict in the info.
     """
 
-    def __init__(self, columns: dict[str, Any], hand_over: Handler, path: Path = ()) -> None:
+    def __init__(self, columns: list[tuple[Any, ...]], hand_over: Handler, path: Path = ()) -> None:
         self._hand_over, self._path = hand_over, path
-        self._masks = {key: column[0] for key, column in columns.items()}
-        self._writers = {key: self._writer(key, *column[1:]) for key, column in columns.items()}
-        self.has_columns = bool(columns)
+        self._masks: dict[str, np.ndarray] = {}
+        self._writers: dict[str, Any] = {}
+        for place, kind, values, mask, shapes in columns:
+            if place[:-1] != path:
+                continue
+            key = place[-1]
+            self._masks[key] = mask
+            if kind == "dict":
+                self._writers[key] = InfoWriter(columns, hand_over, place)
+            elif kind == "text":
+                self._writers[key] = _Texts(values, place, hand_over)
+            else:
+                self._writers[key] = (
+                    _Arrays(values, shapes) if kind == "ragged" else _Scalars(values)
+                )
+        self.has_columns = bool(self._writers)
         self._present: dict[int, list[str]] = {}  # Masks seldom change, so most writes skip them.
-
-    def _writer(self, key: str, kind: str, *parts: Any) -> Any:
-        if kind == "dict":
-            return InfoWriter(parts[0], self._hand_over, (*self._path, key))
-        if kind == "text":
-            return _Texts(parts[0], (*self._path, key), self._hand_over)
-        return _Arrays(*parts) if kind == "ragged" else _Scalars(*parts)
 
     def write(self, row: int, info: Any) -> bool:
         """Make `info` the row's content, if it is a dict. A value of None counts as absent."""
@@ -182,11 +200,11 @@ class InfoWriter:
     def _spill(self, row: int, path: Path, value: Any) -> None:
         leaves = _leaves(path, value)
         if leaves is None:
-            self._hand_over(row, path, value, ("tangle",))
+            self._hand_over(row, path, value, Form("tangle"))
         for place, leaf in leaves or ():
             if leaf is not None:
                 is_named = all(isinstance(key, str) for key in place)
-                self._hand_over(row, place, leaf, form_of(leaf) if is_named else ("object",))
+                self._hand_over(row, place, leaf, form_of(leaf) if is_named else Form("object"))
 
     def clear(self, row: int) -> None:
         """Mark every key of the row as absent."""

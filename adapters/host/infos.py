@@ -15,6 +15,7 @@ from jaxenvs.core.backend import Spill
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.info import Info, Ragged, Text, padding, spill_ids_of, strings
 
+from .events import Place
 from .info_writing import MOST_DEPTH, Form, Path, form_of
 
 MOST_SPILLS = 10_000
@@ -23,8 +24,6 @@ MOST_STRINGS = 2**14  # Distinct ones for each key. A code must stay readable, s
 MOST_CHARACTERS = 2**22
 MOST_WARNINGS = 64
 _LARGEST_ID = 2**31 - 1
-
-_Place = tuple[int, int, int]  # Row, episode and step.
 
 
 def declared_forms(info_spec: Any, path: Path = ()) -> Iterator[tuple[Path, Form]]:
@@ -39,13 +38,13 @@ def declared_forms(info_spec: Any, path: Path = ()) -> Iterator[tuple[Path, Form
         )
     for key, value in info_spec.items():
         form = form_of(value)
-        if form == ("object",):
+        if form.kind == "object":
             raise UsageError(
                 f"{name}[{key!r}] is {value!r}. Give an example value: a number, an array of "
                 "the largest shape, a string, or a dict of those."
             )
         yield (*path, key), form
-        if form == ("dict",):
+        if form.kind == "dict":
             yield from declared_forms(value, (*path, key))
 
 
@@ -60,15 +59,16 @@ def template_of(forms: Iterable[tuple[Path, Form]], *, can_spill: bool = False) 
 
 def _column(found: list[tuple[Path, Form]]) -> Any:
     own = [form for path, form in found if not path]
-    if not own or own[0] == ("dict",):
+    if not own or own[0].kind == "dict":
         return template_of((path, form) for path, form in found if path)
-    if own[0] == ("text",):
+    if own[0].kind == "text":
         return Text(jax.ShapeDtypeStruct((), np.int32))
+    arrays = [form for form in own if form.kind == "array"]
     # An empty list fits any rank, so it sets none if another value can.
-    rank = len(next((f for f in own if f[0] == "array" and f != form_of([])), own[0])[1])
-    arrays = [form for form in own if form[0] == "array" and len(form[1]) == rank]
-    shape = tuple(map(max, zip(*(form[1] for form in arrays), strict=True)))
-    values = jax.ShapeDtypeStruct(shape, padding.join_dtypes(_held(f[2]) for f in arrays))
+    rank = len(next((form for form in arrays if form != form_of([])), own[0]).shape)
+    arrays = [form for form in arrays if len(form.shape) == rank]
+    shape = tuple(map(max, zip(*(form.shape for form in arrays), strict=True)))
+    values = jax.ShapeDtypeStruct(shape, padding.join_dtypes(_held(one.dtype) for one in arrays))
     # Any array may yet come shorter, so each keeps its true shape.
     return Ragged(values, jax.ShapeDtypeStruct((rank,), np.int32)) if rank else values
 
@@ -102,14 +102,14 @@ class Spills:
         self._characters: collections.Counter[Path] = collections.Counter()
         self.notices: list[str] = []
 
-    def write_text(self, info: Info, place: _Place, path: Path, text: str) -> None:
+    def write_text(self, info: Info, place: Place, path: Path, text: str) -> None:
         """Put a string's code in its column, or else spill the string."""
         code = self._code(path, text)
         parent = functools.reduce(operator.getitem, path[:-1], info)
         parent[path[-1]][place[0]] = code or 0
         parent.mask[path[-1]][place[0]] = code is not None
         if code is None:
-            self.add(info, place, path, pickle.dumps(text), ("many strings",))
+            self.add(info, place, path, pickle.dumps(text), Form("many strings"))
 
     def _code(self, path: Path, text: str) -> int | None:
         codes = self._codes.setdefault(path, {})
@@ -123,7 +123,7 @@ class Spills:
             self._characters[path] += len(text)
         return codes[text]
 
-    def add(self, info: Info, place: _Place, path: Path, pickled: bytes, form: Form) -> None:
+    def add(self, info: Info, place: Place, path: Path, pickled: bytes, form: Form) -> None:
         """Keep one value of a row of `info`, mark that row, and drop the oldest past the bounds."""
         key, row, ids = "/".join(path), place[0], spill_ids_of(info)
         if not ids[row]:  # The stepper clears it with each new info.
@@ -179,26 +179,26 @@ class Spills:
 
 
 def _remedy(path: Path, form: Form) -> str:
-    if form == ("object",):
+    if form.kind == "object":
         return (
             "No info_spec can hold it: columns take numbers, arrays and strings, under string "
             "keys. Convert it in a wrapper."
         )
-    if form == ("tangle",):
+    if form.kind == "tangle":
         return (
             f"It holds itself, thousands of values, or dicts more than {MOST_DEPTH} deep, so it "
             "is kept whole, or as its repr if it cannot be pickled. Trim it in a wrapper."
         )
-    if form == ("many strings",):
+    if form.kind == "many strings":
         return (
             f"No info_spec can hold it: a key takes {MOST_STRINGS:,} distinct strings, of "
             f"{MOST_CHARACTERS:,} characters in all, each with a code of its own."
         )
-    example = {"text": "''", "dict": "{}"}.get(form[0]) or _example(*form[1:])
+    example = {"text": "''", "dict": "{}"}.get(form.kind) or _example(form.shape, form.dtype)
     for key in reversed(path):
         example = f"{{{key!r}: {example}}}"
     advice = f"To give it a column, pass info_spec={example} to make_vec."
-    if form[0] == "array" and np.dtype(form[2]).itemsize >= 8:
+    if form.kind == "array" and np.dtype(form.dtype).itemsize >= 8:
         advice += " A value past 32 bits also needs jax_enable_x64."
     return advice
 

@@ -1,13 +1,17 @@
-"""`WorkerPool`: envs, spread over runners, and what happens when one of them fails."""
+"""`Pool`: envs that steppers run, and what happens when one of them fails.
 
-import dataclasses
-import functools
+`LocalEnvs` and `WorkerPool` say where the steppers are. All else is written here, once.
+"""
+
+import abc
+import copy
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, Self
 
 import jax
 import numpy as np
+from gymnasium import Space
 from jaxtyping import PyTree
 
 from jaxenvs.core.attributes import Access
@@ -16,100 +20,227 @@ from jaxenvs.core.errors import EnvError, EnvWarning, UsageError
 from jaxenvs.core.faults import name_envs
 from jaxenvs.core.trees import describe
 
-from .dispatch import BoardDispatcher
+from .events import (
+    DrewGlobally,
+    DrewInBuild,
+    Event,
+    Failed,
+    Failure,
+    LimitHit,
+    Lost,
+    NewString,
+    Notice,
+    Spilled,
+)
 from .infos import Spills
-from .protocol import HostEnvs
-from .remote_attributes import RemoteAttributes
-from .runners import LocalRunner, Runner, stop_all
+from .pool_context import PoolContext
+from .protocol import HostEnvs, HostResults
+from .serial_stepper import SerialStepper
 from .shared_buffers import SharedBuffers
-from .stepper import PROBE_ROW, Event
-from .worker_process import WorkerLostError
-from .workers import Workers
+from .stepper import Call, MissingAttributeError, RefusalError, Reply, Stepper
 
 _TRIES = 3
 _MOST_FAILED_EPISODES = 50
 
+Causes = dict[int, str]  # For each row whose env is gone, why.
 
-class WorkerPool(HostEnvs):
-    """Envs that are already built. If the results have `restarted`, failed ones are replaced."""
 
-    def __init__(self, workers: Workers, buffers: SharedBuffers, spills: Spills) -> None:
+class Pool(HostEnvs):
+    """Builds envs, and after `start` runs them. With `results.restarted`, it replaces failed ones.
+
+    The results come late, since their columns depend on what the envs turn out to be.
+
+    Attributes:
+        shares: the rows of each stepper. A share's index names its stepper.
+    """
+
+    _memory: int | None = None  # The descriptor of a file to keep the results in.
+
+    def __init__(self, context: PoolContext, steppers: int) -> None:
+        self.context, self._is_closed = context, False
+        self.shares: list[list[int]] = [[] for _ in range(steppers)]
+        self._was_set: dict[int, dict[str, Any]] = {}  # For each row and name, the access as sent.
+
+    @abc.abstractmethod
+    def _run(self, calls: Mapping[int, Call], patience: int) -> Iterator[tuple[int, Reply]]:
+        """Run a call for each of these shares, side by side."""
+
+    @abc.abstractmethod
+    def _start_steps(self, mask: np.ndarray, autoreset: bool) -> None:
+        """Begin a step of these rows, whose orders are in memory."""
+
+    @abc.abstractmethod
+    def _await_steps(self, mask: np.ndarray) -> Iterator[tuple[int, list[Event]]]:
+        """Wait until these rows are done, and give each share's events on the way."""
+
+    def _discard_steps(self) -> None:
+        """Be rid of the steps in flight. Every share is revived next."""
+
+    @abc.abstractmethod
+    def revive(self, share: int) -> None:
+        """Get a stepper ready for calls, whatever happened. It may have lost its envs."""
+
+    @abc.abstractmethod
+    def _keep(self, shares: list[int]) -> None:
+        """Stop all steppers but these."""
+
+    @abc.abstractmethod
+    def _stop(self) -> None:
+        """Close every env, and whatever the steppers needed."""
+
+    def call(self, share: int, call: Call, patience: int = 1) -> tuple[Any, list[Failure]]:
+        """The result and the failures of one call.
+
+        Args:
+            patience: how many envs the call could build in the time that it is allowed. With 0,
+                it is held to `timeout`, as a step is.
+        """
+        return self._call_each({share: call}, patience)[share]
+
+    def _call_each(
+        self, calls: Mapping[int, Call], patience: int = 1
+    ) -> dict[int, tuple[Any, list[Failure]]]:
+        replies = self._run(calls, patience)
+        return {share: (result, self._handle(events)) for share, (result, events) in replies}
+
+    def _handle(self, events: list[Event]) -> list[Failure]:
+        """Act on the events, but for the failures, which the caller must word."""
+        failures: list[Failure] = []
+        for event in events:
+            match event:
+                case NewString(place, field, path, text):
+                    self._spilled.write_text(getattr(self.results, field), place, path, text)
+                case Spilled(place, field, path, pickled, form):
+                    self._spilled.add(getattr(self.results, field), place, path, pickled, form)
+                case LimitHit():
+                    self.context.note(
+                        "It has a TimeLimit of its own, which ends episodes after "
+                        f"{self._own_limit} steps, before max_episode_steps. Raise that one in the "
+                        "factory, or pass an id to make_vec."
+                    )
+                case Notice(warning):
+                    self.context.note(warning)
+                case DrewGlobally(generator, is_in_time):
+                    self.context.note_draws(generator, is_in_time)
+                case DrewInBuild(states):
+                    self.context.built = states
+                case Failed() | Lost():
+                    failures.append(event)
+        return failures
+
+    def share_out(self, num_envs: int) -> None:
+        """Give each stepper a run of rows."""
+        runs = np.array_split(np.arange(num_envs), len(self.shares))
+        self.shares = [rows.tolist() for rows in runs if len(rows)]
+
+    def build(self, shares: list[list[int]], advice: str = "") -> list[Any]:
+        """Have the first steppers make the envs that these rows lack, and give their traits.
+
+        Args:
+            advice: for the error, if a worker is lost.
+        """
+        name, replies = self.context.name, self._build(dict(enumerate(shares)))
+        for failure in (one for _, failures in replies.values() for one in failures):
+            if isinstance(failure, Lost):
+                raise EnvError(f"A worker {failure.how} while it built {name}.{advice}")
+            if failure.kind is RefusalError:
+                raise UsageError(failure.text)
+            if failure.kind is TypeError:
+                raise UsageError(f"{name} could not be built. Check its keywords.\n{failure.text}")
+            raise EnvError(f"{name} could not be built:\n{failure.text}")
+        return [one for traits, _ in replies.values() for one in traits]
+
+    def _build(self, shares: dict[int, list[int]]) -> dict[int, tuple[Any, list[Failure]]]:
+        prepared = self._call_each(dict.fromkeys(shares, self.context.prepare()))
+        calls = {}
+        for share, rows in shares.items():
+            to_set = {
+                row: list(self._was_set[row].values()) for row in rows if row in self._was_set
+            }
+            calls[share] = Call(Stepper.build, rows, to_set)
+        built = self._call_each(calls, max([1, *map(len, shares.values())]))
+        return {share: prepared[share] if prepared[share][1] else built[share] for share in shares}
+
+    def start(
+        self,
+        results: HostResults,
+        action_space: Space[Any],
+        spills: Spills,
+        own_limit: int | None = None,
+    ) -> None:
+        """Have the steppers write in `results`.
+
+        Args:
+            own_limit: warn if an env stops after this many steps while the batch would go on.
+        """
+        self._own_limit = own_limit
+        self._use(SharedBuffers(results, action_space, len(self.shares), self._memory), spills)
+
+    def _use(self, buffers: SharedBuffers, spills: Spills) -> None:
         super().__init__(buffers.results)
-        self._workers, self._buffers, self._spilled = workers, buffers, spills
-        self._action_columns = jax.tree.leaves(buffers.actions)
-        self._seeds = np.zeros(self.results.num_envs, np.uint32)
-        self._streaks: dict[int, tuple[int, int]] = {}  # A row's last failed episode, and run.
-        self._notices = spills.notices
-        self._limit_was_noted = False
-        self._attributes = RemoteAttributes()
-        self._dispatcher = workers.dispatcher(buffers)
-        self._local = next((one for one in workers.runners if isinstance(one, LocalRunner)), None)
-        self._everyone = np.ones(self.results.num_envs, bool)
-        for slot, runner in enumerate(workers.runners):
-            runner.attach(buffers, slot, workers.own_limit)
-        for runner in workers.runners:
-            self._collect_all(runner)
+        self._buffers, self._spilled, self._notices = buffers, spills, spills.notices
+        self._seeds = np.zeros(len(self.rows), np.uint32)
+        self._streaks: dict[int, tuple[int, int]] = {}  # A row's last failed episode, and how many.
+        self._owners = np.zeros(len(self.rows), np.intp)  # Each row's share.
+        for share, rows in enumerate(self.shares):
+            self._owners[rows] = share
+        self._attach(range(len(self.shares)))  # A worker that is lost is reported at its next step.
+
+    def _attach(self, shares: Collection[int]) -> Causes:
+        columns, limit = self._buffers.columns, self._own_limit
+        calls = {one: Call(Stepper.attach, self.shares[one], columns(one), limit) for one in shares}
+        return self._causes_in(self._call_each(calls))
+
+    def _by_share(self, rows: Iterable[int]) -> dict[int, list[int]]:
+        shares: dict[int, list[int]] = {}
+        for row in rows:
+            shares.setdefault(int(self._owners[row]), []).append(row)
+        return shares
 
     def _warn(self) -> None:
         """Give the warnings that are due. A call ends with this, since a filter may raise one."""
-        if self._workers.notices:
-            self._workers.warn()
+        if self.context.notices:
+            self.context.warn()
         while self._notices:
             warnings.warn(self._notices.pop(0), EnvWarning, stacklevel=1)
 
     def reset(self, seeds: np.ndarray, options: PyTree = None) -> None:
         # 31 bits, since envs hand seeds on to `np.random.seed` and to C code.
         self._seeds[:] = seeds[:, 0] >> 1
-        self._dispatcher.drain()
-        for runner in self._workers.runners:
-            self._post_repairs(runner)
-        for runner in self._workers.runners:
-            self._raise_any(self._collect_all(runner))
+        self._discard_steps()
+        self._raise_any(self._repair(range(len(self.shares))))
         self._buffers.episodes[:] = -1
         self._streaks.clear()
-        for runner in self._workers.runners:
-            own = self._seeds[runner.rows].tolist()
-            runner.post("reset", runner.rows, own, *_options_for(runner.rows, options))
-        self._settle_all()
+        self._replace(self._reset(range(len(seeds)), options, is_seeded=True))
         self._warn()
-
-    def _post_repairs(self, runner: Runner) -> None:
-        """Bring a runner back, with an env for each of its rows."""
-        runner.revive()
-        self._workers.prepare(runner)
-        runner.post("build", runner.rows, self._attributes.set_on(runner.rows))
-        runner.attach(self._buffers, self._workers.runners.index(runner), self._workers.own_limit)
 
     def reset_where(self, mask: np.ndarray, options: PyTree = None) -> None:
-        for runner in self._workers.runners:
-            if rows := [row for row in runner.rows if mask[row]]:
-                runner.post("reset", rows, [None] * len(rows), *_options_for(rows, options))
-        self._settle_all()
+        self._replace(self._reset(mask.nonzero()[0].tolist(), options, is_seeded=False))
         self._warn()
+
+    def _reset(self, rows: Iterable[int], options: PyTree, *, is_seeded: bool) -> Causes:
+        calls = {}
+        for share, own in self._by_share(rows).items():
+            seeds = self._seeds[own].tolist() if is_seeded else [None] * len(own)
+            calls[share] = Call(Stepper.reset, own, seeds, _options_for(own, options))
+        return self._causes_in(self._call_each(calls, patience=0))
+
+    def _repair(self, shares: Collection[int]) -> Causes:
+        """Bring these steppers back, each with an env for each of its rows."""
+        wanted = {share: self.shares[share] for share in shares}
+        for share in wanted:
+            self.revive(share)
+        return self._causes_in(self._build(wanted)) | self._attach(wanted)
 
     def send(
         self, actions: PyTree, active: np.ndarray, at_limit: np.ndarray, autoreset: bool
     ) -> None:
-        active = self._write_orders(actions, active, at_limit, active)
-        self._dispatcher.post(active, autoreset, by_row=True)
+        self._start_steps(self._write_orders(actions, active, at_limit, active), autoreset)
         self._warn()
 
     def recv(self, mask: np.ndarray) -> None:
-        self._finish_steps(mask)
-        self._warn()
-
-    def _step(
-        self, actions: PyTree, active: np.ndarray, at_limit: np.ndarray, autoreset: bool
-    ) -> None:
-        active = self._write_orders(actions, active, at_limit, ...)
-        if self._local is None:
-            self._dispatcher.post(active, autoreset, by_row=False)
-            self._finish_steps(active)
-        # With no queue, since a cheap env's whole step takes microseconds.
-        elif (rows := active.nonzero()[0].tolist()) and (
-            events := self._local.step(rows, autoreset)
-        ):
-            self._replace(self._local, self._take_in(self._local, events))
+        for share, events in self._await_steps(mask):
+            self._replace(self._causes(share, self._handle(events)))
         self._warn()
 
     def _write_orders(
@@ -117,46 +248,30 @@ class WorkerPool(HostEnvs):
     ) -> np.ndarray:
         """Put the orders for the `idle` rows in memory, and give the mask of those to step."""
         leaves = [actions] if type(actions) is np.ndarray else jax.tree.leaves(actions)
-        for column, leaf in zip(self._action_columns, leaves, strict=True):
+        for column, leaf in zip(self._buffers.action_leaves, leaves, strict=True):
             column[idle] = leaf[idle]
         self._buffers.at_limit[idle] = at_limit[idle]
         # An action that comes before a restart is reported was meant for the env that failed.
         return active if self.results.restarted is None else active & ~self.results.restarted
 
-    def _watched(self) -> BoardDispatcher | None:
-        return self._dispatcher if isinstance(self._dispatcher, BoardDispatcher) else None
-
-    def _finish_steps(self, mask: np.ndarray) -> None:
-        dispatcher = self._dispatcher
-        while runners := dispatcher.wait(mask):
-            for runner in runners:
-                self._replace(runner, self._collect(runner, dispatcher.collect))
-
-    def _settle_all(self) -> None:
-        """Collect every runner's calls, and replace the envs that they show to have failed."""
-        for runner in self._workers.runners:
-            self._replace(runner, self._collect_all(runner))
-
-    def _replace(self, runner: Runner, failed: dict[int, str]) -> None:
+    def _replace(self, failed: Causes) -> None:
+        """Restart the envs that failed, or raise."""
         if not failed:
             return
         if self.results.restarted is None:
             self._raise_any(failed)
-        own, dispatcher = np.isin(np.arange(self.results.num_envs), runner.rows), self._dispatcher
-        while dispatcher.wait(own):
-            failed |= self._collect(runner, dispatcher.collect)
+        for share, events in self._await_steps(np.isin(self._owners, self._owners[list(failed)])):
+            failed |= self._causes(share, self._handle(events))
         self._count_failures(failed)
         causes = dict(failed)
         for _ in range(_TRIES):
             rows = sorted(failed)
             self.results.restarted[rows] = True
             self._seeds[rows] = [_next_seed(seed) for seed in self._seeds[rows].tolist()]
-            self._post_repairs(runner)
-            if trouble := self._collect_all(runner):
+            if trouble := self._repair(self._by_share(rows)):
                 failed |= trouble
             else:
-                runner.post("reset", rows, self._seeds[rows].tolist())
-                failed = self._collect_all(runner)
+                failed = self._reset(rows, None, is_seeded=True)
             causes = failed | causes
             if not failed:
                 restarted = name_envs(self.rows[sorted(causes)])
@@ -164,7 +279,7 @@ class WorkerPool(HostEnvs):
                 return
         raise EnvError(f"{_TRIES} restarts in a row failed. In the last, {_summary(failed)}")
 
-    def _count_failures(self, failed: dict[int, str]) -> None:
+    def _count_failures(self, failed: Causes) -> None:
         """Give up on an env that never finishes an episode: a loop might wait for one for ever."""
         for row, cause in failed.items():
             episode = int(self._buffers.episodes[row])
@@ -173,87 +288,62 @@ class WorkerPool(HostEnvs):
             if self._streaks[row][1] >= _MOST_FAILED_EPISODES:
                 raise EnvError(f"{_MOST_FAILED_EPISODES} episodes in a row failed. Now {cause}")
 
-    def _raise_any(self, failed: dict[int, str]) -> None:
+    def _raise_any(self, failed: Causes) -> None:
         if failed:
             raise EnvError(f"{_summary(failed)}\nCall reset to go on.{self._advice()}")
 
     def _advice(self) -> str:
-        advice = ""
-        if self.results.restarted is None:
-            advice += " To replace an env that fails, pass on_error='restart' to make_vec."
-        if self._workers.descriptor is None:
-            advice += " If the env must stay on one thread, pass workers=1."
-        return advice
+        if self.results.restarted is not None:
+            return ""
+        return " To replace an env that fails, pass on_error='restart' to make_vec."
 
-    def _collect_all(self, runner: Runner) -> dict[int, str]:
-        failed: dict[int, str] = {}
-        while runner.pending:
-            failed |= self._collect(runner, lambda runner: runner.collect()[1])
-        return failed
+    def _causes_in(self, replies: dict[int, tuple[Any, list[Failure]]]) -> Causes:
+        causes: Causes = {}
+        for share, (_, failures) in replies.items():
+            causes |= self._causes(share, failures)
+        return causes
 
-    def _collect(self, runner: Runner, collect: Callable[[Runner], list[Event]]) -> dict[int, str]:
-        """Take in one call's events: the rows whose envs are lost, each with the cause."""
-        try:
-            events = collect(runner)
-        except WorkerLostError as lost:
-            return dict.fromkeys(runner.rows, self._describe_loss(runner, lost))
-        return self._take_in(runner, events)
-
-    def _take_in(self, runner: Runner, events: list[Event]) -> dict[int, str]:
-        failed: dict[int, str] = {}
-        for kind, row, *rest in events and self._workers.hear(events):
-            if kind in ("text", "spill"):
-                episode, step, name, *value = rest
-                keep = self._spilled.write_text if kind == "text" else self._spilled.add
-                keep(getattr(self.results, name), (row, episode, step), *value)
-            elif kind == "limit":
-                self._note_limit()
-            else:
-                rows = runner.rows if row == PROBE_ROW else [row]
-                failed |= dict.fromkeys(rows, f"{self._name(rows)} failed:\n{rest[1]}")
-        return failed
+    def _causes(self, share: int, failures: list[Failure]) -> Causes:
+        causes: Causes = {}
+        everyone = self.shares[share]
+        for failure in failures:
+            rows = everyone if failure.row is None else [failure.row]
+            if isinstance(failure, Failed):
+                causes |= dict.fromkeys(rows, f"{self._name(rows)} failed:\n{failure.text}")
+                continue
+            cause = f"the worker of {self._name(rows)} {failure.how}."
+            if others := sorted(set(everyone) - set(rows)):
+                cause += f" It also ran {name_envs(self.rows[others])}."
+            causes |= dict.fromkeys(everyone, cause)
+        return causes
 
     def _name(self, rows: list[int]) -> str:
-        return f"{name_envs(self.rows[rows])} of {self._workers.name}"
-
-    def _describe_loss(self, runner: Runner, lost: WorkerLostError) -> str:
-        rows = runner.rows if lost.row is None else [lost.row]
-        others = [row for row in runner.rows if row not in rows]
-        also = f" It also ran {name_envs(self.rows[others])}." if others else ""
-        return f"the worker of {self._name(rows)} {lost}.{also}"
-
-    def _note_limit(self) -> None:
-        if not self._limit_was_noted:
-            self._limit_was_noted = True
-            self._notices.append(
-                f"{self._workers.name} has a TimeLimit of its own, which ends episodes after "
-                f"{self._workers.own_limit} steps, before max_episode_steps. Raise that one in the "
-                "factory, or pass an id to make_vec."
-            )
+        return f"{name_envs(self.rows[rows])} of {self.context.name}"
 
     def take(self, indices: np.ndarray) -> Self:
         new_rows = {old: new for new, old in enumerate(indices.tolist())}
-        kept = [one for one in self._workers.runners if any(row in new_rows for row in one.rows)]
-        stop_all([runner for runner in self._workers.runners if runner not in kept])
-        for runner in kept:
-            runner.post("renumber", {row: new_rows[row] for row in runner.rows if row in new_rows})
-        for runner in kept:
-            self._collect_all(runner)  # A worker that is lost here is reported at its next step.
-            runner.rows = [new_rows[row] for row in runner.rows if row in new_rows]
-        workers = dataclasses.replace(self._workers, runners=kept)
-        heir = type(self)(
-            workers, self._buffers.take(indices, len(kept)), self._spilled.take(new_rows)
-        )
-        heir._seeds[:], heir._attributes = self._seeds[indices], self._attributes.take(new_rows)
-        self._workers = Workers(workers.name)
-        self._release_buffers()
-        return heir
+        moves = [{row: new_rows[row] for row in rows if row in new_rows} for rows in self.shares]
+        smaller = copy.copy(self)
+        smaller._keep([share for share, own in enumerate(moves) if own])
+        moves = [own for own in moves if own]
+        smaller.shares = [list(own.values()) for own in moves]
+        smaller._call_each({share: Call(Stepper.renumber, own) for share, own in enumerate(moves)})
+        smaller._use(self._buffers.take(indices, len(moves)), self._spilled.take(new_rows))
+        smaller._seeds[:] = self._seeds[indices]
+        smaller._was_set = {
+            new_rows[row]: own for row, own in self._was_set.items() if row in new_rows
+        }
+        self._release()
+        return smaller
 
     def render(self, index: int) -> np.ndarray:
-        runner = next(runner for runner in self._workers.runners if index in runner.rows)
-        frame, failures = self._call("render", runner, "render", index)
-        if failures:
-            raise EnvError(f"{self._name([index])} could not render:\n{failures[0][-1]}")
+        share = int(self._owners[index])
+        self.call(share, self.context.prepare())  # The user may have set MUJOCO_GL since the reset.
+        frame, failures = self.call(share, Call(Stepper.render, index))
+        for failure in failures:
+            if isinstance(failure, Lost):
+                raise EnvError(f"In render, {_summary(self._causes(share, [failure]))}")
+            raise EnvError(f"{self._name([index])} could not render:\n{failure.text}")
         frame = self._instead_of_picture(index) if frame is None else frame
         if frame is None or frame.ndim != 3 or frame.shape[2] != 3 or frame.dtype != np.uint8:
             raise UsageError(
@@ -266,56 +356,70 @@ class WorkerPool(HostEnvs):
     def _instead_of_picture(self, index: int) -> np.ndarray | None:
         return None
 
-    def _call(self, doing: str, runner: Runner, *call: Any) -> tuple[Any, list[Event]]:
-        """The result and the failures of a call that is outside any callback."""
-        try:
-            if call[0] == "render":  # The user may have set MUJOCO_GL since the last reset.
-                self._workers.prepare(runner)
-                runner.collect()
-            result, events = runner.call(*call)
-        except WorkerLostError as lost:
-            raise EnvError(f"In {doing}, {self._describe_loss(runner, lost)}") from None
-        return result, self._workers.hear(events)
-
     def _access(self, task: str, accesses: Mapping[int, Access]) -> dict[int, Any]:
-        self._finish_steps(self._everyone)
-        results: dict[int, Any] = {}
-        for runner in self._workers.runners:
-            own = {row: accesses[row] for row in runner.rows if row in accesses}
-            call = functools.partial(self._call, "a call", runner, "access")
-            results |= self._attributes.access(
-                call, own, isinstance(runner, LocalRunner), self._name
-            )
+        self.recv(np.ones(len(self.rows), bool))
+        results = {}
+        for share, rows in self._by_share(accesses).items():
+            sent = {row: self._encode(accesses[row]) for row in rows}
+            values, failures = self.call(share, Call(SerialStepper.access, sent))
+            for row, value in (values or {}).items():
+                if accesses[row].operation == "set":  # An env that replaces this one needs it too.
+                    latest = self._was_set.setdefault(row, {})
+                    latest.pop(accesses[row].name, None)  # They are set again in the same order.
+                    latest[accesses[row].name] = sent[row]
+                results[row] = self._decode(value)
+            for failure in failures:
+                if isinstance(failure, Lost) or failure.row is None:
+                    raise EnvError(f"In a call, {_summary(self._causes(share, [failure]))}")
+                env, name = self._name([failure.row]), accesses[failure.row].name
+                if failure.kind is MissingAttributeError:
+                    raise AttributeError(f"{env} has no attribute {name!r}.")
+                raise EnvError(f"For {name!r}, {env} failed:\n{failure.text}")
         self._warn()
         return results
+
+    def _encode(self, access: Access) -> Any:
+        """An access, as a stepper is given it."""
+        return access
+
+    def _decode(self, result: Any) -> Any:
+        return result
 
     def _spills(self) -> list[Spill]:
         return self._spilled.read(self.rows)
 
     def close(self) -> None:
-        self._workers.close()
-        self._release_buffers()
+        if not self._is_closed:
+            try:
+                self._stop()
+            finally:
+                self._release()
 
-    def _release_buffers(self) -> None:
+    def _release(self) -> None:
         """A mapping goes with its last view, and compiled code may hold this pool for long."""
-        self.results = self.results.take(np.zeros(0, np.intp))
-        del self._buffers, self._action_columns, self._dispatcher, self._local
+        self._is_closed = True
+        if hasattr(self, "_buffers"):
+            self.results = self.results.take(np.zeros(0, np.intp))
+            del self._buffers
 
 
-def _options_for(rows: list[int], options: PyTree) -> list[dict[int, PyTree]]:
-    """A stepper's further argument, if there are options: each row's, with numbers as Python's."""
+def _options_for(rows: list[int], options: PyTree) -> dict[int, PyTree]:
+    """Each row's options, if there are any, with numbers as Python's."""
 
     def own(row: int) -> PyTree:
         return jax.tree.map(lambda x: x[row].copy() if x.ndim > 1 else x[row].item(), options)
 
-    return [] if options is None else [{row: own(row) for row in rows}]
+    return {} if options is None else {row: own(row) for row in rows}
 
 
 def _next_seed(seed: int) -> int:
     return int(np.random.SeedSequence(seed).generate_state(1)[0] >> 1)
 
 
-def _summary(failed: dict[int, str], most: int = 3) -> str:
+def _summary(failed: Causes, most: int = 3) -> str:
     causes = list(dict.fromkeys(failed.values()))
     rest = [f"and {len(causes) - most} more failed."] if len(causes) > most else []
     return "\n".join(causes[:most] + rest)
+
+
+WorkerPool = Pool  # It goes once tests/loops/test_groups.py names `Pool`.

@@ -227,7 +227,7 @@ class HostEnvs(abc.ABC):
         raise attributes.refusal(task, next(iter(accesses.values())))
 
     def _watched(self) -> Any:
-        """The `BoardDispatcher` that tells which steps have ended, if any can."""
+        """The `WorkerPool` that tells which steps have ended, if any can."""
         return None
 
     def _spills(self) -> list[Spill]:

@@ -1,85 +1,34 @@
-"""Where a `Stepper` runs: in this process, or in a worker. Both take a queue of calls."""
+"""A pool as `gym/probe.py` still calls it. This goes once that file takes a `Pool`."""
 
-import abc
-import collections
-import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
-from .interrupts import listener
-from .shared_buffers import SharedBuffers
-from .stepper import Event, Stepper
+from .events import Failed
+from .pool import Pool
+from .stepper import Call
 
 
-class Runner(abc.ABC):
-    """Runs the envs of some rows.
+class WorkerLostError(Exception):
+    pass
 
-    Attributes:
-        pending: the calls that are posted and not yet collected, as `(method, arguments)`.
-    """
 
-    def __init__(self, rows: list[int]) -> None:
-        self.rows = rows
-        self.pending: collections.deque[tuple[str, tuple[Any, ...]]] = collections.deque()
+class Runner:
+    def __init__(self, pool: Pool, to_call: Callable[..., Call]) -> None:
+        self._pool, self._to_call, self.name = pool, to_call, pool.context.name
 
-    def post(self, method: str, *arguments: Any) -> None:
-        """Queue a call of the stepper."""
-        self.pending.append((method, arguments))
+    def call(self, method: str, *args: Any) -> tuple[Any, list[Any]]:
+        result, failures = self._pool.call(0, self._to_call(*args), int(method == "drop"))
+        failed = [one for one in failures if isinstance(one, Failed)]
+        if failed != failures:
+            raise WorkerLostError
+        return result, [("failure", one.row, one.kind.__name__, one.text) for one in failed]
 
-    @abc.abstractmethod
-    def collect(self) -> tuple[Any, list[Event]]:
-        """The result and the events of the oldest pending call."""
+    def hear(self, events: list[Any]) -> list[Any]:
+        return events
 
-    def call(self, method: str, *arguments: Any) -> tuple[Any, list[Event]]:
-        """Post and collect, with nothing else pending."""
-        self.post(method, *arguments)
-        return self.collect()
-
-    def attach(self, buffers: SharedBuffers, slot: int, own_limit: int | None) -> None:
-        """Post the call that has the stepper write in `buffers`."""
-        self.post("attach", buffers.columns(), buffers.progress[slot : slot + 1], own_limit)
-
-    @abc.abstractmethod
     def revive(self) -> None:
-        """Get ready for calls, whatever happened. Pending calls are dropped, and envs may be."""
-
-    def hang_up(self) -> None:  # noqa: B027 (only a worker can close in the background)
-        """Begin to stop."""
-
-    @abc.abstractmethod
-    def stop(self) -> None:
-        """Close the envs and release everything."""
+        self._pool.revive(0)
 
 
 class LocalRunner(Runner):
-    """Runs a call when it is collected, so that other tasks' workers can be started first."""
-
-    def __init__(self, rows: list[int], stepper: Stepper) -> None:
-        super().__init__(rows)
-        self._stepper, stepper.alarm = stepper, listener.alarm
-
-    def step(self, rows: list[int], autoreset: bool) -> list[Event]:
-        """Step at once, with nothing pending."""
-        return self._stepper.call("step", (rows, autoreset))[1]
-
-    def post_step(self, rows: list[int], autoreset: bool) -> None:
-        """Queue a step. Envs that have threads of their own begin it at once."""
-        self.pending.append(("step", (rows, autoreset)))
-        self._stepper.begin(rows)
-
-    def collect(self) -> tuple[Any, list[Event]]:
-        return self._stepper.call(*self.pending.popleft())
-
-    def revive(self) -> None:
-        self.pending.clear()
-
-    def stop(self) -> None:
-        self._stepper.close()
-
-
-def stop_all(runners: Sequence[Runner]) -> None:
-    """Stop the runners, side by side."""
-    with contextlib.ExitStack() as stack:
-        for runner in runners:
-            stack.callback(runner.stop)
-            runner.hang_up()
+    pass

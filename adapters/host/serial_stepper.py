@@ -9,10 +9,10 @@ from collections.abc import Iterable
 from typing import Any
 
 import cloudpickle
-import numpy as np
 
+from .events import LimitHit, NewString, Spilled
 from .info_writing import Form, InfoWriter, Path
-from .stepper import MissingAttributeError, OnNext, RefusalError, Stepper
+from .stepper import OnNext, RefusalError, Stepper
 from .writing import action_reader, as_flag, as_reward, obs_writer, with_undeclared
 
 _LARGEST = 2**31 - 1  # The counters only label spilled infos, so they may start again.
@@ -44,7 +44,7 @@ class SerialStepper(Stepper):
     def five_values(self, result: Any) -> tuple[Any, Any, bool, bool, Any]:
         """The usual five values, from a step that gave four."""
 
-    def attach(self, columns: dict[str, Any], progress: np.ndarray, own_limit: int | None) -> None:
+    def attach(self, rows: list[int], columns: dict[str, Any], own_limit: int | None) -> None:
         self._read_actions = action_reader(columns["actions"], self.action_space)
         self._own_limit = own_limit
         self._obs = obs_writer(columns["obs"], self.observation_space, columns["obs_mask"])
@@ -54,22 +54,20 @@ class SerialStepper(Stepper):
             for name in ("info", "reset_info")
         )
         # A memoryview reads and writes one number several times faster than an array.
-        self._progress = progress.data
+        self._progress = columns["progress"].data
         self._episodes, self._steps = columns["episodes"].data, columns["steps"].data
         self._step_ids, self._reset_ids = (ids.data for ids in columns["spill_ids"])
         names = ("at_limit", "reward", "terminated", "truncated")
         self._cells = [columns[name].data for name in names]
 
-    def reset(
-        self, rows: list[int], seeds: list[int | None], options: dict[int, Any] | None = None
-    ) -> None:
-        for row, own in (options or {}).items():
+    def reset(self, rows: list[int], seeds: list[int | None], options: dict[int, Any]) -> None:
+        for row, own in options.items():
             self._next_resets.setdefault(row, {})["options"] = own
         given = {row: seed for row, seed in zip(rows, seeds, strict=True) if seed is not None}
         for row in rows:
             if (seed := self._next_resets.get(row, {}).get("seed", given.get(row))) is not None:
-                self._streams.seed(row, seed)
-        for row in self._streams.each(rows, look=bool(given)):
+                self._rngs.seed(row, seed)
+        for row in self._rngs.each(rows, look=bool(given)):
             self._heed_alarm()
             try:
                 self._reset(row, given.get(row))
@@ -99,7 +97,7 @@ class SerialStepper(Stepper):
         write_obs, write_info, alarm = self._obs.write, self._info.write, self.alarm
         with_info = self._info.has_columns  # With none, an empty info has nothing to clear.
         at_limit, rewards, terminations, truncations = self._cells
-        for row in self._streams.each(rows):
+        for row in self._rngs.each(rows):
             if on_next:
                 on_next(row)
             if alarm:
@@ -129,7 +127,7 @@ class SerialStepper(Stepper):
                     write_info(row, info)
                 if done:
                     if truncated and not is_last and steps[row] == self._own_limit:
-                        self.events.append(("limit", row))
+                        self.events.append(LimitHit(row))
                     if autoreset:
                         self._reset(row, None)
                     else:
@@ -141,21 +139,21 @@ class SerialStepper(Stepper):
         for access in accesses:
             self._access(row, access)
 
-    def access(self, accesses: dict[int, Any]) -> dict[int, tuple[str | None, Any]]:
-        """For each row up to the first that fails: how it failed or None, and the result.
+    def access(self, accesses: dict[int, Any]) -> dict[int, Any]:
+        """The result for each row, up to the first that fails. An env that raises here is kept.
 
-        An access that comes pickled gets a pickled result. An env that raises here is kept.
+        An access that comes pickled gets a pickled result.
         """
-        replies: dict[int, tuple[str | None, Any]] = {}
-        for row in self._streams.each(list(accesses)):
+        results = {}
+        for row in self._rngs.each(list(accesses)):
             access = accesses[row]
             try:
                 result = self._access(row, access)
-                replies[row] = None, cloudpickle.dumps(result) if type(access) is bytes else result
+                results[row] = cloudpickle.dumps(result) if type(access) is bytes else result
             except Exception as error:
-                kind = "missing" if isinstance(error, MissingAttributeError) else "raised"
-                return replies | {row: (kind, self.describe(error)[1])}
-        return replies
+                self._report(row, error)
+                break
+        return results
 
     def _access(self, row: int, access: Any) -> Any:
         operation, name, args, kwargs = pickle.loads(access) if type(access) is bytes else access
@@ -168,11 +166,11 @@ class SerialStepper(Stepper):
         return self.access_env(self._envs[row], operation, name, args, kwargs)
 
     def _hand_over(self, name: str, row: int, path: Path, value: Any, form: Form | None) -> None:
-        place = row, self._episodes[row], self._steps[row], name
+        place = row, self._episodes[row], self._steps[row]
         if form is None:
-            self.events.append(("text", *place, path, str.__str__(value)))
+            self.events.append(NewString(place, name, path, str.__str__(value)))
         else:
-            self.events.append(("spill", *place, tuple(map(str, path)), _snapshot(value), form))
+            self.events.append(Spilled(place, name, tuple(map(str, path)), _snapshot(value), form))
 
 
 def _snapshot(value: Any) -> bytes:

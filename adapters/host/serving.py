@@ -9,14 +9,15 @@ import select
 import socket
 import time
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import cloudpickle
 import numpy as np
 
 from .channel import REPORT, RING, Channel
+from .events import Failed
 from .step_flags import DONE, FAILED, REPORTED, StepFlags
-from .stepper import Stepper
+from .stepper import Call, Stepper
 
 _SPIN_SECONDS = 0.002
 
@@ -25,31 +26,46 @@ def serve(end: socket.socket, memory: int, wake_fd: int | None) -> None:
     """Make the stepper that the next message describes, and run it until the parent hangs up."""
     channel = Channel(end)
     stepper = pickle.loads(channel.receive())()
-    shared = functools.cache(lambda: mmap.mmap(memory, 0))  # The parent sizes the file later.
-
-    class ViewUnpickler(pickle.Unpickler):
-        def persistent_load(self, place: Any) -> np.ndarray:
-            offset, shape, dtype, strides = place
-            return np.ndarray(shape, dtype, shared(), offset, strides)
-
     try:
-        Server(stepper, channel, wake_fd, lambda call: ViewUnpickler(io.BytesIO(call)).load()).run()
+        _Server(stepper, channel, memory, wake_fd).run()
     finally:
         stepper.close()
 
 
-class Server:
+@functools.cache
+def _mapped(memory: int) -> mmap.mmap:
+    return mmap.mmap(memory, 0)
+
+
+class _ViewUnpickler(pickle.Unpickler):
+    """Finds arrays by their places in the shared memory."""
+
+    def __init__(self, message: bytearray, memory: int) -> None:
+        super().__init__(io.BytesIO(message))
+        self._memory = memory
+
+    def persistent_load(self, place: Any) -> np.ndarray:
+        offset, shape, dtype, strides = place
+        return np.ndarray(shape, dtype, _mapped(self._memory), offset, strides)
+
+
+class _Server:
     """Runs a stepper for the parent, until that hangs up.
 
     Args:
+        memory: the descriptor of the shared memory's file.
         wake_fd: an eventfd that the parent writes to wake all its workers, or None.
-        load: unpickles a call.
     """
 
     def __init__(
-        self, stepper: Stepper, channel: Channel, wake_fd: int | None, load: Callable[[Any], Any]
+        self, stepper: Stepper, channel: Channel, memory: int, wake_fd: int | None
     ) -> None:
-        self._stepper, self._channel, self._wake_fd, self._load = stepper, channel, wake_fd, load
+        self._stepper, self._channel, self._memory, self._wake_fd = (
+            stepper,
+            channel,
+            memory,
+            wake_fd,
+        )
         self._flags: StepFlags | None = None
         self._rows: list[int] = []
         self._begun: list[int] = []  # Rows of the running order that are still marked busy.
@@ -60,7 +76,7 @@ class Server:
             poller.register(channel, select.POLLIN)
             self._poll = poller.poll
         else:
-            # Nobody reads the wake_fd, so that each write is an edge for every worker.
+            # Nobody reads the eventfd, so that each write is an edge for every worker.
             edges = select.epoll()
             edges.register(channel, select.EPOLLIN)
             edges.register(wake_fd, select.EPOLLIN | select.EPOLLET)
@@ -72,30 +88,30 @@ class Server:
         while True:
             while inbox:
                 if (message := inbox.popleft()) != RING:
-                    self._answer(*self._load(message))
+                    self._answer(_ViewUnpickler(message, self._memory).load())
             if self._flags is not None:
                 for order in self._flags.new_orders(self._rows):
                     self._step(self._flags, *order)
             if not inbox:
                 self._wait()
 
-    def _answer(self, method: str, arguments: tuple[Any, ...]) -> None:
-        if method == "attach":
-            self._rows, *rest = arguments
-            self._flags, arguments = StepFlags(rest[0]["flags"]), tuple(rest)
-        elif method == "renumber":  # The memory is about to be laid out afresh.
+    def _answer(self, call: Call) -> None:
+        if call.method is Stepper.attach:
+            self._rows, columns, _ = cast(Any, call.args)
+            self._flags = StepFlags(columns["flags"])
+        elif call.method is Stepper.renumber:  # The memory is about to be laid out afresh.
             self._flags = None
-        dump = cloudpickle.dumps if method == "build" else pickle.dumps  # For custom spaces.
-        self._channel.send(dump(self._stepper.call(method, arguments)))
+        # A space's class may be one that only cloudpickle can send.
+        self._channel.send(cloudpickle.dumps(call.run_on(self._stepper)))
 
     def _step(self, flags: StepFlags, rows: list[int], autoreset: bool, by_row: bool) -> None:
         self._begun = rows[::-1]
         on_next = self._on_next if by_row else None
-        _, events = self._stepper.call("step", (rows, autoreset, on_next))
+        _, events = self._stepper.run(self._stepper.step, rows, autoreset, on_next)
         status = DONE
         if events:
             self._channel.send(REPORT + pickle.dumps((self._begun, events)))
-            status = FAILED if any(event[0] == "failure" for event in events) else REPORTED
+            status = FAILED if any(type(event) is Failed for event in events) else REPORTED
         if flags.finish(self._begun, status) or status == FAILED:
             self._channel.send(RING)
 

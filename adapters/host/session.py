@@ -4,7 +4,6 @@ import contextlib
 import os
 import threading
 import time
-import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -15,12 +14,11 @@ from jaxenvs.core.attributes import Access
 from jaxenvs.core.errors import UsageError
 
 from .callback import HostFunction, Spans
-from .dispatch import BoardDispatcher
 from .interrupts import listener
 from .packing import Packing
 from .protocol import HostEnvs, HostResults
 from .step_flags import BUSY
-from .watch import Watch
+from .worker_pool import Watch, WorkerPool
 
 # A host state is a stamp: a random name for the run since `reset`, and a count of its calls.
 STAMP = jax.ShapeDtypeStruct((2,), np.uint32)
@@ -316,7 +314,7 @@ class FirstReady:
             int(np.count_nonzero(in_flight)) - count
         )  # If it is negative, `recv` refuses.
         with contextlib.ExitStack() as stack:
-            pools: list[tuple[BoardDispatcher, np.ndarray, np.ndarray]] = []
+            pools: list[tuple[WorkerPool, np.ndarray, np.ndarray]] = []
             for (session, rows), stamp in zip(self._parts, inputs[1:], strict=True):
                 stack.enter_context(session.holding(stamp))
                 ends[rows] = session.queued_at
@@ -324,10 +322,9 @@ class FirstReady:
                     pools.append((pool, in_flight[rows], rows))
                     stack.callback(pool.flags.expect_nothing)
                     pool.flags.expect(in_flight[rows].tobytes(), may_stay_busy)
-            # Compiled code keeps this object, and must not keep a closed pool's memory.
-            watch = self._watch = self._watch or Watch([weakref.proxy(one[0]) for one in pools])
+            watch = self._watch = self._watch or Watch([pool for pool, *_ in pools])
 
-            def busy(pool: BoardDispatcher, sent: np.ndarray) -> np.ndarray:
+            def busy(pool: WorkerPool, sent: np.ndarray) -> np.ndarray:
                 marked = sent & (pool.flags.status == BUSY)
                 return marked & ~pool.lost_rows(sent) if watch.has_lost else marked
 

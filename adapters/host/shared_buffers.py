@@ -10,7 +10,8 @@ import numpy as np
 from gymnasium import Space
 
 from jaxenvs.core import spaces
-from jaxenvs.core.info import Info, Ragged, Text, columns_of, spill_ids_of
+from jaxenvs.core.info import spill_ids_of
+from jaxenvs.core.info.columns import columns
 from jaxenvs.core.trees import with_axes
 
 from . import step_flags
@@ -35,19 +36,19 @@ class SharedBuffers:
     Attributes:
         actions, at_limit: of the steps in flight.
         episodes, steps: where each env is, for spilled infos.
-        progress: for each runner, the env that it is running.
+        progress: for each stepper, the env that it is running.
         flags: the arrays of a `StepFlags`.
     """
 
     def __init__(
-        self, results: HostResults, action_space: Space[Any], runners: int, storage: Any
+        self, results: HostResults, action_space: Space[Any], steppers: int, storage: Any
     ) -> None:
         flag, count = jax.ShapeDtypeStruct((), bool), jax.ShapeDtypeStruct((), np.int32)
         by_env = with_axes((spaces.layout(action_space), flag, count, count), results.num_envs)
         cells = {
             k: jax.ShapeDtypeStruct(*v) for k, v in step_flags.layout(results.num_envs).items()
         }
-        rest = Packing((*by_env, with_axes(count, runners), cells))
+        rest = Packing((*by_env, with_axes(count, steppers), cells))
         start = results.packing.nbytes
         size = max(1, start + rest.nbytes)
         if isinstance(storage, int):
@@ -58,47 +59,34 @@ class SharedBuffers:
         results._move_to(self.buffer)
         _, views = rest.views(self.buffer[start:])
         self.actions, self.at_limit, self.episodes, self.steps, self.progress, self.flags = views
+        self.action_leaves = jax.tree.leaves(self.actions)
         for array in self.flags.values():  # The buffer may have been used before.
             array[:] = 0
 
-    def take(self, indices: np.ndarray, runners: int) -> "SharedBuffers":
+    def take(self, indices: np.ndarray, steppers: int) -> "SharedBuffers":
         """These rows, laid out afresh in the same buffer. That spoils this object's arrays."""
         counters = self.episodes[indices], self.steps[indices]
-        memory = SharedBuffers(self.results.take(indices), self._action_space, runners, self.buffer)
+        memory = SharedBuffers(
+            self.results.take(indices), self._action_space, steppers, self.buffer
+        )
         memory.episodes[:], memory.steps[:] = counters
         return memory
 
-    def columns(self) -> dict[str, Any]:
-        """The arrays that a stepper uses, in built-in containers."""
-        names = ["obs", "final_obs", "obs_mask", "reward", "terminated", "truncated"]
-        names += ["score", "life_lost"]
-        columns = {name: getattr(self.results, name) for name in names}
-        columns |= {
-            name: plain_info(getattr(self.results, name)) for name in ("info", "reset_info")
+    def columns(self, share: int) -> dict[str, Any]:
+        """The arrays that one stepper uses, in containers that a worker can unpickle."""
+        results = self.results
+        names = "obs final_obs obs_mask reward terminated truncated score life_lost"
+        arrays = {name: getattr(results, name) for name in names.split()}
+        for name in ("actions", "at_limit", "episodes", "steps", "flags"):
+            arrays[name] = getattr(self, name)
+        return arrays | {
+            "info": list(map(tuple, columns(results.info))),
+            "reset_info": list(map(tuple, columns(results.reset_info))),
+            "spill_ids": (spill_ids_of(results.info), spill_ids_of(results.reset_info)),
+            "progress": self.progress[share : share + 1],
         }
-        columns["spill_ids"] = (
-            spill_ids_of(self.results.info),
-            spill_ids_of(self.results.reset_info),
-        )
-        own = ("actions", "at_limit", "episodes", "steps", "flags")
-        return columns | {name: getattr(self, name) for name in own}
 
     def locate(self, view: np.ndarray) -> tuple[Any, ...] | None:
         """An array's offset in the buffer, shape, dtype and strides; None if it is empty."""
         offset = view.ctypes.data - self.buffer.ctypes.data
         return (offset, view.shape, view.dtype.name, view.strides) if view.size else None
-
-
-def plain_info(info: Info) -> dict[str, Any]:
-    """For each key, `(mask, kind, *parts)`."""
-
-    def plain(column: Any) -> tuple[Any, ...]:
-        if isinstance(column, Info):
-            return "dict", plain_info(column)
-        if isinstance(column, Text):
-            return "text", column.values
-        if isinstance(column, Ragged):
-            return "ragged", column.values, column.shapes
-        return "scalar", column
-
-    return {key: (info.mask[key], *plain(column)) for key, column in columns_of(info).items()}

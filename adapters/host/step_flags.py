@@ -56,7 +56,11 @@ class StepFlags:
         self._status, self._ends, self._awaited, self._tickets, self._header = (
             cells[name].data for name in ("status", "ends", "awaited", "tickets", "header")
         )
-        self._seen = self._header[_LATEST]
+        self._cells, self._seen = cells, self._header[_LATEST]
+
+    def copy(self) -> "StepFlags":
+        """The same flags, in memory of their own."""
+        return StepFlags({name: array.copy() for name, array in self._cells.items()})
 
     def order(
         self, rows: np.ndarray | EllipsisType, autoreset: bool, by_row: bool, may_spin: bool

@@ -1,14 +1,4 @@
-"""`Stepper`: runs some envs, in a worker or in the parent.
-
-Numbers go straight into the results. All else is reported as *events*, tuples of built-in types:
-
-- `("failure", row, error's class name, text)`: the env raised, and has been dropped.
-- `("text", row, episode, step, "info" or "reset_info", path, string)`
-- `("spill", row, episode, step, "info" or "reset_info", path, pickled value, form)`
-- `("limit", row)`: the env's own time limit came before the batch's.
-- `("notice", PROBE_ROW, text or an env's own warning)`: for the user, once for each batch.
-- `("draws", PROBE_ROW, ...)` and `("built", PROBE_ROW, ...)`: see `GlobalRngs`.
-"""
+"""`Stepper`: runs some envs, in a worker or in the parent."""
 
 import abc
 import contextlib
@@ -17,19 +7,21 @@ import threading
 import traceback
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Concatenate, ParamSpec
 
 import numpy as np
 
 from . import process_settings
+from .events import Event, Failed, Notice
 from .global_rngs import GlobalRngs, States
 from .writing import ContractError
 
-PROBE_ROW = -1  # The row of the spare env, which has no place in the results.
+PROBE_ROW = -1  # The row of the probe env, which has no place in the results.
 IDLE = -1  # Otherwise the progress marker is twice the row being stepped, plus 1 in a reset.
 _TRIAL_CALLS = 32  # With no probe, these show whether the envs draw from a global generator.
 
-Event = tuple[Any, ...]
+P = ParamSpec("P")
+Reply = tuple[Any, list[Event]]  # A call's result, and the events on the way.
 OnNext = Callable[[int], None] | None
 
 
@@ -45,7 +37,7 @@ class EnvNotice(UserWarning):
     """Something that the user must know of an env. Give it with `notify(text)`.
 
     Only outside a batch is it raised as itself. Do not pass it to `warnings.warn`: a batch could
-    hear that only by changing the warning filters, which is not safe on XLA's threads.
+    catch that only by changing the warning filters, which is not safe on XLA's threads.
     """
 
 
@@ -58,17 +50,17 @@ def notify(text: str) -> None:
     if events is None:
         warnings.warn(text, EnvNotice, stacklevel=2)
     else:
-        events.append(("notice", PROBE_ROW, text))
+        events.append(Notice(text))
 
 
 def _relay(warning: process_settings.Relayed) -> bool:
     if (events := getattr(_running, "events", None)) is not None:
-        events.append(("notice", PROBE_ROW, warning))
+        events.append(Notice(warning))
     return events is not None
 
 
 class Stepper(abc.ABC):
-    """Its methods are called by name, with `call`. A subclass knows one library's envs.
+    """A pool calls its methods through `run`. A subclass knows one library's envs.
 
     Args:
         in_worker: whether the process is the envs' own.
@@ -82,8 +74,8 @@ class Stepper(abc.ABC):
         self.alarm: list[Any] = []  # Functions that may stop a call between two envs.
         self._parent: process_settings.Snapshot | None = None
         self._context = contextvars.copy_context()  # `np.seterr` holds on XLA's threads too.
-        self._streams = GlobalRngs(lambda kind, *rest: self.events.append((kind, PROBE_ROW, *rest)))
-        self._streams.is_alone = in_worker
+        self._rngs = GlobalRngs(lambda event: self.events.append(event))
+        self._rngs.is_alone = in_worker
         if in_worker:
             process_settings.relay_warnings(_relay)
         self._envs: dict[int, Any] = {}
@@ -91,34 +83,41 @@ class Stepper(abc.ABC):
         self._progress: Any = [IDLE]
 
     @abc.abstractmethod
-    def make_env(self) -> tuple[Any, tuple[Any, ...]]:
+    def make_env(self) -> tuple[Any, Any]:
         """A new env, and what the parent needs to know of it."""
 
     @abc.abstractmethod
     def draw(self, env: Any) -> Any:
         """The env's picture, or None."""
 
-    def describe(self, error: Exception) -> tuple[str, str]:
-        """The name of an error's class, and the text for the user."""
+    def describe(self, error: Exception) -> str:
+        """An error's text for the user."""
         if isinstance(error, RefusalError | ContractError):
-            return type(error).__name__, str(error)
-        return type(error).__name__, "".join(traceback.format_exception(error)).rstrip()
+            return str(error)
+        return "".join(traceback.format_exception(error)).rstrip()
 
-    def call(self, method: str, arguments: tuple[Any, ...]) -> tuple[Any, list[Event]]:
-        """A method's result, and the events on the way."""
+    def run(self, method: Callable[..., Any], *args: Any) -> Reply:
+        """Call one of this stepper's bound methods. An error becomes an event."""
         self.events = _running.events = []
         try:
-            result = self._context.run(getattr(self, method), *arguments)
+            result = self._context.run(method, *args)
         except Exception as error:
             result = None
-            self.events.append(("failure", PROBE_ROW, *self.describe(error)))
+            self._report(None, error)
         finally:
             _running.events = None
         self._progress[0] = IDLE
         return result, self.events
 
+    def _report(self, row: int | None, error: Exception) -> None:
+        # The parent may not be able to import an env's own class.
+        is_known = type(error) in (RefusalError, ContractError, MissingAttributeError, TypeError)
+        self.events.append(
+            Failed(row, type(error) if is_known else Exception, self.describe(error))
+        )
+
     def _fail(self, row: int, error: Exception) -> None:
-        self.events.append(("failure", row, *self.describe(error)))
+        self._report(row, error)
         self.drop([row])
 
     def prepare(
@@ -129,21 +128,21 @@ class Stepper(abc.ABC):
         generators: set[str],
         is_probed: bool,
     ) -> None:
-        """Catch up with the parent, as `Workers.prepare` describes it."""
-        self._streams.origin, self._streams.trial = origin, 0 if is_probed else _TRIAL_CALLS
-        self._streams.used |= generators
+        """Catch up with the parent, as `PoolContext.prepare` describes it."""
+        self._rngs.origin, self._rngs.trial = origin, 0 if is_probed else _TRIAL_CALLS
+        self._rngs.used |= generators
         if self._in_worker:
             if self._parent is None:
                 np.seterr(**float_errors)
             process_settings.follow(self._parent or parent, parent)
             self._parent = parent
 
-    def build(self, rows: list[int], to_set: Any = None) -> list[tuple[Any, ...]]:
+    def build(self, rows: list[int], to_set: Any = None) -> list[Any]:
         """Make the envs that these rows lack, with each row's attributes, and give their traits."""
         built = []
         for row in [row for row in rows if row not in self._envs]:
             try:
-                with self._streams.building(row):
+                with self._rngs.building(row):
                     self._envs[row], traits = self.make_env()
                 self._set_up(row, (to_set or {}).get(row, ()))
             except Exception as error:
@@ -173,15 +172,18 @@ class Stepper(abc.ABC):
         """Move these envs to new rows, and close the others."""
         self.drop([row for row in self._envs if row not in new_rows])
         self._envs = {new_rows[row]: env for row, env in self._envs.items()}
-        self._streams.renumber(new_rows)
+        self._rngs.renumber(new_rows)
 
     @abc.abstractmethod
-    def attach(self, columns: dict[str, Any], progress: np.ndarray, own_limit: int | None) -> None:
-        """Write in these arrays from now on. `SharedBuffers.columns` lists them."""
+    def attach(self, rows: list[int], columns: dict[str, Any], own_limit: int | None) -> None:
+        """Run these rows from now on, and write in the arrays of `SharedBuffers.columns`.
+
+        An env that is truncated after `own_limit` steps, while the batch would go on, is reported.
+        """
 
     @abc.abstractmethod
-    def reset(self, rows: list[int], seeds: list[int | None]) -> None:
-        """Start an episode in each of these envs."""
+    def reset(self, rows: list[int], seeds: list[int | None], options: dict[int, Any]) -> None:
+        """Start an episode in each of these envs. `options` has those of any that have some."""
 
     def begin(self, rows: list[int]) -> None:  # noqa: B027 (most envs need the stepper's thread)
         """Start what can run in the background of a `step` that is to come."""
@@ -200,5 +202,19 @@ class Stepper(abc.ABC):
     def render(self, row: int) -> np.ndarray | None:
         """One env's picture, if it gives one."""
         self._progress[0] = 2 * row
-        (frame,) = [self.draw(self._envs[one]) for one in self._streams.each([row], look=True)]
+        (frame,) = [self.draw(self._envs[one]) for one in self._rngs.each([row], look=True)]
         return None if frame is None else np.array(frame)
+
+
+class Call:
+    """A method of a stepper's class, and its arguments, to run here or in a worker."""
+
+    def __init__(
+        self, method: Callable[Concatenate[Any, P], Any], *args: P.args, **kwargs: P.kwargs
+    ) -> None:
+        self.method, self.args, self.kwargs = method, args, kwargs
+
+    def run_on(self, stepper: Stepper) -> Reply:
+        """Run the method, as the stepper's class overrides it."""
+        method = getattr(stepper, self.method.__name__)
+        return stepper.run(lambda: method(*self.args, **self.kwargs))

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import io
 import os
 import pickle
 import signal
@@ -12,7 +11,6 @@ import sys
 import time
 import types
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import cloudpickle
 import numpy as np
@@ -21,11 +19,10 @@ from jaxenvs.core.errors import UsageError
 
 from . import worker
 from .channel import REPORT, RING, Channel
+from .events import Event, Lost
 from .interrupts import listener
-from .runners import Runner
-from .shared_buffers import SharedBuffers
 from .step_flags import BUSY
-from .stepper import IDLE, Event
+from .stepper import IDLE, Reply
 
 CHECK_SECONDS = 0.1
 FLIGHT_SECONDS = 2  # What a reset allows a call in flight.
@@ -50,31 +47,12 @@ class _LiveWorkers:
 live_workers = _LiveWorkers()
 
 
-class WorkerLostError(Exception):
-    """A worker died, or hung and was killed. `row` is the env that it was running, if known."""
-
-    def __init__(self, what: str, row: int | None) -> None:
-        super().__init__(what)
-        self.row = row
-
-
-class _ViewPickler(pickle.Pickler):
-    """Sends each array as its place in the shared memory."""
-
-    def __init__(self, file: io.BytesIO, buffers: SharedBuffers) -> None:
-        super().__init__(file)
-        self._buffers = buffers
-
-    def persistent_id(self, value: Any) -> Any:
-        return self._buffers.locate(value) if isinstance(value, np.ndarray) else None
-
-
-class WorkerRunner(Runner):
+class WorkerProcess:
     """A new Python process, never a fork.
 
     Args:
         setup: the first messages, from `pack_setup`.
-        shared: the descriptors of the wake_fd, if there is one, and of the shared memory's file.
+        shared: the descriptors of any eventfd that wakes it, and of the shared memory's file.
         core: the one that the process must stay on, or None.
 
     Attributes:
@@ -89,7 +67,6 @@ class WorkerRunner(Runner):
         timeout: float | None,
         core: int | None,
     ) -> None:
-        super().__init__([])
         self._setup, self._shared, self._timeout = setup, shared, timeout
         self._core, self._owner, self._is_stopped = core, os.getpid(), False
         self._start()
@@ -98,6 +75,7 @@ class WorkerRunner(Runner):
     def _start(self) -> None:
         self._detach()
         self._hung_up_at: float | None = None
+        self._owed = 0  # The calls that were posted since the last reply was taken.
         self.is_lost = self._was_killed = self._has_hung = False
         self._replies: collections.deque[bytearray] = collections.deque()
         self._reports: collections.deque[bytearray] = collections.deque()
@@ -119,7 +97,7 @@ class WorkerRunner(Runner):
                 os.sched_setaffinity(self._process.pid, {self._core})
         live_workers.changes += 1
         for message in self._setup:
-            self._send(message)
+            self._send(message, self._limit(patience=1))
 
     def _note_loss(self) -> None:
         self.is_lost = True
@@ -127,25 +105,25 @@ class WorkerRunner(Runner):
 
     def _detach(self) -> None:
         self._progress: list[int] | np.ndarray = [IDLE]
-        self._status: np.ndarray | None = None
+        self._status, self._rows = np.zeros(0, np.uint8), list[int]()
 
-    def _send(self, message: bytes) -> None:
+    def _send(self, message: bytes, limit: float | None) -> None:
         if self._hung_up_at is not None:
             return
         try:
             self._channel.post(message)
             if self._channel.outbox:
-                self._wait_until(lambda: not self._channel.outbox, self._limit())
+                self._wait_until(lambda: not self._channel.outbox, limit)
         except (EOFError, OSError):
-            pass  # `collect` reports a lost worker.
+            pass  # `reply` reports a lost worker.
         except BaseException:  # Ctrl-C may have cut the message short.
             self.hang_up()
             raise
 
-    def post(self, method: str, *arguments: Any) -> None:
-        message = pickle.dumps((method, arguments))
-        super().post(method, *arguments)
-        self._send(message)
+    def post(self, call: bytes, patience: int) -> None:
+        """Send a pickled `Call`. `patience` is as `Pool.call` takes it."""
+        self._owed += 1
+        self._send(call, self._limit(patience))
 
     def ring(self) -> None:
         """Have the worker look at the flags."""
@@ -153,34 +131,37 @@ class WorkerRunner(Runner):
             with contextlib.suppress(OSError):
                 self._channel.ring()
 
-    def attach(self, buffers: SharedBuffers, slot: int, own_limit: int | None) -> None:
-        self._progress, self._status = buffers.progress[slot : slot + 1], buffers.flags["status"]
-        self._progress[0] = IDLE
-        message = io.BytesIO()
-        _ViewPickler(message, buffers).dump(
-            ("attach", (self.rows, buffers.columns(), self._progress, own_limit))
-        )
-        self.pending.append(("attach", ()))
-        self._send(message.getvalue())
+    def follow(self, rows: list[int], progress: np.ndarray, status: np.ndarray) -> None:
+        """Read in these shared arrays what the worker is doing, from now on."""
+        self._rows, self._progress, self._status = rows, progress, status
+        progress[0] = IDLE
 
-    def collect(self) -> tuple[Any, list[Event]]:
-        with self._awaiting(self._replies, self._limit()):
-            reply = pickle.loads(self._replies.popleft())
-            self.pending.popleft()
-        return reply
+    def reply(self, patience: int) -> Reply:
+        """That of the latest call. Ctrl-C may have left earlier ones untaken."""
+        try:
+            with self._receiving(self._replies, self._owed, self._limit(patience)):
+                reply = pickle.loads(self._replies.pop())
+                self._replies.clear()
+                self._owed = 0
+                return reply
+        except (EOFError, OSError):
+            return None, [self._loss()]
 
-    def collect_report(self) -> tuple[list[int], list[Event]]:
+    def report(self) -> tuple[list[int], list[Event]]:
         """The rows and the events of the oldest step that had any."""
-        with self._awaiting(self._reports, self._timeout):
-            return pickle.loads(self._reports.popleft()[len(REPORT) :])
+        try:
+            with self._receiving(self._reports, 1, self._timeout):
+                return pickle.loads(self._reports.popleft()[len(REPORT) :])
+        except (EOFError, OSError):
+            return self._rows, [self._loss()]
 
     @contextlib.contextmanager
-    def _awaiting(self, box: collections.deque[bytearray], limit: float | None) -> Iterator[None]:
+    def _receiving(
+        self, box: collections.deque[bytearray], count: int, limit: float | None
+    ) -> Iterator[None]:
         try:
-            self._wait_until(box.__len__, limit)
+            self._wait_until(lambda: len(box) >= count, limit)
             yield
-        except (EOFError, OSError):
-            raise self._lost(self._bury()) from None
         except BaseException:  # After Ctrl-C, this message would be taken for the next.
             box.clear()
             self.hang_up()
@@ -219,16 +200,11 @@ class WorkerRunner(Runner):
             self._has_hung = True
             self._kill()
 
-    def _limit(self) -> float | None:
-        """The seconds that the worker may spend on one env, in the call that it is running."""
-        if self._timeout is None:
-            return None
-        running = min(len(self._replies), len(self.pending) - 1)
-        method, arguments = self.pending[running] if self.pending else ("start", ())
-        if method in ("reset", "probe"):
+    def _limit(self, patience: int) -> float | None:
+        """The seconds that a call may go without a sign of life."""
+        if self._timeout is None or not patience:
             return self._timeout
-        envs = len(arguments[0]) if method == "build" else 1
-        return max(self._timeout, _BUILD_SECONDS) * max(envs, 1)
+        return max(self._timeout, _BUILD_SECONDS) * patience
 
     def _wait_until(self, is_done: Callable[[], object], limit: float | None) -> None:
         """The one wait for a message. `limit` starts again with each sign of life.
@@ -265,24 +241,25 @@ class WorkerRunner(Runner):
         code = self._process.returncode or 0
         return f"died with exit code {code}" + (f" ({signal.strsignal(-code)})" if code < 0 else "")
 
-    def _lost(self, what: str) -> Exception:
+    def _loss(self) -> Lost:
+        how = self._bury()
         if self._is_stopped:
-            return UsageError(_CLOSED)
-        self.pending.clear()
+            raise UsageError(_CLOSED) from None
         marker = int(self._progress[0])
-        return WorkerLostError(what, None if marker == IDLE else marker // 2)
+        return Lost(None if marker == IDLE else marker // 2, how)
 
     def revive(self) -> None:
+        """Get ready for calls, whatever happened. A new process has no envs."""
         if self._is_stopped:
             raise UsageError(_CLOSED)
         # A short wait for calls in flight is cheaper than a new worker. It may be hung, though.
         try:
-            self._wait_until(lambda: len(self._replies) >= len(self.pending), FLIGHT_SECONDS)
+            self._wait_until(lambda: len(self._replies) >= self._owed, FLIGHT_SECONDS)
             while not self.is_lost and self._channel.exchange(0):  # Reports of discarded steps.
                 self._sort()
-            for queue in (self._replies, self._reports, self.pending):
-                queue.clear()
-            self._last_sign = None
+            self._replies.clear()
+            self._reports.clear()
+            self._owed, self._last_sign = 0, None
         except (EOFError, OSError):
             self.hang_up()
         except BaseException:
@@ -292,16 +269,17 @@ class WorkerRunner(Runner):
             self._end()
             if self._is_stopped:  # By another thread, meanwhile.
                 raise UsageError(_CLOSED)
-            self.pending.clear()
             self._start()
 
     def hang_up(self) -> None:
+        """Begin to stop: the worker closes its envs in the background."""
         if self._hung_up_at is None and os.getpid() == self._owner:
             self._hung_up_at = time.monotonic()
             self._note_loss()
             self._channel.hang_up()
 
     def stop(self) -> None:
+        """End the process for good."""
         if os.getpid() == self._owner:  # A forked child must leave its parent's workers alone.
             self._is_stopped = True
             live_workers.running.discard(id(self))
@@ -311,8 +289,8 @@ class WorkerRunner(Runner):
     def _end(self) -> None:
         self.hang_up()
         assert self._hung_up_at is not None
-        is_stepping = self._status is not None and BUSY in self._status[self.rows]
-        deadline = self._hung_up_at + (1 if self.pending or is_stepping else _CLOSE_SECONDS)
+        is_stepping = BUSY in self._status[self._rows]
+        deadline = self._hung_up_at + (1 if self._owed or is_stepping else _CLOSE_SECONDS)
         try:
             self._wait_for_exit(max(0, deadline - time.monotonic()))
         finally:

@@ -1,1 +1,1 @@
-from .worker_process import WorkerLostError  # noqa: F401
+from .runners import WorkerLostError  # noqa: F401

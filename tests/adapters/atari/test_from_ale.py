@@ -29,7 +29,7 @@ def seeds(monkeypatch):
 
     def spy(self, words):
         reset(self, words)
-        given[backend.rom_name(self._workers.name)] = self._seeds.tolist()
+        given[backend.rom_name(self.context.name)] = self._seeds.tolist()
 
     monkeypatch.setattr(backend._Games, "reset", spy)
     return given

@@ -174,7 +174,7 @@ def test_what_counting_cannot_have_is_said(tmp_path):
     with pytest.warns(jaxenvs.EnvWarning, match="each worker has a count of its own"):
         jaxenvs.make_vec(numbering("variable"), 2, workers=2, probe_steps=0).close()
     limits = [1, 2]
-    with pytest.warns(jaxenvs.EnvWarning, match="could not make a spare env"):
+    with pytest.warns(jaxenvs.EnvWarning, match="could not make one more env"):
         jaxenvs.make_vec(lambda: GymCounter(limits.pop()), 2, workers=0).close()
     ranks = itertools.count()
     with pytest.warns(jaxenvs.EnvWarning, match="left .*2.monitor.csv with no episode"):
