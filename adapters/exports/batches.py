@@ -1,15 +1,10 @@
 """What the exports need to know of the `Batch` inside any wrappers."""
 
-import copy
 import dataclasses
-import functools
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, PyTree
 
-from jaxenvs.core.errors import UsageError
 from jaxenvs.core.vec_env import VecEnv, layers
 from jaxenvs.vector.batch import Batch
 
@@ -33,7 +28,7 @@ def rows_on(envs: VecEnv, backend: str) -> Bool[np.ndarray, " envs"]:
 def seed_ids(envs: VecEnv) -> np.ndarray:
     """The index from which each env's seed derives: after `take`, its first one."""
     batch = inside(envs)
-    ids = None if batch is None else batch._seed_ids
+    ids = None if batch is None else batch._options.seed_ids
     return np.arange(envs.num_envs) if ids is None else ids
 
 
@@ -53,44 +48,9 @@ def without_autoreset(envs: VecEnv) -> VecEnv:
         return envs
     if not rows_on(envs, "gymnasium").any():
         return envs
-    return functools.partial(Batch, **_arguments(envs))(autoreset=False)
+    return Batch(envs._backend, envs.spec, dataclasses.replace(envs._options, autoreset=False))
 
 
 def with_autoreset(state: PyTree) -> PyTree:
     """A state of what `without_autoreset` made, in the form that the original batch takes."""
     return state and state.replace(stats=state.stats.replace(stopped=None))
-
-
-def for_pickle(envs: VecEnv) -> Any:
-    """What unpickles as this native batch in its wrappers. Compiled functions are made anew."""
-    if type(envs) is Batch:
-        if envs.mesh is not None:
-            raise UsageError(
-                f"{envs!r} is sharded, and devices cannot be pickled. Use copy.deepcopy, or pass "
-                "a function that makes the batch and its export."
-            )
-        return _Recipe(functools.partial(Batch, **_arguments(envs)))
-    twin = copy.copy(envs)
-    if inner := layers(envs)[1:]:
-        vars(twin)["envs"] = for_pickle(inner[0])
-    return twin
-
-
-@dataclasses.dataclass
-class _Recipe:
-    make: Callable[[], Batch]
-
-    def __reduce__(self) -> tuple[Callable[[], Batch], tuple[()]]:
-        return self.make, ()
-
-
-def _arguments(batch: Batch) -> dict[str, Any]:
-    return {
-        "backend": batch._backend,
-        "spec": batch.spec,
-        "max_episode_steps": batch._max_episode_steps,
-        "autoreset": batch.autoreset,
-        "action_repeat": batch.action_repeat,
-        "mesh": batch.mesh,
-        "seed_ids": batch._seed_ids,
-    }

@@ -196,7 +196,12 @@ class Driver:
 
     def __getstate__(self) -> dict[str, Any]:
         self._check_native()
-        return vars(self) | {"envs": batches.for_pickle(self.envs)}
+        if self.envs.mesh is not None:
+            raise UsageError(
+                f"{self.envs!r} is sharded, and devices cannot be pickled. Use copy.deepcopy, or "
+                "pass a function that makes the batch and its export."
+            )
+        return vars(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         self._check_native()

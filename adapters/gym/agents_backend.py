@@ -11,7 +11,7 @@ from jaxtyping import PyTree
 
 from jaxenvs.core import spaces, trees
 from jaxenvs.core.agents import Agents, stack_padded, unpadded
-from jaxenvs.core.backend import Command, Extras, Level, Outcome, Task, View
+from jaxenvs.core.backend import Command, Extras, Outcome, Task
 from jaxenvs.core.info import Info, bundles
 from jaxenvs.vector.legal_actions import as_flags
 
@@ -50,48 +50,27 @@ class AgentsBackend(CallbackBackend):
         like = trees.with_axes((spaces.layout(packed), self.info_template), 1)
         self.extras_template = trees.without_axes(jax.eval_shape(self._extras, *like), 1)
 
-    def reset(self, seeds: jax.Array, level: Level | None = None) -> tuple[PyTree, View]:
-        state, view = super().reset(seeds, level)
-        return state, self._view(view)
-
-    def reset_where(
-        self, state: PyTree, mask: jax.Array, level: Level | None = None
-    ) -> tuple[PyTree, View]:
-        state, view = super().reset_where(state, mask, level)
-        return state, self._view(view)
-
-    def step(self, state: PyTree, command: Command) -> tuple[PyTree, Outcome]:
-        return self._unpack(*super().step(state, command))
-
-    def recv(self, state: PyTree, mask: jax.Array) -> tuple[PyTree, Outcome]:
-        return self._unpack(*super().recv(state, mask))
-
-    def recv_rows(self, state: PyTree, env_ids: jax.Array) -> tuple[PyTree, Outcome]:
-        return self._unpack(*super().recv_rows(state, env_ids))
-
-    def _pack(self, command: Command) -> list[jax.Array]:
+    def _encode(self, command: Command) -> list[jax.Array]:
         def own(agent: int, space: Any) -> PyTree:
             action = unpadded(space, command.action, slice(None), agent)
             return jax.tree.map(lambda x, like: x.astype(like.dtype), action, spaces.layout(space))
 
         each = tuple(own(*pair) for pair in enumerate(self._agents.action_spaces))
-        return super()._pack(command.replace(action=each))
+        return super()._encode(command.replace(action=each))
 
-    def _unpack(self, state: PyTree, outcome: Outcome) -> tuple[PyTree, Outcome]:
-        each, rewards, _, finished, *_ = outcome.next_obs
-        return state, outcome.replace(
-            view=self._view(outcome.view),
+    def _decode(self, results: dict[str, Any]) -> Outcome:
+        outcome = super()._decode(results)
+        view, (each, rewards, _, finished, *_) = outcome.view, outcome.next_obs
+        return outcome.replace(
+            view=view.replace(
+                obs=stack_padded(view.obs[0], axis=1),
+                obs_mask=self._agents.obs_mask(len(rewards)),
+                extras=self._extras(view.obs, view.reset_info),
+            ),
             next_obs=stack_padded(each, axis=1),
             reward=rewards,
             next_extras=self._extras(outcome.next_obs, outcome.info),
             agent_terminated=finished,
-        )
-
-    def _view(self, view: View) -> View:
-        return view.replace(
-            obs=stack_padded(view.obs[0], axis=1),
-            obs_mask=self._agents.obs_mask(len(view.obs[1])),
-            extras=self._extras(view.obs, view.reset_info),
         )
 
     def _extras(self, packed: PyTree, info: Info) -> Extras:

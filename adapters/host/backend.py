@@ -15,7 +15,7 @@ from jaxtyping import PyTree
 
 from jaxenvs.core import spaces, trees
 from jaxenvs.core.attributes import Access
-from jaxenvs.core.backend import Backend, Command, Level, Outcome, Spill, Task, View
+from jaxenvs.core.backend import Command, Level, Outcome, Overlap, Spill, Task, View
 from jaxenvs.core.capabilities import Capabilities
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.info import spill_ids_of
@@ -37,7 +37,7 @@ class _Vetted(NamedTuple):
     why: Callable[[int], str]
 
 
-class CallbackBackend(Backend):
+class CallbackBackend(Overlap):
     """Runs host envs from compiled code, and closes them on `close`, on collection or at exit.
 
     The state is a stamp that each callback checks and renews. That orders the calls, and shows
@@ -88,15 +88,15 @@ class CallbackBackend(Backend):
         reporter, (packing, options) = self._session.reporter, self._pack_options(level)
         reset, like = functools.partial(self._session.reset, packing), [STAMP, *reporter.like()]
         stamp, *blocks = self._bridge.call(reset, [_as_block(seeds), *options], like, reporter.rare)
-        return stamp, _view(self._results.unpack(blocks))
+        return stamp, self._decode(self._results.unpack(blocks)).view
 
     def reset_where(
         self, state: PyTree, mask: jax.Array, level: Level | None = None
     ) -> tuple[PyTree, View]:
         packing, options = self._pack_options(level)
         reset = functools.partial(self._session.reset_where, packing)
-        stamp, results = self._fetch(reset, state, [*_blocks_of(mask), *options])
-        return stamp, _view(results)
+        stamp, outcome = self._fetch(reset, state, [*_blocks_of(mask), *options])
+        return stamp, outcome.view
 
     def _pack_options(self, level: Level | None) -> tuple[Packing | None, list[jax.Array]]:
         if level is None or level.options is None or "options" not in self.level_parts:
@@ -106,28 +106,25 @@ class CallbackBackend(Backend):
 
     def step(self, state: PyTree, command: Command) -> tuple[PyTree, Outcome]:
         step = functools.partial(self._session.step, command.autoreset)
-        stamp, results = self._fetch(step, state, self._pack(command))
-        return stamp, _outcome(results)
+        return self._fetch(step, state, self._encode(command))
 
     def send(self, state: PyTree, command: Command) -> PyTree:
         send = functools.partial(self._session.send, command.autoreset)
-        return self._call(send, state, self._pack(command))[0]
+        return self._call(send, state, self._encode(command))[0]
 
     def recv(self, state: PyTree, mask: jax.Array) -> tuple[PyTree, Outcome]:
-        stamp, results = self._fetch(self._session.recv, state, _blocks_of(mask))
-        return stamp, _outcome(results)
+        return self._fetch(self._session.recv, state, _blocks_of(mask))
 
     def recv_rows(self, state: PyTree, env_ids: jax.Array) -> tuple[PyTree, Outcome]:
         blocks = [env_ids.astype(jnp.uint32)]
-        stamp, results = self._fetch(self._session.recv_rows, state, blocks, env_ids)
-        return stamp, _outcome(results)
+        return self._fetch(self._session.recv_rows, state, blocks, env_ids)
 
     def first_ready(
         self,
         state: PyTree,
         places: jax.Array,
         count: int,
-        others: Sequence[tuple[Backend, PyTree]] = (),
+        others: Sequence[tuple[Overlap, PyTree]] = (),
     ) -> jax.Array:
         parts = [
             (one, own) for one, own in ((self, state), *others) if isinstance(one, CallbackBackend)
@@ -158,17 +155,37 @@ class CallbackBackend(Backend):
         words = threefry.block(*saved["seed"].T, _RESUMED, saved["calls"])
         return self._bridge.call(self._session.load, [_as_block(jnp.stack(words, -1))], [STAMP])[0]
 
-    def _pack(self, command: Command) -> list[jax.Array]:
+    def _encode(self, command: Command) -> list[jax.Array]:
+        """The blocks that carry a step's orders to the host."""
         return self._commands.pack((command.action, command.active, command.at_limit))
+
+    def _decode(self, results: dict[str, Any]) -> Outcome:
+        """What the host's results mean. After a reset, only the view is read."""
+
+        def spread(given: jax.Array, leaf: jax.Array) -> jax.Array:
+            return jnp.broadcast_to(trees.expand_like(given, leaf), leaf.shape)
+
+        obs, done = results["obs"], results["terminated"] | results["truncated"]
+        mask = jax.tree.map(spread, results["obs_mask"], obs) if "obs_mask" in results else None
+        return Outcome(
+            view=View(obs, results["reset_info"], mask, results.get("restarted")),
+            next_obs=trees.where(done, results["final_obs"], obs),
+            reward=results["reward"],
+            terminated=results["terminated"],
+            truncated=results["truncated"],
+            info=results["info"],
+            score=results.get("score"),
+            life_lost=results.get("life_lost"),
+        )
 
     def _fetch(
         self, fn: HostFunction, state: PyTree, blocks: list[jax.Array], env_ids: Any = None
-    ) -> tuple[jax.Array, dict[str, Any]]:
+    ) -> tuple[jax.Array, Outcome]:
         """The next stamp, and the results of all envs, or of some."""
         reporter = self._session.reporter
         like = reporter.like(None if env_ids is None else len(env_ids))
         stamp, *blocks = self._call(fn, state, blocks, like, reporter.rare)
-        return stamp, self._results.unpack(blocks, env_ids)
+        return stamp, self._decode(self._results.unpack(blocks, env_ids))
 
     def _call(
         self,
@@ -224,27 +241,3 @@ def _as_block(seeds: jax.Array) -> jax.Array:
 
 def _blocks_of(mask: jax.Array) -> list[jax.Array]:
     return [mask.astype(jnp.uint8)] if len(mask) else []
-
-
-def _view(results: dict[str, Any]) -> View:
-    def spread(given: jax.Array, leaf: jax.Array) -> jax.Array:
-        return jnp.broadcast_to(trees.expand_like(given, leaf), leaf.shape)
-
-    mask = (
-        jax.tree.map(spread, results["obs_mask"], results["obs"]) if "obs_mask" in results else None
-    )
-    return View(results["obs"], results["reset_info"], mask, results.get("restarted"))
-
-
-def _outcome(results: dict[str, Any]) -> Outcome:
-    done = results["terminated"] | results["truncated"]
-    return Outcome(
-        view=_view(results),
-        next_obs=trees.where(done, results["final_obs"], results["obs"]),
-        reward=results["reward"],
-        terminated=results["terminated"],
-        truncated=results["truncated"],
-        info=results["info"],
-        score=results.get("score"),
-        life_lost=results.get("life_lost"),
-    )

@@ -134,9 +134,7 @@ class Spill(NamedTuple):
 class Backend(abc.ABC):
     """Some envs that step together. Methods that take a state are traced, unless they say not.
 
-    One that `can_overlap` also has `send`, `recv` and `refuse`, and its `step` equals `send` and
-    then `recv`. The batch knows which envs are in flight, and meanwhile makes no other call but
-    `reset`, which discards their steps.
+    A backend with further abilities also subclasses `Overlap` or `Snapshots`.
     """
 
     name: str  # What it is registered as. `make_vec` sets it.
@@ -196,50 +194,6 @@ class Backend(abc.ABC):
     def render(self, state: PyTree, index: int) -> np.ndarray:
         """Not traced: one env as a uint8 RGB image."""
 
-    def snapshot(self, state: PyTree) -> dict[str, PyTree]:
-        """If it `can_snapshot`: each episode's "env", "fields", "obs" and "reset_info"."""
-        raise NotImplementedError
-
-    def restore(
-        self, state: PyTree, saved: dict[str, PyTree], mask: jax.Array
-    ) -> tuple[PyTree, View]:
-        """Put what `snapshot` gave in place of the episodes in `mask`."""
-        raise NotImplementedError
-
-    def send(self, state: PyTree, command: Command) -> PyTree:
-        """Start a step of the active envs, and return at once."""
-        raise NotImplementedError
-
-    def recv(self, state: PyTree, mask: jax.Array) -> tuple[PyTree, Outcome]:
-        """Wait for any steps in flight among `mask`. Only the rows in `mask` are read."""
-        raise NotImplementedError
-
-    def recv_rows(self, state: PyTree, env_ids: jax.Array) -> tuple[PyTree, Outcome]:
-        """`recv` for these distinct envs, with a row for each of them alone."""
-        state, outcome = self.recv(state, jnp.zeros(self.num_envs, bool).at[env_ids].set(True))
-        return state, trees.rows(outcome, env_ids)
-
-    def first_ready(
-        self,
-        state: PyTree,
-        places: jax.Array,
-        count: int,
-        others: Sequence[tuple["Backend", PyTree]] = (),
-    ) -> jax.Array:
-        """The first `count` envs to finish, once they have. If that is unknown, the first sent.
-
-        Args:
-            state: it stays live.
-            places: for each env of the whole batch, its place in the queue from 1, or 0 if idle.
-            count: how many to name.
-            others: the other parts of a mixed batch, each with its state.
-        """
-        return jnp.lexsort((places, places == 0))[:count].astype(jnp.int32)
-
-    def refuse(self, state: PyTree, culprits: jax.Array, why: Callable[[int], str]) -> PyTree:
-        """`state` for one next call, which raises `why(index)` if any of the bools is true."""
-        raise NotImplementedError
-
     def access(self, accesses: Mapping[int, Access]) -> dict[int, Any]:
         """Not traced: the result for each of one or more envs, by index."""
         raise attributes.refusal(self.tasks[0].name, next(iter(accesses.values())))
@@ -265,3 +219,59 @@ class Backend(abc.ABC):
 
     def close(self) -> None:  # noqa: B027 (most backends hold nothing)
         """Release processes and memory. Calling it again does nothing."""
+
+
+class Snapshots(Backend):
+    """What a backend adds if it `can_snapshot`."""
+
+    @abc.abstractmethod
+    def snapshot(self, state: PyTree) -> dict[str, PyTree]:
+        """Each running episode's "env", "fields", "obs" and "reset_info"."""
+
+    @abc.abstractmethod
+    def restore(
+        self, state: PyTree, saved: dict[str, PyTree], mask: jax.Array
+    ) -> tuple[PyTree, View]:
+        """Put what `snapshot` gave in place of the episodes in `mask`."""
+
+
+class Overlap(Backend):
+    """What a backend adds if it `can_overlap`. Its `step` must equal `send` and then `recv`.
+
+    The batch knows which envs are in flight. Meanwhile it makes no other call but `reset`, which
+    discards their steps.
+    """
+
+    @abc.abstractmethod
+    def send(self, state: PyTree, command: Command) -> PyTree:
+        """Start a step of the active envs, and return at once."""
+
+    @abc.abstractmethod
+    def recv(self, state: PyTree, mask: jax.Array) -> tuple[PyTree, Outcome]:
+        """Wait for any steps in flight among `mask`. Only the rows in `mask` are read."""
+
+    @abc.abstractmethod
+    def refuse(self, state: PyTree, bad_rows: jax.Array, message: Callable[[int], str]) -> PyTree:
+        """`state` for one next call, which raises `message(index)` if any of the bools is true."""
+
+    def recv_rows(self, state: PyTree, env_ids: jax.Array) -> tuple[PyTree, Outcome]:
+        """`recv` for these distinct envs, with a row for each of them alone."""
+        state, outcome = self.recv(state, jnp.zeros(self.num_envs, bool).at[env_ids].set(True))
+        return state, trees.rows(outcome, env_ids)
+
+    def first_ready(
+        self,
+        state: PyTree,
+        places: jax.Array,
+        count: int,
+        others: Sequence[tuple["Overlap", PyTree]] = (),
+    ) -> jax.Array:
+        """The first `count` envs to finish, once they have. If that is unknown, the first sent.
+
+        Args:
+            state: it stays live.
+            places: for each env of the whole batch, its place in the queue from 1, or 0 if idle.
+            count: how many to name.
+            others: the other parts of a mixed batch, each with its state.
+        """
+        return jnp.lexsort((places, places == 0))[:count].astype(jnp.int32)

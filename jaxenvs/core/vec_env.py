@@ -1,7 +1,10 @@
 """`VecEnv`: the contract of every batch, native, host, mixed or wrapped."""
 
 import abc
+import contextvars
 import functools
+import inspect
+import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
@@ -39,25 +42,57 @@ AS_ONE = (
     "Wrap it in jaxenvs.wrappers.AgentsAsEnvs for a row for each agent, or in "
     "jaxenvs.wrappers.Versus to play one of them."
 )
+OWN_AGENTS = "A batch's `agents` names the agents in each of its envs. Give yours another name."
 # The capabilities that are attributes of a batch too.
 SHORTHANDS = ("has_time_limit", "has_lives", "is_learning", "relabel_obstacle", "copies_goal")
+_UNKNOWN = Capabilities(is_on_host=True)  # All that is safe to assume of a user's own batch.
+_CALLS = ("reset", "reset_where", "step", "send", "recv")
+
+# While a wrapper's own `step` or `recv` runs: the time steps that it got from the batches inside.
+inner_steps: contextvars.ContextVar[list[VecTimeStep]] = contextvars.ContextVar("inner_steps")
+
+
+def noted(ts: VecTimeStep) -> VecTimeStep:
+    """`ts`, noted in `inner_steps`, so that a wrapper's changes to it can be told."""
+    inner_steps.get([]).append(ts)
+    return ts
 
 
 class Forwarded:
-    """An attribute that is read from another attribute's value, unless it is set."""
+    """An attribute that is read from elsewhere, unless a subclass or an instance sets it."""
 
-    def __init__(self, source: str, name: str) -> None:
+    def __init__(self, source: Callable[[Any], object], name: str) -> None:
         self._source, self._name = source, name
 
     def __get__(self, instance: object, owner: type) -> object:
-        return self if instance is None else getattr(getattr(instance, self._source), self._name)
+        return self if instance is None else getattr(self._source(instance), self._name)
 
 
-def _is_set(instance: object, name: str) -> bool:
-    return name in vars(instance) or not isinstance(getattr(type(instance), name), Forwarded)
+def has_own(envs: object, name: str) -> bool:
+    """Whether the object or its class has this attribute, other than by forwarding."""
+    owner = type(envs)
+    is_declared = hasattr(owner, name) and not isinstance(getattr(owner, name), Forwarded)
+    return is_declared or name in vars(envs)
 
 
-class VecEnv(Compiles, abc.ABC):
+def _derived_capabilities(envs: object) -> Capabilities:
+    return getattr(envs, "_capabilities", _UNKNOWN)
+
+
+class _MarksBuilt(abc.ABCMeta):
+    """Sets `_is_built` once the outermost `__init__` has returned."""
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        envs = super().__call__(*args, **kwargs)
+        vars(envs)["_is_built"] = True
+        return envs
+
+    @property
+    def __signature__(cls) -> inspect.Signature:  # Or `help` would show that of `__call__`.
+        return inspect.signature(functools.partial(cls.__init__, None))  # type: ignore[misc]
+
+
+class VecEnv(Compiles, metaclass=_MarksBuilt):
     """A batch of envs: a plain object that jitted code closes over. Make one with `make_vec`.
 
     `reset`, `step` and `reset_where` return the same tree, shapes and dtypes, so any of them can
@@ -83,7 +118,7 @@ class VecEnv(Compiles, abc.ABC):
         has_lives: whether a lost life sets `done` while the game goes on.
         is_learning: whether stepping changes statistics that shape observations or rewards.
         relabel_obstacle: why the env's goal functions would be wrong in hindsight, or None. A
-            clause that you set must mention goals if those change too.
+            clause that a subclass sets here is taken to hold for its goals too.
         copies_goal: whether other parts of an observation are computed from the desired goal.
 
     Examples:
@@ -116,21 +151,35 @@ class VecEnv(Compiles, abc.ABC):
     relabel_obstacle: str | None
     copies_goal: bool
 
-    _agents: tuple[str, ...] | None = None  # A subclass may have its own use for `agents`.
-    _edits = 0  # How often an attribute that compiled code may have read has been set.
+    _is_built = False
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in _CALLS:
+            raise UsageError(
+                f"A batch's {name} cannot be replaced, since its other methods would skip the new "
+                f"one. Override {name} in a subclass of jaxenvs.wrappers.Wrapper. Keep a jitted "
+                f"one in a variable: {name} = jax.jit(envs.{name})."
+            )
+        if self._is_built:
+            self._check_settable(name)
+        super().__setattr__(name, value)
+
+    def _check_settable(self, name: str) -> None:
+        """Refuse an attribute that would have no effect."""
+
+    def _attribute_values(self) -> object:
+        """What compiled code may have read from this layer, in a form that compares with `==`."""
+        return None
 
     @property
     def capabilities(self) -> Capabilities:
         """What this batch can do."""
-        own = getattr(self, "_capabilities", None)
-        names = [name for name in SHORTHANDS if own is None or _is_set(self, name)]
-        own = own or Capabilities(is_on_host=True)  # A user's own batch has only the attributes.
-        given = {name: getattr(self, name, getattr(own, name)) for name in names}
+        own = _derived_capabilities(self)
+        given = {name: getattr(self, name) for name in SHORTHANDS if has_own(self, name)}
         if (clause := given.get("relabel_obstacle", own.relabel_obstacle)) != own.relabel_obstacle:
-            # A subclass set it, and says by its words whether the goals change too.
-            inner = next((envs.capabilities for envs in layers(self)[1:]), Capabilities())
-            is_about_goals = clause != inner.relabel_obstacle and "goal" in (clause or "")
-            given["goal_obstacle"] = clause if is_about_goals or not clause else inner.goal_obstacle
+            inner = next((envs.capabilities for envs in layers(self)[1:]), _UNKNOWN)
+            is_passed_on = clause == inner.relabel_obstacle
+            given["goal_obstacle"] = inner.goal_obstacle if is_passed_on else clause
         return own.replace(**given)
 
     @abc.abstractmethod
@@ -427,7 +476,7 @@ class VecEnv(Compiles, abc.ABC):
 
 
 for _name in SHORTHANDS:
-    setattr(VecEnv, _name, Forwarded("_capabilities", _name))
+    setattr(VecEnv, _name, Forwarded(_derived_capabilities, _name))
 
 
 def check_batch(envs: object, user: str) -> None:
@@ -442,13 +491,13 @@ def check_batch(envs: object, user: str) -> None:
 def check_one_agent(envs: object, user: str) -> None:
     """Refuse anything but a batch with one agent in each env."""
     check_batch(envs, user)
-    if (agents := getattr(envs, "_agents", None)) is not None:
+    if (agents := getattr(envs, "agents", None)) is not None:
         raise UsageError(f"{user} one agent in each env, but {envs!r} has {len(agents)}. {AS_ONE}")
 
 
 def row_shape(envs: VecEnv, count: int) -> tuple[int, ...]:
     """The leading axes of observations, actions and rewards, for this many envs."""
-    return (count,) if envs._agents is None else (count, len(envs._agents))
+    return (count,) if envs.agents is None else (count, len(envs.agents))
 
 
 def layers(envs: VecEnv) -> list[VecEnv]:
@@ -461,11 +510,22 @@ def jit_for(envs: VecEnv, fn: Callable[..., Any], *static: str, **options: Any) 
     """`fn(envs, ...)`, jitted once for this batch and these options of the compiler.
 
     The cache lives on the batch. As a static argument of a global `jit`, the batch and its
-    workers would be kept alive for good.
+    workers would be kept alive for good. It is jitted again if a wrapper's attribute changes.
     """
-    cache = vars(envs).setdefault("_jit_cache", {})
-    edits, entry = [one._edits for one in layers(envs)], (fn, *options.items())
-    if cache.get(entry, (None,))[0] != edits:
-        bound = functools.partial(fn, envs)
-        cache[entry] = edits, jax.jit(bound, static_argnames=static, compiler_options=options)
-    return cache[entry][1]
+
+    def values() -> list[object]:
+        return [one._attribute_values() for one in layers(envs)]
+
+    cache, key = vars(envs).setdefault("_jit_cache", {}), (fn, *options.items())
+    if key not in cache or cache[key].values != values():
+        entry = cache[key] = types.SimpleNamespace(values=values())
+
+        @functools.wraps(functools.partial(fn, envs))
+        def traced(*args: Any, **kwargs: Any) -> Any:
+            result = fn(envs, *args, **kwargs)
+            entry.values = values()  # What the tracing itself set is no reason to trace again.
+            return result
+
+        traced.__name__ = fn.__name__  # A profile shows it.
+        entry.jitted = jax.jit(traced, static_argnames=static, compiler_options=options)
+    return cache[key].jitted

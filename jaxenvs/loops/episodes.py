@@ -241,5 +241,5 @@ def finish(envs: VecEnv, run: Run, episodes: int) -> Evaluation:
     records, flags = placement.replicate((run.records, run.play.faults), envs.mesh)
     results = bundles.opened(trees.rows(records, (env_ids, slots)))
     task_ids = jnp.asarray(envs.task_ids[env_ids])
-    names: Any = {"task_names": envs.task_names, "agents": envs._agents}
+    names: Any = {"task_names": envs.task_names, "agents": envs.agents}
     return Evaluation(**results, task_ids=task_ids, fault=flags, **names)

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, cast
 
 import gymnasium
 import jax
@@ -12,6 +12,7 @@ from jax.tree_util import KeyPath
 from jaxtyping import ArrayLike, PRNGKeyArray, PyTree, Shaped
 
 from jaxenvs.core import trees
+from jaxenvs.core.backend import Overlap
 from jaxenvs.core.env import Env
 from jaxenvs.core.errors import UsageError, suggest, whole_number
 from jaxenvs.core.spec import Spec
@@ -19,9 +20,9 @@ from jaxenvs.core.vec_env import VecEnv
 from jaxenvs.registry import backends, ids, resolver
 from jaxenvs.registry.resolver import Resolved
 from jaxenvs.vector.batch import Batch
-from jaxenvs.vector.levels import is_column
 from jaxenvs.vector.mixed import mix
 from jaxenvs.vector.native import sharding
+from jaxenvs.vector.options import BatchOptions, is_column
 from jaxenvs.vector.runs import RunsBackend
 
 _BATCH_OPTIONS = ("max_episode_steps", "autoreset", "action_repeat", "mesh")
@@ -29,8 +30,8 @@ _OTHER_OPTIONS = ("action_masks", "runs")
 _COMMON_KEYWORDS = {"action_repeat", "timeout"}  # Options that envs have too.
 _BACKEND_OPTIONS = tuple(name for entry in backends.BACKENDS.values() for name in entry.options)
 _OPTIONS = _BATCH_OPTIONS + _OTHER_OPTIONS + _BACKEND_OPTIONS
-# In release 0.1 these went to the env, so an env that names one still gets it.
-_YIELDING_OPTIONS = {"action_masks", "reset_options", "runs"}
+# If the env has a keyword of such a name, nothing tells which of the two was meant.
+_AMBIGUOUS = {"action_masks", "reset_options", "runs"}
 
 # An id, Gymnasium's spec of one, a native env, or a class or function that makes an env.
 Entry: TypeAlias = str | EnvSpec | Env[Any] | Callable[..., object]
@@ -150,16 +151,19 @@ def _make_spec(
             f"env_kwargs must be a dict, or a dict for each entry, not {env_kwargs!r}."
         )
     requested = for_each_entry("backend", backend, saved.backends)
-    for name in given.keys() & _YIELDING_OPTIONS:
-        is_in_extras = any(name in extra for extra in extras)
-        if not is_in_extras and all(name in resolver.keywords_of(one) for one in saved.ids):
-            keywords[name] = given.pop(name)
     options = {
         name: value for name, value in {**saved.options, **given}.items() if value is not None
     }
     if "per_env" in options:
         options["per_env"] = trees.detached(options["per_env"])
     merged = [{**old, **keywords, **new} for old, new in zip(saved.env_kwargs, extras, strict=True)]
+    for source, own in zip(saved.ids, merged, strict=True):
+        for name in given.keys() & options.keys() & _AMBIGUOUS - own.keys():
+            if name in resolver.keywords_of(source):
+                raise UsageError(
+                    f"{name}= is an option of the batch, and also a keyword of {source!r}. Give "
+                    f"the env's as env_kwargs={{{name!r}: ...}}. Then {name}= is the batch's."
+                )
     sources, resolved, kwargs = zip(*_locate(saved.ids, requested, merged, options), strict=True)
     _check_options(options, resolved)
     for source, own in zip(sources, kwargs, strict=True):
@@ -230,10 +234,12 @@ def _build(spec: Spec) -> VecEnv:
             entry = spec.backends[task], spec.ids[task], count * (runs or 1), spec.env_kwargs[task]
             part = backends.build(*entry, options)
             on_failure.callback(part.close)
-            parts.append(RunsBackend(part, runs, sum(spec.num_envs)) if runs else part)
+            parts.append(
+                RunsBackend(cast(Overlap, part), runs, sum(spec.num_envs)) if runs else part
+            )
         options = {name: spec.options[name] for name in _BATCH_OPTIONS if name in spec.options}
         options["mesh"] = mesh
-        batch = Batch(mix(parts), spec, **options)
+        batch = Batch(mix(parts), spec, BatchOptions(**options))
         on_failure.pop_all()
     return batch
 

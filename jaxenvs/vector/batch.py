@@ -13,7 +13,16 @@ from jaxtyping import PyTree
 
 from jaxenvs.core import attributes, faults, memory, spaces, trees
 from jaxenvs.core.attributes import Access
-from jaxenvs.core.backend import FEWER, Backend, Command, Level, Outcome, Spill, SpilledInfo
+from jaxenvs.core.backend import (
+    FEWER,
+    Backend,
+    Command,
+    Level,
+    Outcome,
+    Overlap,
+    Spill,
+    SpilledInfo,
+)
 from jaxenvs.core.errors import UsageError, check_choice, whole_number
 from jaxenvs.core.faults import Fault
 from jaxenvs.core.info import bundles
@@ -23,14 +32,12 @@ from jaxenvs.core.spec import Spec
 from jaxenvs.core.state_dicts import Settings, in_words
 from jaxenvs.core.timestep import VecTimeStep
 from jaxenvs.core.trees import Tree
-from jaxenvs.core.vec_env import VecEnv, row_shape
+from jaxenvs.core.vec_env import OWN_AGENTS, VecEnv, noted, row_shape
 from jaxenvs.numerics import placement, threefry, varying
 from jaxenvs.vector import (
     checkpoints,
-    endings,
     guards,
     joined_spaces,
-    levels,
     overlap,
     reset_order,
     snapshots,
@@ -38,6 +45,7 @@ from jaxenvs.vector import (
 from jaxenvs.vector.episode_stats import EpisodeStats, merge_repeats, record_reset, record_step
 from jaxenvs.vector.mask_sources import MaskSources
 from jaxenvs.vector.native import sharding
+from jaxenvs.vector.options import BatchOptions, as_level
 from jaxenvs.vector.state import BatchState, HostBatchState
 from jaxenvs.vector.take import as_indices
 
@@ -48,27 +56,16 @@ _FIXED = ("num_envs", "max_episode_steps", "autoreset", "action_repeat", "mesh")
 class Batch(VecEnv):
     """Checks each call's arguments, runs the backend, and keeps the episodes' statistics."""
 
-    def __init__(
-        self,
-        backend: Backend,
-        spec: Spec,
-        *,
-        max_episode_steps: int | None = None,
-        autoreset: bool = True,
-        action_repeat: int = 1,
-        mesh: jax.sharding.Mesh | None = None,
-        seed_ids: np.ndarray | None = None,
-    ) -> None:
-        self._backend, self._max_episode_steps = backend, max_episode_steps
-        self._seed_ids = seed_ids  # After `take`: each env's index in the original batch.
-        self.spec, self.mesh = spec, mesh
+    def __init__(self, backend: Backend, spec: Spec, options: BatchOptions) -> None:
+        self._backend, self.spec, self._options = backend, spec, options
+        self.mesh, self.autoreset = options.mesh, options.autoreset
+        self.action_repeat = options.action_repeat
         self._has_wide_infos = bundles.is_wide(backend.info_template)
-        self.autoreset, self.action_repeat = autoreset, action_repeat
         self.num_envs, self.backend, self.goals = backend.num_envs, backend.name, backend.goals
 
         tasks = backend.tasks
         self.task_ids, self.task_names = backend.task_ids, tuple(task.name for task in tasks)
-        self.agents = self._agents = tasks[0].agents.names if tasks[0].agents else None
+        self.agents = tasks[0].agents.names if tasks[0].agents else None
         self.single_observation_space = backend.observation_space
         self.single_action_space = joined_spaces.shared_action_space(tasks)
         self._masks = MaskSources(backend, spec.options.get("action_masks"))
@@ -76,21 +73,22 @@ class Batch(VecEnv):
         # A step holds the old state and the new, and two observations.
         obs_bytes = memory.size_of(spaces.layout(self.single_observation_space))
         nbytes = 2 * self.num_envs * (backend.row_bytes + obs_bytes * len(self.agents or [0]))
-        memory.check_fits(f"A batch of {self.num_envs:,} envs", nbytes, FEWER, mesh=mesh)
+        memory.check_fits(f"A batch of {self.num_envs:,} envs", nbytes, FEWER, mesh=self.mesh)
 
-        asked = _NO_LIMIT if max_episode_steps == -1 else max_episode_steps  # As in Gymnasium.
+        asked = options.max_episode_steps
+        asked = _NO_LIMIT if asked == -1 else asked  # As in Gymnasium.
         limits = [asked or task.max_episode_steps or _NO_LIMIT for task in tasks]
         self._limits_by_task = limits
         self._limits = np.int32(
             limits[0] if len(set(limits)) == 1 else np.take(limits, self.task_ids)
         )
         self._capabilities = backend.capabilities.replace(
-            can_overlap=backend.capabilities.can_overlap and action_repeat == 1,
+            can_overlap=backend.capabilities.can_overlap and self.action_repeat == 1,
             has_time_limit=all(
                 limit < _NO_LIMIT or task.ends_by_itself
                 for limit, task in zip(limits, tasks, strict=True)
             ),
-            relabel_obstacle="it repeats actions" if action_repeat > 1 else None,
+            relabel_obstacle="it repeats actions" if self.action_repeat > 1 else None,
         )
         self._make_jits()
 
@@ -104,17 +102,19 @@ class Batch(VecEnv):
         self._jit_send = jax.jit(self._send)
         self._jit_recv = jax.jit(self._recv, static_argnums=(1, 2))
 
-    def __setattr__(self, name: str, value: object) -> None:
-        if "_jit_recv" in vars(self):
-            self._check_settable(name)
-        super().__setattr__(name, endings.guarded_patch(self, name, value))
-
     def _check_settable(self, name: str) -> None:
+        if name == "agents":
+            raise UsageError(OWN_AGENTS)
         if name in _FIXED or name in self._backend.fields():
             raise UsageError(
                 f"{self!r} is compiled with its {name}, so setting it would change nothing. "
                 f"Make a new batch: make_vec(envs.spec, {name}=...)."
             )
+
+    @property
+    def _overlap(self) -> Overlap:
+        assert isinstance(self._backend, Overlap)
+        return self._backend
 
     # These grow with the batch, and most programs never read them.
     @functools.cached_property
@@ -137,9 +137,10 @@ class Batch(VecEnv):
     def reset(
         self, key: jax.Array, *, fields: object = None, options: object = None
     ) -> tuple[BatchState, VecTimeStep]:
-        ids = jnp.arange(self.num_envs) if self._seed_ids is None else self._seed_ids
+        taken = self._options.seed_ids
+        ids = jnp.arange(self.num_envs) if taken is None else taken
         key = as_key(key)
-        level = levels.as_level(self, self._backend, fields=fields, options=options)
+        level = as_level(self, self._backend, fields=fields, options=options)
         if self._capabilities.is_on_host:
             key = reset_order.after_earlier_steps(key)
         return self._opened(self._jit_reset(key, ids, level))
@@ -165,7 +166,7 @@ class Batch(VecEnv):
     ) -> tuple[BatchState, VecTimeStep]:
         self._check_state(state)
         mask = guards.as_mask("mask", mask, self.num_envs)
-        level = levels.as_level(self, self._backend, fields=fields, options=options)
+        level = as_level(self, self._backend, fields=fields, options=options)
         return self._opened(self._jit_reset_where(self._closed(state), mask, level))
 
     def _reset_where(
@@ -212,7 +213,7 @@ class Batch(VecEnv):
             asked = True if active is None else np.asarray(active)
             guards.refuse_invalid(self, actions, self._asked_to_act(state, asked), mask=mask)
         state, ts = self._opened(self._jit_step(self._closed(state), actions, active))
-        return state, endings.vouch_for(ts)
+        return state, noted(ts)
 
     def _step(
         self, backend: Backend, state: BatchState, actions: PyTree, active: jax.Array | None
@@ -271,7 +272,7 @@ class Batch(VecEnv):
             return state
         why = self._busy_message(method)
         return state.replace(
-            backend=self._backend.refuse(state.backend, state.queue.in_flight, why)
+            backend=self._overlap.refuse(state.backend, state.queue.in_flight, why)
         )
 
     def _busy_message(self, method: str) -> Callable[[int], str]:
@@ -299,8 +300,8 @@ class Batch(VecEnv):
         actions, chosen = overlap.spread(actions, env_ids, self.num_envs)
         actions, bad_action = self._sanitize(state.stats, actions)
         queue, misuse = state.queue.push(env_ids, chosen, bad_action)
-        inner = self._backend.refuse(state.backend, misuse[None], lambda _: overlap.BAD_SEND)
-        inner = self._backend.send(inner, self._command(state.stats, actions, chosen))
+        inner = self._overlap.refuse(state.backend, misuse[None], lambda _: overlap.BAD_SEND)
+        inner = self._overlap.send(inner, self._command(state.stats, actions, chosen))
         return state.replace(backend=inner, queue=queue)
 
     def recv(
@@ -310,12 +311,12 @@ class Batch(VecEnv):
         size = whole_number("batch_size", batch_size, 1, self.num_envs)
         check_choice("order", order, overlap.ORDERS)
         state, ts, env_ids = self._opened(self._jit_recv(state, size, order))
-        return state, endings.vouch_for(ts), env_ids
+        return state, noted(ts), env_ids
 
     def _recv(self, state: BatchState, *how: Any) -> tuple[BatchState, VecTimeStep, jax.Array]:
         assert state.queue is not None
         parts, ts, env_ids = overlap.receive(
-            self._backend, self._record, (state.backend, state.stats, state.queue), *how
+            self._overlap, self._record, (state.backend, state.stats, state.queue), *how
         )
         return type(state)(*parts), ts, env_ids
 
@@ -326,14 +327,9 @@ class Batch(VecEnv):
             raise UsageError("take was given an env twice. Copies would share every random draw.")
         state = placement.gather(state, self.mesh)
         backend, inner = self._backend.take(state.backend, rows)
-        smaller = Batch(
-            backend,
-            _spec_of(backend, self.spec),
-            max_episode_steps=self._max_episode_steps,
-            autoreset=self.autoreset,
-            action_repeat=self.action_repeat,
-            seed_ids=rows if self._seed_ids is None else self._seed_ids[rows],
-        )
+        ids = rows if self._options.seed_ids is None else self._options.seed_ids[rows]
+        options = dataclasses.replace(self._options, mesh=None, seed_ids=ids)
+        smaller = Batch(backend, _spec_of(backend, self.spec), options)
         return smaller, type(state)(inner, *trees.rows((state.stats, state.queue), rows))
 
     def render(self, state: BatchState, index: int = 0) -> np.ndarray:

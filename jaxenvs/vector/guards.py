@@ -22,11 +22,6 @@ from jaxenvs.numerics import choices, fusion
 from jaxenvs.vector.legal_actions import Rules
 
 
-def is_patched(envs: VecEnv) -> bool:
-    """Whether a user has set their own `step` or `send` on this object."""
-    return "step" in vars(envs) or "send" in vars(envs)
-
-
 def space_of(envs: VecEnv) -> Space[Any]:
     """One env's action space, or the whole batch's where the tasks differ."""
     return envs.action_space if envs.single_action_space is None else envs.single_action_space
@@ -157,7 +152,7 @@ def refuse_invalid(
         position = np.unravel_index(is_bad.argmax(), is_bad.shape)
         action = jax.tree.map(lambda leaf: np.asarray(leaf)[position].tolist(), actions)
         env = int(position[0] if env_ids is None else env_ids[position[0]])
-        who = f"env {env}" if envs._agents is None else f"{envs._agents[position[1]]} in env {env}"
+        who = f"env {env}" if envs.agents is None else f"{envs.agents[position[1]]} in env {env}"
         space, is_wrapper = space_of(envs), len(layers(envs)) > 1
         task = repr(envs) if is_wrapper else envs.task_names[envs.task_ids[env]]
         if envs.single_action_space is None and isinstance(space, MultiDiscrete):

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,17 @@ from jaxtyping import PyTree
 
 from jaxenvs.core import spaces, trees
 from jaxenvs.core.attributes import Access
-from jaxenvs.core.backend import Backend, Command, Extras, Level, Outcome, Spill, View
+from jaxenvs.core.backend import (
+    Backend,
+    Command,
+    Extras,
+    Level,
+    Outcome,
+    Overlap,
+    Snapshots,
+    Spill,
+    View,
+)
 from jaxenvs.core.capabilities import Capabilities
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.info import Info, bundles, padding
@@ -32,8 +42,8 @@ def mix(parts: Sequence[Backend]) -> Backend:
     return MixedBackend(parts, task_ids)
 
 
-class MixedBackend(Backend):
-    """Its state is a tuple of the parts' states."""
+class MixedBackend(Overlap, Snapshots):
+    """Its state is a tuple of the parts' states. It has the abilities that all the parts have."""
 
     def __init__(self, parts: Sequence[Backend], task_ids: np.ndarray) -> None:
         super().__init__(len(task_ids))
@@ -214,9 +224,9 @@ class MixedBackend(Backend):
         state: PyTree,
         places: jax.Array,
         count: int,
-        others: Sequence[tuple[Backend, PyTree]] = (),
+        others: Sequence[tuple[Overlap, PyTree]] = (),
     ) -> jax.Array:
-        (first, own), *rest = zip(self.parts, state, strict=True)
+        (first, own), *rest = zip(cast(Sequence[Overlap], self.parts), state, strict=True)
         return first.first_ready(own, places, count, rest)
 
     def refuse(self, state: PyTree, culprits: jax.Array, why: Callable[[int], str]) -> PyTree:

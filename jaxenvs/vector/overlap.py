@@ -1,6 +1,5 @@
 """Steps in flight. The one record of them lives in the state, so that a run repeats exactly."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -11,10 +10,9 @@ from flax import struct
 from jaxtyping import PyTree
 
 from jaxenvs.core import trees
-from jaxenvs.core.backend import Backend
+from jaxenvs.core.backend import Overlap
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.timestep import VecTimeStep
-from jaxenvs.core.vec_env import VecEnv
 from jaxenvs.vector import guards
 from jaxenvs.vector.episode_stats import EpisodeStats
 
@@ -66,7 +64,7 @@ class Queue(struct.PyTreeNode):
 
 
 def receive(
-    backend: Backend,
+    backend: Overlap,
     record: Callable[..., tuple[EpisodeStats, VecTimeStep]],
     parts: tuple[PyTree, EpisodeStats, Queue],
     count: int,
@@ -85,20 +83,6 @@ def receive(
     own, ts = record(own, outcome, own.running(jnp.ones(count, bool)), bad_action, env_ids)
     stats = jax.tree.map(lambda whole, part: whole.at[env_ids].set(part), stats, own)
     return (inner, stats, queue), ts, env_ids
-
-
-def recv_in_order(envs: VecEnv, state: PyTree, count: int, order: str) -> Any:
-    """`envs.recv`, where a user's subclass may define it with no `order`."""
-    if order == "sent":
-        return envs.recv(state, count)
-    try:
-        inspect.signature(envs.recv).bind(state, count, order=order)
-    except TypeError:
-        raise UsageError(
-            f"{type(envs).__name__} overrides recv with no order. Define it as recv(self, state, "
-            'batch_size, order="sent"), and pass order on.'
-        ) from None
-    return envs.recv(state, count, order=order)
 
 
 def busy_message(method: str, tasks: np.ndarray, env: int) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from jaxenvs.core.attributes import Access
-from jaxenvs.core.backend import Backend, Command, Level, Outcome, Spill, Stamped, View
+from jaxenvs.core.backend import Command, Level, Outcome, Overlap, Spill, Stamped, View
 from jaxenvs.core.errors import UsageError
 from jaxenvs.numerics.across_runs import across_runs
 
@@ -33,7 +33,7 @@ class _ByRun(tuple[Any, ...]):
     """One env's value in each run. Given back to `set_attr`, it is shared out again."""
 
 
-class RunsBackend(Backend):
+class RunsBackend(Overlap):
     """One run's envs. Its state is its rows of the pool's, with the run's index after the stamp.
 
     Args:
@@ -42,7 +42,7 @@ class RunsBackend(Backend):
         stride: the envs of one run, over all tasks. Messages count envs run by run.
     """
 
-    def __init__(self, pool: Backend, runs: int, stride: int) -> None:
+    def __init__(self, pool: Overlap, runs: int, stride: int) -> None:
         self._pool, self._runs, self._stride = pool, runs, stride
         super().__init__(pool.num_envs // runs)
         for name in ("name", "tasks", "info_template", "capabilities", "goals", "level_parts"):

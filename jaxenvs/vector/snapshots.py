@@ -10,7 +10,7 @@ from jax.tree_util import KeyPath
 from jaxtyping import PyTree
 
 from jaxenvs.core import conform, faults, keys, trees
-from jaxenvs.core.backend import Backend
+from jaxenvs.core.backend import Snapshots
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.faults import Fault
 from jaxenvs.core.snapshot import Snapshot, WrapperRows
@@ -69,11 +69,10 @@ def restore(
     return state, ts.replace(fault=ts.fault | started.fault)
 
 
-def pass_on(envs: Any, state: PyTree, snapshot: Snapshot, mask: Any, strict: bool) -> Any:
-    """Restore the batch inside a wrapper, through any `restore` that a user has defined."""
-    if getattr(envs.restore, "__func__", None) is restore:
-        return envs._restore(state, snapshot, mask, strict)
-    return envs.restore(state, snapshot, mask, **{} if strict else {"strict": False})
+def pass_on(envs: VecEnv, state: PyTree, snapshot: Snapshot, mask: Any, strict: bool) -> Any:
+    """Restore the batch inside a wrapper. A user's override need not take `strict`."""
+    keywords: dict[str, Any] = {} if strict else {"strict": False}
+    return envs.restore(state, snapshot, mask, **keywords)
 
 
 def with_wrapper(snapshot: Snapshot, rows: dict[str, PyTree], owner: str) -> Snapshot:
@@ -132,7 +131,7 @@ def check_source(
             )
 
 
-def of_batch(backend: Backend, state: BatchState) -> Snapshot:
+def of_batch(backend: Snapshots, state: BatchState) -> Snapshot:
     """Traced, for one device's envs."""
     saved, stats = backend.snapshot(state.backend), state.stats
     total, residue, length = stats.totals_so_far()
@@ -155,7 +154,7 @@ def of_batch(backend: Backend, state: BatchState) -> Snapshot:
 
 
 def into_batch(
-    backend: Backend, state: BatchState, snapshot: Snapshot, mask: jax.Array | None
+    backend: Snapshots, state: BatchState, snapshot: Snapshot, mask: jax.Array | None
 ) -> tuple[BatchState, VecTimeStep]:
     """Traced, for one device's envs."""
     stats, like = state.stats, of_batch(backend, state)
@@ -184,7 +183,7 @@ def into_batch(
     return varying.alike((state, without_step(stats, view, no, fault)))
 
 
-def _task_ids(backend: Backend, like: jax.Array) -> jax.Array:
+def _task_ids(backend: Snapshots, like: jax.Array) -> jax.Array:
     return jnp.zeros_like(like) + (backend.task_ids if len(backend.tasks) > 1 else 0)
 
 

@@ -22,7 +22,7 @@ class AgentView(Wrapper):
 
     def __init__(self, envs: VecEnv) -> None:
         super().__init__(envs)
-        if envs._agents is None:
+        if envs.agents is None:
             raise UsageError(
                 f"{type(self).__name__} needs several agents in each env, but {envs!r} has one. "
                 "Leave the wrapper out."
@@ -32,8 +32,8 @@ class AgentView(Wrapper):
                 f"{type(self).__name__} defines a hook, which its base class never calls. "
                 "Subclass Wrapper itself, and stack the two."
             )
-        self._names = envs._agents
-        vars(self).update(agents=None, _agents=None)
+        self._names = envs.agents
+        vars(self).update(agents=None)
 
     @functools.cached_property
     def observation_space(self) -> Space[Any]:  # type: ignore[override]

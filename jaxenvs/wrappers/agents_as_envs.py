@@ -17,9 +17,10 @@ from jaxenvs.core.errors import FaultError, UsageError, whole_number
 from jaxenvs.core.faults import Fault
 from jaxenvs.core.snapshot import Snapshot
 from jaxenvs.core.timestep import VecTimeStep
-from jaxenvs.core.vec_env import ByEnv, VecEnv, jit_for
+from jaxenvs.core.vec_env import ByEnv, VecEnv, jit_for, noted
 from jaxenvs.numerics import placement, varying
-from jaxenvs.vector import endings, guards, levels, snapshots
+from jaxenvs.vector import guards, snapshots
+from jaxenvs.vector.options import as_rows
 from jaxenvs.vector.take import as_indices
 from jaxenvs.wrappers import agent_axis
 from jaxenvs.wrappers.agent_view import AgentView, takes_turns
@@ -70,9 +71,8 @@ class AgentsAsEnvs(AgentView):
         self._spaces = [self._own_action_space(agent) for agent in range(self._count)]
         if any(space != self._spaces[0] for space in self._spaces):
             self.single_action_space = None
-        vars(self).update(
-            num_envs=envs.num_envs * self._count, task_ids=np.repeat(envs.task_ids, self._count)
-        )
+        self.num_envs = envs.num_envs * self._count
+        self.task_ids = np.repeat(envs.task_ids, self._count)
 
     @functools.cached_property
     def action_space(self) -> Space[Any]:  # type: ignore[override]
@@ -89,7 +89,7 @@ class AgentsAsEnvs(AgentView):
         self, key: jax.Array, *, fields: ByEnv | None = None, options: ByEnv | None = None
     ) -> tuple[AgentRows, VecTimeStep]:
         level = self._by_env(fields=fields, options=options)
-        inner, ts = levels.pass_on(self.envs, "reset", key, **level)
+        inner, ts = self.envs.reset(key, **level)
         return self._after(None, inner, ts, ts.first)
 
     def reset_where(
@@ -99,7 +99,7 @@ class AgentsAsEnvs(AgentView):
         mask = placement.place(self.mesh, guards.as_mask("mask", mask, self.num_envs), 0)
         mask, playing = agent_axis.split((mask, ~state.waiting), self._count)
         due = (mask & playing).any(1) | (mask.any(1) & ~playing.any(1))
-        inner, ts = levels.pass_on(self.envs, "reset_where", inner, due, **level)
+        inner, ts = self.envs.reset_where(inner, due, **level)
         return self._after(state, inner, ts, due)
 
     def step(
@@ -111,7 +111,7 @@ class AgentsAsEnvs(AgentView):
             active = guards.as_mask("active", active, self.num_envs)
             active = agent_axis.split(active, self._count).any(1)
         state, ts = self._after(state, *self.envs.step(inner, actions, active=active))
-        return state, endings.vouch_for(ts)
+        return state, noted(ts)
 
     def _after(  # type: ignore[override]
         self, state: AgentRows | None, inner: PyTree, ts: VecTimeStep, began: Any = None
@@ -121,7 +121,7 @@ class AgentsAsEnvs(AgentView):
         return AgentRows(inner, *kept), ts
 
     def _by_env(self, **level: object) -> dict[str, Any]:
-        rows = levels.as_rows(self.num_envs, **level)
+        rows = as_rows(self.num_envs, **level)
         return jax.tree.map(lambda leaf: agent_axis.split(leaf, self._count)[:, 0], rows)
 
     def snapshot(self, state: PyTree) -> Snapshot:
@@ -173,7 +173,7 @@ class AgentsAsEnvs(AgentView):
         envs, inner = self.envs.take(self._inner(state), kept)
         own = placement.gather((state.waiting, state.joined, state.shown), self.mesh)
         smaller = self._around(envs, kept)
-        vars(smaller).update(num_envs=len(rows), task_ids=self.task_ids[rows])
+        smaller.num_envs, smaller.task_ids = len(rows), self.task_ids[rows]
         return smaller, AgentRows(inner, *trees.rows(own, rows))
 
     def render(self, state: PyTree, index: int = 0) -> np.ndarray:

@@ -32,7 +32,7 @@ class BoxAction(Wrapper):
                 f"{type(self).__name__} needs continuous actions (a Box of floats), but {envs!r} "
                 f"has {space_of(envs)}. Leave the wrapper out."
             )
-        if envs._agents is not None and not all(
+        if envs.agents is not None and not all(
             map(_has_bounds, leaves_of(envs.action_space), leaves)
         ):
             raise UsageError(

@@ -77,6 +77,7 @@ class Runner:
     ) -> None:
         self.wrapper, self.inner, self.transformation = wrapper, inner, transformation
         self._name = type(wrapper).__name__
+        self.attribute_values = wrapper._attribute_values()  # Those that it is compiled with.
         # Never 0, which is the envs' own stream.
         self._stream = np.uint32(zlib.crc32(f"{transformation.key_stream} {depth}".encode()) | 1)
         self.start, self.before = jax.jit(self._start), jax.jit(self._before)
@@ -166,7 +167,7 @@ class Runner:
     def _observe(self, shared: PyTree, rows: Rows, ts: VecTimeStep, moved: jax.Array) -> Any:
         own, memory = self.transformation, Memory(rows.memory, shared, rows.shown, rows.finished)
         if rows.rejected is not None:
-            ts, rows = self._report_actions(ts, rows)
+            ts, rows = self._report_actions(ts, rows, rows.rejected)
         old = ts
         before = memory
         memory, new = own.on_timesteps(memory, ts, moved) if own.on_timesteps else (memory, ts)
@@ -210,9 +211,11 @@ class Runner:
         rows = rows.replace(memory=per_env, shown=shown, acting=ts.acting, rejected=rejected)
         return memory.shared, (rows, ts, added)
 
-    def _report_actions(self, ts: VecTimeStep, rows: Rows) -> tuple[VecTimeStep, Rows]:
+    def _report_actions(
+        self, ts: VecTimeStep, rows: Rows, rejected: jax.Array
+    ) -> tuple[VecTimeStep, Rows]:
         """Raise the faults of the actions that `before` replaced."""
-        fault = faults.flag(Fault.INVALID_ACTION, ts.valid & rows.rejected)
+        fault = faults.flag(Fault.INVALID_ACTION, ts.valid & rejected)
         if (mask := rows.action_mask) is not None:
             is_stuck = guards.has_no_action(self.wrapper, mask, rows.acting)
             fault |= faults.flag(Fault.NO_LEGAL_ACTION, ts.valid & is_stuck)
@@ -249,7 +252,10 @@ class Runner:
         in_axes = (None, *[0] * len(by_env))
         with jax.named_scope(self._name):
             on_device = placement.on_each_device(self.wrapper.mesh, fn, in_axes, (None, 0))
-            return varying.alike(on_device(shared, *by_env), shared, by_env)
+            result = varying.alike(on_device(shared, *by_env), shared, by_env)
+        # What a hook sets while it is traced is no reason to trace it again.
+        self.attribute_values = self.wrapper._attribute_values()
+        return result
 
 
 def _raise(fault: jax.Array, ts: VecTimeStep, rows: Rows) -> tuple[VecTimeStep, Rows]:

@@ -18,11 +18,12 @@ from jaxenvs.core.faults import Fault
 from jaxenvs.core.keys import as_key, serializing_keys
 from jaxenvs.core.snapshot import Snapshot
 from jaxenvs.core.timestep import VecTimeStep
-from jaxenvs.core.vec_env import ByEnv, VecEnv, jit_for
+from jaxenvs.core.vec_env import ByEnv, VecEnv, jit_for, noted
 from jaxenvs.numerics import placement, varying
 from jaxenvs.numerics.across_runs import any_of_all_runs
-from jaxenvs.vector import endings, episode_stats, guards, levels, snapshots
+from jaxenvs.vector import episode_stats, guards, snapshots
 from jaxenvs.vector.episode_stats import EpisodeStats
+from jaxenvs.vector.options import given
 from jaxenvs.vector.take import as_indices
 from jaxenvs.wrappers import agent_axis
 from jaxenvs.wrappers.agent_view import AgentView
@@ -92,7 +93,7 @@ class Versus(AgentView):
         self._agent = whole_number("agent", position, 0, len(self._names) - 1)
         self._opponent, self._owner = opponent, f"Versus for {self._names[self._agent]}"
         self.single_action_space = self._own_action_space(self._agent)
-        vars(self)["action_repeat"] = 1
+        self.action_repeat = 1
 
     @functools.cached_property
     def action_space(self) -> Space[Any]:  # type: ignore[override]
@@ -106,7 +107,7 @@ class Versus(AgentView):
     def reset(
         self, key: jax.Array, *, fields: ByEnv | None = None, options: ByEnv | None = None
     ) -> tuple[Seat, VecTimeStep]:
-        inner, ts = levels.pass_on(self.envs, "reset", key, fields=fields, options=options)
+        inner, ts = self.envs.reset(key, **given(fields=fields, options=options))
         return jit_for(self, Versus._sit_down)(inner, ts, as_key(key))
 
     def _sit_down(self, inner: PyTree, ts: VecTimeStep, key: jax.Array) -> Any:
@@ -129,8 +130,8 @@ class Versus(AgentView):
     def reset_where(
         self, state: PyTree, mask: Any, *, fields: ByEnv | None = None, options: ByEnv | None = None
     ) -> tuple[Seat, VecTimeStep]:
-        level = {"fields": fields, "options": options}
-        inner, ts = levels.pass_on(self.envs, "reset_where", self._inner(state), mask, **level)
+        level = given(fields=fields, options=options)
+        inner, ts = self.envs.reset_where(self._inner(state), mask, **level)
         mask = guards.as_mask("mask", mask, self.num_envs)
         return jit_for(self, Versus._open)(trees.detached(state.replace(inner=inner)), ts, mask)
 
@@ -152,7 +153,7 @@ class Versus(AgentView):
             running = active if stopped is None else np.asarray(active) & ~stopped
             guards.refuse_invalid(self, actions, running, mask=mask)
         state, ts = jit_for(self, Versus._step)(trees.detached(state), actions, active)
-        return state, endings.vouch_for(ts)
+        return state, noted(ts)
 
     def _step(self, seat: Seat, actions: PyTree, active: jax.Array) -> tuple[Seat, VecTimeStep]:
         actions, is_bad = guards.sanitize(self, actions, mask=seat.stats.action_mask)

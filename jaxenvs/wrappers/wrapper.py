@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import inspect
+import operator
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -19,24 +21,29 @@ from jaxenvs.core.keys import as_key
 from jaxenvs.core.snapshot import Snapshot
 from jaxenvs.core.timestep import VecTimeStep
 from jaxenvs.core.vec_env import (
+    OWN_AGENTS,
     SHORTHANDS,
     ByEnv,
     Forwarded,
     VecEnv,
     check_batch,
+    has_own,
     layers,
+    noted,
     row_shape,
 )
 from jaxenvs.numerics import placement
-from jaxenvs.vector import checkpoints, endings, guards, levels, snapshots
-from jaxenvs.vector.overlap import recv_in_order
+from jaxenvs.vector import checkpoints, guards, snapshots
+from jaxenvs.vector.options import given
 from jaxenvs.vector.take import as_indices
-from jaxenvs.wrappers import agent_axis, edits, hooks, overrides
+from jaxenvs.wrappers import agent_axis, endings, hooks, overrides
 from jaxenvs.wrappers.protocol import Transformation
 from jaxenvs.wrappers.runner import Runner, WrapperState
 
 # The function of the protocol that each hook becomes.
 _HOOKS = {"init_memory": "init", "on_action": "on_actions", "on_timestep": "on_timesteps"}
+_SIZED = ("observation_space", "action_space", "action_mask")  # Made on first use.
+_BOOKKEEPING = frozenset({*_SIZED, "_has_state", "_is_built", "_jit_runner", "_jit_cache"})
 
 
 class Wrapper(VecEnv):
@@ -49,6 +56,9 @@ class Wrapper(VecEnv):
     It can override `step` and the other methods instead. A method that would then skip the
     override is refused: `send` and `recv` for `step`, and `reset_where` and `restore` for
     `reset`. If its `step` sets `terminated` or `truncated`, the episode ends as if by itself.
+
+    The hooks are compiled with the wrapper's attributes. They are compiled again after you set
+    one, or edit a dict, a list or an array that one holds.
 
     Args:
         envs: the batch to wrap.
@@ -73,6 +83,7 @@ class Wrapper(VecEnv):
 
     key_stream = "Wrapper"
     per_agent = False
+    _class_attributes: tuple[str, ...] = ()  # The plain values that subclasses define.
     _seed_ids: np.ndarray | None = None  # After `take`: each env's index in the original batch.
 
     def __init__(self, envs: VecEnv) -> None:
@@ -89,17 +100,30 @@ class Wrapper(VecEnv):
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         overrides.guard(cls)
+        names = set(dir(cls)) - set(dir(Wrapper)) - {"_from_mixins"}
+        cls._class_attributes = tuple(
+            name for name in names if not hasattr(inspect.getattr_static(cls, name), "__get__")
+        )
 
     def __setattr__(self, name: str, value: object) -> None:
-        """Hooks are traced with the attributes that they read, so a new value traces them again."""
-        own = vars(self)
-        if "envs" in own and not (name in own and edits.is_unchanged(own[name], value)):
-            edits.check_has_effect(self, name)
-            if edits.reaches_loops(type(self), name) and not trees.is_tracing():
-                own["_edits"] = self._edits + 1
-                if edits.reaches_hooks(type(self), name):
-                    own.pop("_jit_runner", None)
-        super().__setattr__(name, endings.guarded_patch(self, name, value))
+        if name == "agents" and ("envs" not in vars(self) or value != self.agents):
+            raise UsageError(OWN_AGENTS)
+        super().__setattr__(name, value)
+
+    def _check_settable(self, name: str) -> None:
+        if has_own(self, name):
+            return
+        for cls in type(self).__mro__:
+            if issubclass(cls, Wrapper) and name in inspect.signature(cls).parameters:
+                raise UsageError(
+                    f"{cls.__name__} is compiled with its {name}, so setting it would change "
+                    f"nothing. Wrap the batch again, with {name}=."
+                )
+        layers(self)[-1]._check_settable(name)
+
+    def _attribute_values(self) -> object:
+        values = {name: getattr(self, name) for name in self._class_attributes} | vars(self)
+        return {x: overrides.comparable(values[x]) for x in values.keys() - _BOOKKEEPING}
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.envs!r})"
@@ -156,20 +180,20 @@ class Wrapper(VecEnv):
     @property
     def _runner(self) -> Runner:
         runner = vars(self).get("_jit_runner")
-        if runner is None:
+        if runner is None or runner.attribute_values != self._attribute_values():
             own = self._transformation()
             for hook in filter(self._overrides, _HOOKS):
                 lifted = functools.partial(getattr(hooks, hook), self, getattr(self, hook))
                 if hook == "init_memory":
                     lifted = functools.partial(lifted, own.init)
                 own = own._replace(**{_HOOKS[hook]: lifted})  # type: ignore[arg-type]
-            if self.per_agent and self._agents is not None:
-                own = agent_axis.for_each_agent(own, len(self._agents), type(self).__name__)
+            if self.per_agent and self.agents is not None:
+                own = agent_axis.for_each_agent(own, len(self.agents), type(self).__name__)
             stream = self.key_stream if self._overrides("init_memory") else None
             inside = [one._runner for one in layers(self.envs) if isinstance(one, Wrapper)]
             depth = sum(one.transformation.key_stream == stream for one in inside)
             runner = Runner(self, self.envs, own._replace(key_stream=stream), depth)
-            self._jit_runner = runner
+            vars(self)["_jit_runner"] = runner
         return runner
 
     @property
@@ -177,14 +201,16 @@ class Wrapper(VecEnv):
         inner = self.envs.capabilities
         is_same_space = self.single_observation_space is self.envs.single_observation_space
         own = self.derive_capabilities(inner if is_same_space else inner.replace(stacked_frames=1))
-        is_undeclared = self._skipping(["on_timestep", "step", "recv"], ["derive_capabilities"])
+        is_undeclared = overrides.unmatched(
+            self, ["on_timestep", "step", "recv"], ["derive_capabilities"]
+        )
         if is_undeclared and own.relabel_obstacle == inner.relabel_obstacle:
             obstacle = (
                 f"{type(self).__name__} may change its goals or rewards (if it does not, define "
                 "derive_capabilities(self, inner) in it, and return inner)"
             )
             own = own.replace(relabel_obstacle=obstacle, goal_obstacle=obstacle)
-        if own.can_overlap and self._skipping(["step"], ["send", "recv"]):
+        if own.can_overlap and overrides.unmatched(self, ["step"], ["send", "recv"]):
             own = own.replace(can_overlap=False)
         return own
 
@@ -212,7 +238,7 @@ class Wrapper(VecEnv):
     def reset(
         self, key: jax.Array, *, fields: ByEnv | None = None, options: ByEnv | None = None
     ) -> tuple[PyTree, VecTimeStep]:
-        inner, ts = levels.pass_on(self.envs, "reset", key, fields=fields, options=options)
+        inner, ts = self.envs.reset(key, **given(fields=fields, options=options))
         if not self._has_state:
             return inner, ts
         ids = np.arange(self.num_envs) if self._seed_ids is None else self._seed_ids
@@ -226,7 +252,7 @@ class Wrapper(VecEnv):
         return self._reset_where(state, mask, fields=fields, options=options)
 
     def _reset_where(self, state: PyTree, mask: Any, **level: object) -> tuple[PyTree, VecTimeStep]:
-        inner, ts = levels.pass_on(self.envs, "reset_where", self._inner(state), mask, **level)
+        inner, ts = self.envs.reset_where(self._inner(state), mask, **given(**level))
         return self._after(state, inner, ts, guards.as_mask("mask", mask, self.num_envs))
 
     def snapshot(self, state: PyTree) -> Snapshot:
@@ -271,7 +297,8 @@ class Wrapper(VecEnv):
         self, state: PyTree, batch_size: int, order: str = "sent"
     ) -> tuple[PyTree, VecTimeStep, jax.Array]:
         self._refuse_bypass("step", "send", "recv")
-        inner, ts, env_ids = recv_in_order(self.envs, self._inner(state), batch_size, order)
+        keywords = given(order=None if order == "sent" else order)
+        inner, ts, env_ids = self.envs.recv(self._inner(state), batch_size, **keywords)
         return *self._after(state, inner, ts, env_ids=env_ids), env_ids
 
     def take(self, state: PyTree, indices: Any) -> tuple[Self, PyTree]:
@@ -286,7 +313,7 @@ class Wrapper(VecEnv):
     def _around(self, envs: VecEnv, kept: np.ndarray) -> Self:
         """A copy of this wrapper, for what `take` left of the batch inside."""
         smaller = copy.copy(self)
-        for sized in ("observation_space", "action_space", "action_mask"):
+        for sized in _SIZED:
             vars(smaller).pop(sized, None)
         smaller.envs = envs
         smaller._seed_ids = kept if self._seed_ids is None else self._seed_ids[kept]
@@ -348,8 +375,8 @@ class Wrapper(VecEnv):
         if added is not None and env_ids is not None:  # No env can reset while others step.
             state, ts = endings.report(self, state, ts, env_ids, added)
         elif added is not None and mask is None:
-            state, ts = endings.carry_out(self, state, ts, added, self._reset_where)
-        return state, endings.vouch_for(ts)
+            state, ts = endings.reset_added_endings(self, state, ts, added, self._reset_where)
+        return state, noted(ts)
 
     def _inner(self, state: PyTree) -> PyTree:
         if not self._has_state:
@@ -370,18 +397,8 @@ class Wrapper(VecEnv):
     def _overrides(self, *names: str) -> bool:
         return any(getattr(type(self), name) is not getattr(Wrapper, name) for name in names)
 
-    def _skipping(self, methods: list[str], twins: list[str]) -> type | None:
-        """The class that overrides one of `methods`, unless it or a subclass has one of `twins`."""
-        for cls in type(self).__mro__:
-            defined = overrides.defined_by(cls)
-            if not defined.isdisjoint(twins):
-                return None
-            if not defined.isdisjoint(methods):
-                return cls
-        return None
-
     def _refuse_bypass(self, method: str, *twins: str) -> None:
-        if cls := self._skipping([method], list(twins)):
+        if cls := overrides.unmatched(self, [method], twins):
             names = " and ".join(twins)
             raise UsageError(
                 f"{cls.__name__} overrides {method}, which {names} would skip. Override "
@@ -390,4 +407,4 @@ class Wrapper(VecEnv):
 
 
 for _name in VecEnv.__annotations__.keys() - vars(Wrapper).keys() - set(SHORTHANDS):
-    setattr(Wrapper, _name, Forwarded("envs", _name))
+    setattr(Wrapper, _name, Forwarded(operator.attrgetter("envs"), _name))

@@ -147,10 +147,11 @@ def test_a_termination_that_becomes_a_truncation_ends_no_agent():
     assert traj.agent_terminated.sum((0, 1)).tolist() == [1, 0, 1]
 
 
-def test_a_wrapper_may_have_its_own_use_for_the_name_agents():
-    envs = wrappers.StickyAction(jaxenvs.make_vec("CartPole-v1", 2))
-    envs.agents = ["dqn", "ppo"]
-    assert roll(envs, 1).action.shape == (1, 2)
+def test_the_name_agents_cannot_be_put_to_another_use():
+    raw = jaxenvs.make_vec("CartPole-v1", 2)
+    for envs in (raw, wrappers.StickyAction(raw)):
+        with pytest.raises(jaxenvs.UsageError, match="Give yours another name"):
+            envs.agents = ["dqn", "ppo"]
 
 
 @pytest.mark.parametrize(("autoreset", "limit"), [(True, 9), (True, 2), (False, 9)])

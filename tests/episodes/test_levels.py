@@ -125,9 +125,11 @@ def test_an_env_that_would_drop_options_refuses_them():
             envs.reset(KEY, options={"a": [1] * envs.num_envs})
 
 
-def test_an_env_that_has_a_keyword_of_that_name_still_gets_it():
+def test_an_option_that_is_also_a_keyword_of_the_env_is_refused():
     def make(runs):
         return GymCounter(limit=runs)
 
-    with jaxenvs.make_vec(make, 2, runs=5, workers=0) as envs:
+    with pytest.raises(jaxenvs.UsageError, match=r"env_kwargs=\{'runs': ...\}"):
+        jaxenvs.make_vec(make, 2, runs=5, workers=0)
+    with jaxenvs.make_vec(make, 2, env_kwargs={"runs": 5}, workers=0) as envs:
         assert envs.get_attr("limit") == (5, 5)

@@ -60,7 +60,7 @@ def test_a_bad_action_is_not_made_good(mirrors, wrap):
         assert ts.fault.tolist() == [0, Fault.INVALID_ACTION]
         assert ts.episode_length.tolist() == [2, 2]
         assert ts.obs[1] == 2
-        assert wrappers.statistics(state).reward.count == 3  # The wrapper inside saw the fault.
+        assert wrappers.statistics(state).reward.count == 4  # Inside, the stand-in's step is real.
         with pytest.raises(jaxenvs.FaultError, match="env 1 got an out-of-range"):
             envs.raise_faults(state)
 

@@ -1,6 +1,8 @@
 """What a user changes takes effect, or is refused: endings, attributes, keys and fields."""
 
 import functools
+import math
+import types
 
 import chex
 import jax
@@ -143,27 +145,71 @@ def test_rekey_reaches_a_wrappers_draws_and_refuses_host_envs():
         jaxenvs.rekey(host.reset(KEY)[0], OTHER_KEY)
 
 
-def test_an_attribute_that_no_hook_reads_compiles_nothing():
+def paid(envs):
+    """The reward of a direct step, and that of a rollout."""
+    direct = envs.step(envs.reset(KEY)[0], ZEROS)[1]
+    return direct.reward[0].item(), play(envs, 1).reward[0, 0].item()
+
+
+class Paying(wrappers.Wrapper):
+    """Pays whatever `read` finds in the wrapper."""
+
+    def __init__(self, envs, read):
+        super().__init__(envs)
+        self._read, self.config = read, types.SimpleNamespace(weight=1)
+        self.table, self.weights = np.ones(1), {"all": [1]}
+
+    def on_timestep(self, memory, ts):
+        return memory, ts.replace(reward=jnp.float32(self._read(self)))
+
+
+def test_every_edit_of_a_wrapper_takes_effect_however_a_hook_reads_it():
+    class WithDefault(Paying):
+        defaults = {"weight": 1}  # noqa: RUF012
+
+    def read(envs):
+        held = envs.table[0], envs.weights["all"][0], envs.config.weight, envs.defaults["weight"]
+        return math.prod(held) * getattr(envs, "late", 1)
+
+    envs = WithDefault(BACKENDS["native"](99), read)
+    assert paid(envs) == (1, 1)
+    envs.table[0] = 2
+    assert paid(envs) == (2, 2)
+    edits = [
+        lambda: envs.weights["all"].insert(0, 2),
+        lambda: setattr(envs.config, "weight", 2),
+        lambda: envs.defaults.update(weight=2),
+        lambda: setattr(envs, "late", 2),
+    ]
+    for count, edit in enumerate(edits, start=2):
+        edit()
+        assert envs.step(envs.reset(KEY)[0], ZEROS)[1].reward[0] == 2**count
+
+
+def test_an_attribute_that_is_set_under_a_transformation_takes_effect():
+    envs = Paying(BACKENDS["native"](99), lambda envs: envs.weights["all"][0])
+    state, _ = envs.step(envs.reset(KEY)[0], ZEROS)
+
+    def reward(weight):
+        envs.weights = {"all": [weight]}
+        return envs.step(state, ZEROS)[1].reward[0]
+
+    assert jax.grad(reward)(3.0) == 1
+
+
+def test_nothing_compiles_again_for_an_equal_value_or_for_what_tracing_sets():
     class Counting(wrappers.Wrapper):
-        traces, resets, _scale = [], 0, 2.0
+        traces, scale = 0, 2.0
 
         def on_timestep(self, memory, ts):
-            self.traces.append(1)
-            return memory, ts.replace(reward=self._scale * ts.reward)
-
-        def reset_where(self, state, mask):
-            self.resets += 1
-            return super().reset_where(state, mask)
+            self.traces += 1
+            return memory, ts.replace(reward=self.scale * ts.reward)
 
     envs = Counting(BACKENDS["native"](99))
-    state, _ = envs.reset_where(envs.reset(KEY)[0], [True, False])
-    play(envs, 1)
-    before, envs.iteration = len(envs.traces), 1
-    play(envs, 1)
-    envs.reset_where(state, [True, False])
-    assert (len(envs.traces), envs.resets) == (before, 2)
-    envs._scale = 3.0
-    assert play(envs, 1).reward.tolist() == [[3, 3]]
+    paid(envs), paid(envs)
+    before, envs.scale = envs.traces, float("2")
+    assert envs.observation_space.shape == (2,)
+    assert (paid(envs), envs.traces) == ((2, 2), before)
 
 
 @pytest.mark.parametrize("name", ["gamma", "clip", "limit", "max_episode_steps", "autoreset"])
@@ -173,16 +219,24 @@ def test_setting_what_a_wrapped_batch_is_compiled_with_is_refused(name):
 
 
 @pytest.mark.parametrize("wrap", [lambda envs: envs, wrappers.Wrapper], ids=["bare", "wrapped"])
-def test_an_ending_set_in_a_patched_step_is_like_the_envs_own(wrap):
+def test_a_method_cannot_be_replaced_on_an_instance(wrap):
     envs = wrap(BACKENDS["native"](99))
-    plain = envs.step
+    for name in ("reset", "reset_where", "step", "send", "recv"):
+        with pytest.raises(jaxenvs.UsageError, match=f"Override {name} in a subclass"):
+            setattr(envs, name, lambda *args: None)
 
-    def step(state, actions, active=None):
-        state, ts = plain(state, actions, active)
-        return state, ts.replace(terminated=ts.episode_length == 3)
 
-    envs.step = step
-    chex.assert_trees_all_equal(play(envs), play(BACKENDS["native"](3)))
+def test_a_subclass_may_use_the_name_of_an_argument_or_a_field_from_the_start():
+    class Own(wrappers.NormalizeReward):
+        def __init__(self, envs):
+            super().__init__(envs)
+            self.gamma = self.limit = 1
+
+    envs = Own(BACKENDS["native"](3))
+    envs.gamma = envs.limit = 2
+    assert (envs.gamma, envs.limit) == (2, 2)
+    with pytest.raises(jaxenvs.UsageError, match="NormalizeReward is compiled with its clip"):
+        envs.clip = 2
 
 
 def test_an_ending_whose_restart_would_skip_a_change_of_obs_is_a_fault():

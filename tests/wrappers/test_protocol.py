@@ -161,9 +161,9 @@ def test_a_wrapper_declares_what_it_changes(bits):
 
 @pytest.mark.parametrize(
     ("clause", "expected"),
-    [(None, []), ("it pays more", ["reward"]), ("it moves goals", ["reward", "terminated"])],
+    [(None, []), ("it pays more", ["reward", "terminated"])],
 )
-def test_released_attributes_that_a_subclass_sets_reach_the_record(bits, clause, expected):
+def test_attributes_that_a_subclass_sets_reach_the_record(bits, clause, expected):
     class Setting(wrappers.Wrapper):
         is_learning = True
 

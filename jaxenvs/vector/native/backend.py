@@ -12,7 +12,7 @@ from jaxtyping import PyTree
 
 from jaxenvs.core import memory, spaces, trees
 from jaxenvs.core.attributes import Access
-from jaxenvs.core.backend import Backend, Command, Level, Outcome, Task, View
+from jaxenvs.core.backend import Backend, Command, Level, Outcome, Snapshots, Task, View
 from jaxenvs.core.capabilities import Capabilities
 from jaxenvs.core.env import Env
 from jaxenvs.core.errors import EnvError, UsageError, check_choice
@@ -34,7 +34,7 @@ from jaxenvs.vector.native.state import NativeState, Origin, Slot
 Start = tuple[Slot, jax.Array | None]  # And whether its observation overflowed, if it can.
 
 
-class NativeBackend(Backend):
+class NativeBackend(Snapshots):
     """Copies of one `Env`."""
 
     capabilities = Capabilities(can_snapshot=True)

@@ -139,7 +139,7 @@ def test_a_recv_of_your_own_with_no_order_is_not_skipped():
 
     with jaxenvs.wrappers.Wrapper(Old(jaxenvs.make_vec(GymCounter, 2, workers=0))) as envs:
         state = envs.send(envs.reset(KEY())[0], [0], [1])
-        with pytest.raises(jaxenvs.UsageError, match="Old overrides recv with no order"):
+        with pytest.raises(TypeError, match=r"Old.recv.*order"):
             envs.recv(state, 1, order="ready")
         assert envs.recv(state, 1)[2].tolist() == [1]
 

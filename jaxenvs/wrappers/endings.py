@@ -4,9 +4,7 @@ The batch inside has already decided which envs to reset. So such an ending is c
 afterwards, or is a fault where it cannot be.
 """
 
-import contextvars
 import dataclasses
-import functools
 from typing import Any, NoReturn
 
 import jax
@@ -17,51 +15,10 @@ from jaxenvs.core import faults, trees
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.faults import Fault
 from jaxenvs.core.timestep import STANDING, VecTimeStep
-from jaxenvs.core.vec_env import VecEnv, layers
+from jaxenvs.core.vec_env import VecEnv
 from jaxenvs.numerics import threads, varying
 from jaxenvs.numerics.across_runs import any_of_all_runs
 from jaxenvs.vector.episode_stats import EpisodeStats
-
-_sound: contextvars.ContextVar[list[VecTimeStep] | None] = contextvars.ContextVar(
-    "sound", default=None
-)
-
-
-def vouch_for(ts: VecTimeStep) -> VecTimeStep:
-    """Say that the batch has carried out the endings of `ts`."""
-    if (seen := _sound.get()) is not None:
-        seen.append(ts)
-    return ts
-
-
-def guarded_patch(envs: VecEnv, name: str, value: Any) -> Any:
-    """What to set for `envs.name = value`."""
-    if name not in ("step", "recv") or not callable(value):
-        return value
-    return functools.update_wrapper(functools.partial(call_guarded, envs, name, value), value)
-
-
-def call_guarded(envs: Any, name: str, method: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Call a user's own `step` or `recv`, and see to any ending that it adds."""
-    seen: list[VecTimeStep] = []
-    token = _sound.set(seen)
-    try:
-        result = method(*args, **kwargs)
-    finally:
-        _sound.reset(token)
-    if not (isinstance(result, tuple) and isinstance(result[1], VecTimeStep)):
-        return result
-    state, ts, *rest = result
-    keeps_rows = envs.num_envs == layers(envs)[-1].num_envs and ts.valid.ndim == 1
-    same_flags = (ts.terminated is x.terminated and ts.truncated is x.truncated for x in seen)
-    if ts.was_reset is not None and not any(same_flags):
-        refuse_for_one_agent(envs)
-    if keeps_rows and not any(same_flags):
-        if name == "step" and _can_reset(envs, ts, seen):
-            state, ts = carry_out(envs, state, ts)
-        else:
-            state, ts = report(envs, state, ts, rest[0] if name == "recv" else None)
-    return state, vouch_for(ts), *rest
 
 
 def refuse_for_one_agent(envs: VecEnv) -> NoReturn:
@@ -72,17 +29,7 @@ def refuse_for_one_agent(envs: VecEnv) -> NoReturn:
     )
 
 
-def _can_reset(envs: Any, ts: VecTimeStep, seen: list[VecTimeStep]) -> bool:
-    """Whether `reset_where` gives the start that the user's own methods would."""
-    if not envs.autoreset:
-        return True
-    changes_obs = bool(seen) and not any(trees.is_same(ts.obs, one.obs) for one in seen)
-    if not hasattr(envs, "_skipping"):  # A bare batch, with a `step` set on it.
-        return not changes_obs
-    return not envs._skipping(["reset", *["step"] * changes_obs], ["reset_where"])
-
-
-def carry_out(
+def reset_added_endings(
     envs: VecEnv,
     state: PyTree,
     ts: VecTimeStep,

@@ -1,6 +1,6 @@
-"""Checking `fields=` and `options=`, which choose the episodes that a reset starts."""
+"""The options of a batch, and those of one reset: `fields=` and `options=`."""
 
-import inspect
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -25,21 +25,30 @@ _WHY_NOT = {
 }
 
 
-def as_level(envs: VecEnv, backend: Backend, **given: object) -> Level | None:
+@dataclasses.dataclass(frozen=True)
+class BatchOptions:
+    """What a batch adds to its backend. `make_vec` describes all but the last."""
+
+    max_episode_steps: int | None = None
+    autoreset: bool = True
+    action_repeat: int = 1
+    mesh: jax.sharding.Mesh | None = None
+    seed_ids: np.ndarray | None = None  # After `take`: each env's index in the original batch.
+
+
+def as_level(envs: VecEnv, backend: Backend, **keywords: object) -> Level | None:
     """What a reset was given, if the backend reads it."""
-    for name, values in given.items():
+    for name, values in keywords.items():
         if isinstance(values, Mapping) and values and name not in backend.level_parts:
             raise UsageError(_WHY_NOT[name].format(envs=envs))
-    parts = as_rows(envs.num_envs, **given)
+    parts = as_rows(envs.num_envs, **keywords)
     return Level(**parts) if parts else None
 
 
-def as_rows(count: int, **given: object) -> dict[str, Any]:
+def as_rows(count: int, **keywords: object) -> dict[str, Any]:
     """Those that are not empty, as arrays with this many rows."""
     parts = {}
-    for name, values in given.items():
-        if values is None:
-            continue
+    for name, values in given(**keywords).items():
         if not (isinstance(values, Mapping) and all(isinstance(key, str) for key in values)):
             raise UsageError(
                 f"{name} must be a dict from names to arrays with a row for each env, not "
@@ -76,15 +85,6 @@ def is_column(node: object) -> bool:
     return isinstance(node, list) or (isinstance(node, tuple) and all(map(np.isscalar, node)))
 
 
-def pass_on(envs: VecEnv, method: str, *arguments: object, **keywords: object) -> Any:
-    """Call a reset with those keywords that are not None, since a user's may not name them."""
-    keywords = {name: value for name, value in keywords.items() if value is not None}
-    if keywords:
-        try:
-            inspect.signature(getattr(envs, method)).bind(*arguments, **keywords)
-        except TypeError:
-            raise UsageError(
-                f"{type(envs).__name__} overrides {method} with no {' or '.join(keywords)}. Give "
-                "it **keywords, and pass them on."
-            ) from None
-    return getattr(envs, method)(*arguments, **keywords)
+def given(**keywords: object) -> dict[str, Any]:
+    """The keywords that are not None. A user's override need not take the others."""
+    return {name: value for name, value in keywords.items() if value is not None}
