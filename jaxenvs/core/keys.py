@@ -92,10 +92,12 @@ def _has_seeds(node: object) -> bool:
     return isinstance(node, Seeded)
 
 
-def serializing_keys(cls: Class) -> Class:
-    """Let flax serialise this dataclass with the typed keys in it, which msgpack cannot hold."""
-    fields = [f for f in dataclasses.fields(cls) if f.metadata.get("pytree_node", True)]
-    names = [f.name for f in fields if not f.metadata.get("optional")]
+def serializing_keys(cls: Class, convert: Callable[[Any, Any], Any] | None = None) -> Class:
+    """Let flax serialise this dataclass with the typed keys in it, which msgpack cannot hold.
+
+    `convert(saved, node)` brings what flax has read up to date: see `old_formats`.
+    """
+    names = [f.name for f in dataclasses.fields(cls) if f.metadata.get("pytree_node", True)]
 
     def save(node: Any) -> dict[str, Any]:
         saved = serialization.to_state_dict({name: getattr(node, name) for name in names})
@@ -107,6 +109,7 @@ def serializing_keys(cls: Class) -> Class:
 
     def load(node: Any, saved: dict[str, Any]) -> Any:
         like = {name: getattr(node, name) for name in names}
+        saved = convert(saved, node) if convert else saved
         loaded = jax.tree.map(wrap, like, serialization.from_state_dict(like, saved))
         return dataclasses.replace(node, **loaded)  # Its own `replace` may guard against edits.
 

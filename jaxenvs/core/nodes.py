@@ -34,20 +34,21 @@ class Node(struct.PyTreeNode):
 def _register(cls: type) -> None:
     fields = dataclasses.fields(cls)
     static = [one.name for one in fields if not one.metadata.get("pytree_node", True)]
-    spare = [one.name for one in fields if one.metadata.get("optional")]
-    always = [one.name for one in fields if one.name not in static + spare]
+    optionals = [one.name for one in fields if one.metadata.get("optional")]
+    always = [one.name for one in fields if one.name not in static + optionals]
 
     def used(node: Any) -> tuple[str, ...]:
         # A field stays if a function such as `equinox.partition` has put None in its leaf's place.
         own, kept = vars(node), vars(node).get(_KEPT, ())
-        return tuple([name for name in spare if own.get(name) is not None or name in kept])
+        return tuple([name for name in optionals if own.get(name) is not None or name in kept])
 
     def flatten(node: Any) -> tuple[list[Any], Any]:
         own = vars(node)
         if not static and len(own) == len(always):  # As most compiled calls give it, so be quick.
             return [own[name] for name in always], ((),)
-        names = used(node)
-        return [own[name] for name in (*always, *names)], (names, *[own[name] for name in static])
+        # A pickle from an earlier release lacks the newer fields, which then have their defaults.
+        names, statics = used(node), [getattr(node, name) for name in static]
+        return [own[name] for name in (*always, *names)], (names, *statics)
 
     def flatten_with_keys(node: Any) -> tuple[list[Any], Any]:
         children, key = flatten(node)

@@ -1,14 +1,14 @@
-"""Checkpoint format 2: nested dicts of NumPy arrays, which any serialiser can hold.
+"""Checkpoint format 3: nested dicts of NumPy arrays, which any serialiser can hold.
 
 Beside the arrays, named by their paths, lie `format_version` and `settings`: JSON text that says
-what they belong to. Format 1 was the raw pytree of a state.
+what they belong to. Format 2 had other fields: see `old_formats`. Format 1 was the raw pytree.
 """
 
 import enum
 import json
 import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -25,7 +25,7 @@ from jaxenvs.numerics.threefry import is_key
 StateDict: TypeAlias = dict[str, Any]
 Settings: TypeAlias = dict[str, str]  # Words for each value, by a name that a message can use.
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _SETTINGS_BLOCK = 4096  # Padded to this, so that Orbax finds the shape it expects.
 _MOST_DIFFERENCES = 4
 
@@ -83,6 +83,11 @@ def write(kind: str, settings: Settings, tree: Mapping[str, PyTree]) -> StateDic
     }
 
 
+def version_of(saved: Mapping[str, Any]) -> int:
+    """The format of a state dict."""
+    return np.asarray(saved["format_version"]).tolist()
+
+
 def read_settings(saved: object, kind: str) -> Settings:
     """The settings of a state dict that this release can read."""
     if not isinstance(saved, Mapping) or not {"format_version", "settings"} <= saved.keys():
@@ -92,10 +97,9 @@ def read_settings(saved: object, kind: str) -> Settings:
             "A raw state needs no loading: restore it into a fresh one, and use it as it is."
         )
     check_concrete(saved, "load_state_dict")
-    version = np.asarray(saved["format_version"]).tolist()
-    if version != FORMAT_VERSION:
+    if (version := version_of(saved)) not in (2, FORMAT_VERSION):
         raise UsageError(
-            f"The checkpoint has format version {version}, and this jaxenvs reads "
+            f"The checkpoint has format version {version}, and this jaxenvs reads 2 to "
             f"{FORMAT_VERSION}. If it is newer, upgrade jaxenvs."
         )
     try:
@@ -158,7 +162,12 @@ def _refuse(differences: list[str], owner: str, remedy: str) -> None:
 
 
 def _by_path(tree: PyTree) -> dict[tuple[str, ...], Any]:
-    return {tuple(map(_name, path)): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+    return {names_of(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def names_of(path: Sequence[object]) -> tuple[str, ...]:
+    """The keys under which a state dict holds what a pytree has at `path`."""
+    return tuple(map(_name, path))
 
 
 def _name(key: object) -> str:

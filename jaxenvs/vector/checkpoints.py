@@ -4,16 +4,18 @@ A wrapper's state is all meaning already, in whatever tree it chose. So only the
 inside is converted, by the batch that made it.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
+from flax import traverse_util
 from gymnasium import Space
 from jaxtyping import PyTree
 
-from jaxenvs.core import spaces, state_dicts, trees
+from jaxenvs.core import old_formats, spaces, state_dicts, trees
 from jaxenvs.core.errors import UsageError, explaining
 from jaxenvs.core.state_dicts import Settings, StateDict
 from jaxenvs.core.timestep import VecTimeStep
@@ -63,6 +65,8 @@ def load_state_dict(
     state, ts = _shapes_of_reset(envs)
     like = {"state": jax.eval_shape(lambda state: _save(envs, state, 0), state)}
     like |= {} if restart_episodes else {"time_step": ts}
+    if state_dicts.version_of(saved) == 2:
+        saved = _from_format_2(saved, state)
     tree, axes = state_dicts.read(saved, like, repr(envs), _REMEDY)
 
     def load(tree: dict[str, PyTree]) -> tuple[PyTree, VecTimeStep]:
@@ -76,6 +80,34 @@ def load_state_dict(
         fresh = placement.vmap_over(envs.reset, len(axes))(np.broadcast_to(_ANY_KEY, (*axes, 2)))
         shardings = jax.tree.map(lambda leaf: leaf.sharding, fresh)
     return jax.jit(placement.vmap_over(load, len(axes)), out_shardings=shardings)(tree)
+
+
+def _from_format_2(saved: StateDict, state: PyTree) -> StateDict:
+    """The same checkpoint in format 3.
+
+    Its parts are found by where `state` has them, since a user's memory may have the same keys.
+    """
+    arrays = {path: np.asarray(leaf) for path, leaf in traverse_util.flatten_dict(saved).items()}
+
+    def update(at: tuple[str, ...], convert: old_formats.Conversion, like: object) -> None:
+        old = {path[-1]: leaf for path, leaf in arrays.items() if path[:-1] == at}
+        with contextlib.suppress(KeyError):  # It is of another batch, which `read` reports.
+            new = convert(old, like)
+            for name in old:
+                del arrays[*at, name]
+            arrays.update({(*at, name): leaf for name, leaf in new.items() if leaf is not None})
+
+    changed = tuple(old_formats.CONVERSIONS)
+    for path, node in jax.tree.leaves_with_path(state, lambda node: isinstance(node, changed)):
+        at = ("state", *state_dicts.names_of(path))
+        if isinstance(node, BatchState):
+            update((*at, "episodes"), old_formats.episode_stats, node.stats)
+            parts = jax.tree.leaves_with_path(node.backend, lambda part: type(part) is not tuple)
+            for within, part in parts:
+                update((*at, "envs", *state_dicts.names_of(within)), old_formats.saved_envs, part)
+        elif isinstance(node, changed):
+            update(at, old_formats.CONVERSIONS[type(node)], node)
+    return traverse_util.unflatten_dict(arrays)
 
 
 def _shapes_of_reset(envs: VecEnv) -> tuple[PyTree, VecTimeStep]:

@@ -6,13 +6,14 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jaxenvs.core import trees
+from jaxenvs.core import old_formats, trees
 from jaxenvs.core.backend import Extras, Outcome, View
 from jaxenvs.core.faults import Fault, flag, has
 from jaxenvs.core.timestep import VecTimeStep
 from jaxenvs.numerics.columns import all_finite
 
 
+@old_formats.converted_by(old_formats.episode_stats)
 class EpisodeStats(struct.PyTreeNode):
     """What a batch remembers of each env's episode. Fields that it does not need are None."""
 

@@ -6,6 +6,7 @@ from typing import NoReturn
 from flax import serialization, struct
 from jaxtyping import PyTree
 
+from jaxenvs.core import old_formats
 from jaxenvs.core.errors import EnvWarning, UsageError
 from jaxenvs.core.keys import Seeded
 from jaxenvs.vector import reset_order
@@ -13,6 +14,7 @@ from jaxenvs.vector.episode_stats import EpisodeStats
 from jaxenvs.vector.overlap import Queue
 
 
+@old_formats.converted_by(old_formats.batch_state)
 class BatchState(struct.PyTreeNode):
     """A batch's state. Treat it as opaque."""
 

@@ -14,7 +14,7 @@ import numpy as np
 from flax import struct
 from jaxtyping import PyTree
 
-from jaxenvs.core import conform, faults, trees
+from jaxenvs.core import conform, faults, old_formats, trees
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.faults import Fault
 from jaxenvs.core.keys import serializing_keys
@@ -28,6 +28,7 @@ from jaxenvs.wrappers import changes, rules
 from jaxenvs.wrappers.protocol import Memory, Transformation
 
 
+@old_formats.converted_by(old_formats.wrapper_rows)
 class Rows(struct.PyTreeNode):
     """What a wrapper keeps for each env. Fields that it does not need are None."""
 

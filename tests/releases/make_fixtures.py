@@ -6,13 +6,16 @@ Run it with that release's jaxenvs, commit 5aad67b. It is kept to show how the f
 import os
 import pickle
 import sys
+import tempfile
 from pathlib import Path
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+from flax import serialization
 
 import jaxenvs
+from jaxenvs import wrappers
 from jaxenvs.adapters import MinariWriter
 from tests.releases.runs import NAMES, NEXT_KEY, START_KEY, make, run_of
 
@@ -29,7 +32,32 @@ def play(env):
     return [env.reset(seed=0)[0], env.step(env.action_space.sample())[0]]
 
 
+def records():
+    """What users keep beside their states."""
+    envs = wrappers.NormalizeReward(make("Taxi-v4", is_rainy=True))
+    policy = jaxenvs.random_policy(envs)
+    pair, traj = jaxenvs.rollout(envs, policy, envs.reset(START_KEY), NEXT_KEY, 2)
+    return {
+        "pair": pair,
+        "trajectory": traj,
+        "evaluation": jaxenvs.evaluate(envs.envs, policy, NEXT_KEY, 4, progress=False),
+        "statistics": wrappers.statistics(pair[0]),
+        "env": (jaxenvs.make("CartPole-v1"), *jaxenvs.make("CartPole-v1").reset(jax.random.key(0))),
+    }
+
+
+def write_records(folder):
+    kept = records()
+    with tempfile.TemporaryDirectory() as scratch:
+        video = jaxenvs.save_video(np.zeros((2, 4, 4, 3), np.uint8), Path(scratch, "video.gif"))
+    others = {"spec": make("Pendulum-v1", g=9.0).spec, "video": video}
+    others["flax_dict"] = serialization.to_state_dict(kept["pair"])
+    others["flax_bytes"] = serialization.to_bytes(run_of("frozen").start()[0])
+    (folder / "records.pickle").write_bytes(pickle.dumps((kept, others)))
+
+
 def main(folder):
+    write_records(folder)
     saved, numbers = {}, {}
     for name in NAMES:
         run = run_of(name)

@@ -30,6 +30,13 @@ def by_orbax(folder, like=None):
         return checkpointer.restore(folder, like)
 
 
+def upgraded(folder, like):
+    from jaxenvs import upgrade  # Release 0.2 has none, and uses this file to write its fixtures.
+
+    with ocp.StandardCheckpointer() as checkpointer:
+        return upgrade.restore(checkpointer, folder, like)
+
+
 def assert_same(tree, other):
     assert jax.tree.structure(tree) == jax.tree.structure(other)
     for ours, theirs in zip(arrays(tree), arrays(other), strict=True):
@@ -37,11 +44,14 @@ def assert_same(tree, other):
 
 
 def assert_as_released(folder, name, tree):
-    found = arrays(tree)
     with np.load(folder / "numbers.npz") as numbers:
         count = sum(key.rpartition("/")[0] == name for key in numbers)
         expected = [numbers[f"{name}/{index}"] for index in range(count)]
-    assert len(found) == count > 0
-    for ours, theirs in zip(found, expected, strict=True):
+    assert expected
+    assert_close(tree, expected)
+
+
+def assert_close(tree, other):
+    for ours, theirs in zip(arrays(tree), arrays(other), strict=True):
         tolerance = 1e-4 if theirs.dtype.kind == "f" else 0
         np.testing.assert_allclose(ours, theirs, rtol=tolerance, atol=tolerance, strict=True)

@@ -1,7 +1,6 @@
 """A run saved with Orbax resumes exactly."""
 
 import json
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -10,8 +9,8 @@ import pytest
 
 import jaxenvs
 from jaxenvs import her, wrappers
+from tests.releases.stored import FIXTURES, upgraded
 
-FIXTURES = Path(__file__).parents[1] / "fixtures"
 KEY = jax.random.key(0)
 
 
@@ -83,9 +82,10 @@ def test_it_resumes_on_other_devices_with_another_strategy(on_two_devices):
         np.testing.assert_allclose(ours, theirs, atol=1e-4)
 
 
+@pytest.mark.slow  # The other fixtures of that release hold the same parts.
 def test_a_checkpoint_of_release_0_1_opens_and_resumes():
     run = Run()
     expected = json.loads((FIXTURES / "checkpoint-v1.json").read_text())
-    _, shown = run.advance(run.restore(FIXTURES / "checkpoint-v1"))
+    _, shown = run.advance(upgraded(FIXTURES / "checkpoint-v1", run.start()))
     for ours, theirs in zip(shown, expected, strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-4)

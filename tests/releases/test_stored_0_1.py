@@ -1,14 +1,21 @@
 """What was stored with release 0.1 opens, and goes on with the same numbers."""
 
-import pickle
-
 import flax.serialization
+import jax
 import pytest
 
 import jaxenvs
-from tests.releases.make_fixtures import DATASETS, play
-from tests.releases.runs import NAMES, NEXT_KEY, START_KEY, run_of
-from tests.releases.stored import FIXTURES, assert_as_released, assert_same, by_orbax, shapes_of
+from jaxenvs import upgrade
+from tests.releases.make_fixtures import DATASETS, play, records
+from tests.releases.runs import NAMES, NEXT_KEY, START_KEY, make, run_of
+from tests.releases.stored import (
+    FIXTURES,
+    assert_as_released,
+    assert_close,
+    assert_same,
+    shapes_of,
+    upgraded,
+)
 
 FOLDER = FIXTURES / "release-0.1"
 # The other runs have nothing in their states that these lack.
@@ -18,12 +25,13 @@ RUNS = [pytest.param(name, marks=() if name in DISTINCT else pytest.mark.slow) f
 
 @pytest.fixture(scope="module")
 def pickled():
-    return pickle.loads((FOLDER / "checkpoint.pickle").read_bytes())
+    with (FOLDER / "checkpoint.pickle").open("rb") as file:
+        return upgrade.load_pickle(file)
 
 
 def test_orbax_and_pickle_give_the_same_states(pickled):
     like = {name: shapes_of(run_of(name).start) for name in NAMES}
-    assert_same(by_orbax(FOLDER / "checkpoint", like), pickled)
+    assert_same(upgraded(FOLDER / "checkpoint", like), pickled)
 
 
 @pytest.mark.parametrize("name", RUNS)
@@ -42,6 +50,22 @@ def test_a_state_dict_that_was_made_from_it_resumes(name):
 def test_a_key_starts_the_same_run(name):
     run = run_of(name)
     assert_as_released(FOLDER, f"{name}/before", run.advance(run.start(), START_KEY)[1])
+
+
+def test_records_and_what_flax_stored_open():
+    with (FOLDER / "records.pickle").open("rb") as file:
+        kept, others = upgrade.load_pickle(file)
+    expected = records()
+    expected["evaluation"] = expected["evaluation"].replace(info=None)  # It had none then.
+    assert jax.tree.structure(kept) == jax.tree.structure(expected)
+    assert_close(kept, expected)
+    assert others["spec"] == make("Pendulum-v1", g=9.0).spec
+    assert others["video"].path.name == "video.gif"
+
+    pair = flax.serialization.from_state_dict(expected["pair"], others["flax_dict"])
+    assert_same(pair, kept["pair"])
+    state, _ = run_of("frozen").start()
+    assert_close(flax.serialization.from_bytes(state, others["flax_bytes"]), state)
 
 
 def test_a_spec_builds_the_same_batch():

@@ -1,6 +1,7 @@
 """What was stored with release 0.2 opens, and goes on with the same numbers."""
 
 import json
+import lzma
 import pickle
 import re
 import shutil
@@ -17,7 +18,14 @@ from tests.releases.make_fixtures import play
 from tests.releases.make_fixtures_0_2 import USERS_OWN
 from tests.releases.runs import NEXT_KEY, START_KEY, make
 from tests.releases.runs_0_2 import DATASETS, RUNS, SPECS, run_of
-from tests.releases.stored import assert_as_released, assert_same, by_orbax, shapes_of
+from tests.releases.stored import (
+    FIXTURES,
+    assert_as_released,
+    assert_same,
+    by_orbax,
+    shapes_of,
+    upgraded,
+)
 
 ON_HOST = ["gymnasium", "host_mixed", "host_runs", "in_flight", "atari"]
 NATIVE = [name for name in RUNS if name not in ON_HOST]
@@ -43,7 +51,7 @@ def raw_checkpoints(folder, name):
     """By pickle, by flax and by Orbax."""
     run, path = run_of(name), folder / name / "raw"
     like = (run.start() if run.envs.mesh else shapes_of(run.start)) | USERS_OWN
-    return by_pickle(path), by_flax(path, like), by_orbax(path.with_suffix(".orbax"), like)
+    return by_pickle(path), by_flax(path, like), upgraded(path.with_suffix(".orbax"), like)
 
 
 def run_in(checkpoint):
@@ -62,8 +70,7 @@ def test_a_raw_checkpoint_resumes(release_0_2, name):
     assert_as_released(release_0_2, f"{name}/after", run.advance(raw, NEXT_KEY)[1])
 
 
-@pytest.mark.filterwarnings("ignore:A host batch's raw state")
-@pytest.mark.parametrize("name", ON_HOST[:-1])  # Flax cannot yet load a wrapped Atari state.
+@pytest.mark.parametrize("name", ON_HOST)
 def test_a_raw_host_state_gives_its_statistics_and_cannot_step(release_0_2, name):
     run = run_of(name)
     for raw in map(run_in, raw_checkpoints(release_0_2, name)):
@@ -84,6 +91,29 @@ def test_a_state_dict_resumes(release_0_2, name):
     loaded = run.load(saved)
     assert_as_released(release_0_2, f"{name}/faults", run.faults(loaded))
     assert_as_released(release_0_2, f"{name}/after", run.advance(loaded, NEXT_KEY)[1])
+
+
+@pytest.fixture(scope="module")
+def format_3():
+    data = lzma.decompress((FIXTURES / "checkpoint-v3.msgpack.xz").read_bytes())
+    return serialization.msgpack_restore(data)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_the_same_run_resumes_from_format_3(release_0_2, format_3, name):
+    run = run_of(name)
+    assert format_3[name]["envs"]["format_version"] == 3
+    loaded = run.load(format_3[name])
+    assert_as_released(release_0_2, f"{name}/faults", run.faults(loaded))
+    assert_as_released(release_0_2, f"{name}/after", run.advance(loaded, NEXT_KEY)[1])
+
+
+def test_the_stored_residues_decide_the_final_returns(release_0_2):
+    run = run_of("long_return")
+    loaded = run.load(by_pickle(release_0_2 / "long_return" / "state_dict"))
+    (_, ts), numbers = loaded["envs"], run.advance(loaded, NEXT_KEY)[1]
+    steps = jax.tree.unflatten(jax.tree.structure(ts), numbers)
+    assert sorted(steps.episode_return[steps.done].tolist()) == [-0.5, -0.5, 0.5, 0.5]
 
 
 @pytest.mark.parametrize("name", RUNS)

@@ -78,7 +78,7 @@ def test_it_is_nested_dicts_of_numpy_arrays_with_a_version(midway):
         return bool(node) and all(type(key) is str and check(node[key]) for key in node)
 
     assert check(midway[1])
-    assert midway[1]["format_version"] == 2
+    assert midway[1]["format_version"] == 3
 
 
 @pytest.mark.parametrize("store", STORES)
@@ -185,7 +185,7 @@ def test_bad_arguments_are_refused(plain_saved):
     for call, message in [
         (lambda: envs.load_state_dict((state, ts)), "takes what state_dict gave, not a tuple"),
         (lambda: envs.load_state_dict({"envs": plain_saved}), r"the keys \['envs'\]"),
-        (lambda: envs.load_state_dict(plain_saved | {"format_version": 3}), "upgrade jaxenvs"),
+        (lambda: envs.load_state_dict(plain_saved | {"format_version": 4}), "upgrade jaxenvs"),
         (lambda: envs.load_state_dict(plain_saved | {"settings": ZEROS}), "damaged"),
         (lambda: envs.load_state_dict(plain_saved | {"state": {}}), "was absent"),
         (lambda: buffer.load_state_dict(plain_saved), "of a batch, not of a replay buffer"),
@@ -286,11 +286,10 @@ def test_a_host_batch_is_saved_with_steps_in_flight_and_after_take():
         assert envs.step(state, ZEROS[:2])[1].obs.tolist() == [1, 1]
 
 
-def test_saving_a_raw_host_state_warns(tmp_path):
+def test_a_raw_host_state_can_be_stored_and_flax_warns(tmp_path):
     with jaxenvs.make_vec(GymCounter, 4, workers=0) as envs:
         state, _ = wrappers.StickyAction(envs).reset(KEY)
-    with pytest.warns(jaxenvs.EnvWarning, match=r"envs\.state_dict"):
-        chex.assert_trees_all_equal(by_orbax(state, tmp_path, state), state)
+    chex.assert_trees_all_equal(by_orbax(state, tmp_path, state), state)
     with pytest.warns(jaxenvs.EnvWarning, match=r"envs\.state_dict"):
         data = flax.serialization.to_bytes(state)
     chex.assert_trees_all_equal(flax.serialization.from_bytes(state, data), state)

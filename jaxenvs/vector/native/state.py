@@ -7,9 +7,10 @@ import jax
 from flax import struct
 from jaxtyping import PyTree
 
+from jaxenvs.core import old_formats
 from jaxenvs.core.backend import Extras
 from jaxenvs.core.info import Info
-from jaxenvs.core.keys import Seeded, serializing_keys
+from jaxenvs.core.keys import Seeded
 from jaxenvs.vector.native import resets
 
 
@@ -21,6 +22,7 @@ class Origin(struct.PyTreeNode):
     chosen: dict[str, PyTree] | None = None  # Those that the reset was given as `fields=`.
 
 
+@old_formats.converted_by(old_formats.slot)
 class Slot(struct.PyTreeNode):
     """What a reset replaces for one env."""
 
@@ -31,7 +33,7 @@ class Slot(struct.PyTreeNode):
     extras: Extras = None  # The reset's.
 
 
-@serializing_keys
+@old_formats.converted_by(old_formats.native_state)
 class NativeState(struct.PyTreeNode, Seeded):
     """The native backend's part of a batch's state."""
 
