@@ -135,7 +135,7 @@ def _release(descriptor: int, owner: int) -> None:
 
 
 def lock(folder: Path) -> FolderLock:
-    """This process's lock on a folder. A notebook's forgotten writer so blocks no later one."""
+    """This process's lock on a folder. Its writers share it, so a forgotten one blocks none."""
     status = folder.stat()
     key = (os.getpid(), status.st_dev, status.st_ino)
     return _HELD.get(key) or _HELD.setdefault(key, FolderLock(folder))

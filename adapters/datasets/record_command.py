@@ -4,7 +4,7 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
-from jaxenvs.core import spaces
+from jaxenvs.core import memory, spaces
 from jaxenvs.core.errors import whole_number
 from jaxenvs.core.vec_env import VecEnv
 from jaxenvs.loops.policies import random_policy
@@ -74,8 +74,7 @@ def record(
 
 def _chunk_length(envs: VecEnv, steps: int) -> int:
     """One length for all chunks, so that the loop compiles once and overshoots little."""
-    leaves = jax.tree.leaves(spaces.layout(envs.single_observation_space))
-    row_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)
+    row_bytes = memory.size_of(spaces.layout(envs.single_observation_space))
     wanted = max(_CHUNK_STEPS // envs.num_envs, 32 if envs.backend == "jax" else 4)
     longest = max(min(wanted, _CHUNK_BYTES // (row_bytes * envs.num_envs)), 1)
     calls = -(-steps // envs.num_envs)

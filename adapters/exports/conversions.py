@@ -25,7 +25,7 @@ _ABSENT = object()
 def checked_actions(
     envs: VecEnv, actions: Any, running: np.ndarray, mask: np.ndarray | None
 ) -> PyTree[np.ndarray]:
-    """A copy in the batch's dtypes. In the compiled call a bad action would only be replaced."""
+    """A copy in the batch's dtypes. It refuses a bad action, which a compiled step cannot do."""
 
     def narrow(_: str, leaf: Space[Any], value: np.ndarray) -> np.ndarray:
         with np.errstate(over="ignore"):  # A waiting env's action is ignored, however large.
@@ -76,7 +76,7 @@ def _with_tuples(space: Space[Any], value: Any) -> Any:
 
 
 def _loosened(_: str, leaf: Space[Any], value: npt.ArrayLike) -> np.ndarray:
-    """A value of another kind of dtype, if the libraries' users pass those and none is changed."""
+    """Cast ints to floats, and bools or whole floats to ints, as both libraries allow."""
     array = np.asarray(conform.as_array(value))
     wanted, given = spaces.dtype_of(leaf).kind, array.dtype.kind
     if wanted == "f" and given in "iu":
@@ -160,7 +160,7 @@ def _spills_of(envs: VecEnv, info: Info, rows: np.ndarray | bool) -> list[Spill]
         return []
     wanted = {(row, int(ids[row])) for row in np.flatnonzero((ids != 0) & rows).tolist()}
     found, missing = [], set(wanted)
-    for spill in reversed(batch.spills() if wanted else []):  # A row's lie together, near the end.
+    for spill in reversed(batch.spills() if wanted else []):  # The latest come last.
         if (spill.env, spill.id) in wanted:
             found.append(spill)
             missing.discard((spill.env, spill.id))

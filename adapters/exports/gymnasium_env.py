@@ -57,12 +57,10 @@ def to_gymnasium(
                 f"{env!r} and {options}. For more envs, use to_gymnasium_vector."
             )
         return GymnasiumEnv(env, render_mode)
-    if clashes := sorted(options.keys() & {"num_envs", "autoreset"}):
-        raise UsageError(f"to_gymnasium makes one env, so it takes no {clashes[0]}=.")
     if render_mode is not None and isinstance(env, str | EnvSpec):
         options["render_mode"] = render_mode
     with contextlib.ExitStack() as on_failure:
-        envs = on_failure.enter_context(make_one(env, options))
+        envs = on_failure.enter_context(make_one(env, options, "to_gymnasium"))
         if envs.num_envs != 1:
             raise UsageError(f"to_gymnasium takes one env, not {env!r}. Use to_gymnasium_vector.")
         exported = GymnasiumEnv(envs, render_mode)
@@ -70,8 +68,10 @@ def to_gymnasium(
     return exported
 
 
-def make_one(env: Any, options: dict[str, Any]) -> VecEnv:
-    """A batch of one env, which an ending leaves as it is."""
+def make_one(env: Any, options: dict[str, Any], caller: str) -> VecEnv:
+    """A batch of one env that does not reset by itself, unless it has lives."""
+    if clashes := sorted(options.keys() & {"num_envs", "autoreset"}):
+        raise UsageError(f"{caller} makes one env, so it takes no {clashes[0]}=.")
     try:
         envs = make_vec(env, 1, autoreset=False, **options)
     except UsageError as error:
@@ -143,7 +143,7 @@ class GymnasiumEnv(gymnasium.Env[Any, Any]):
             (value,) = self._env.get(name, [0])
         except UsageError as error:  # `hasattr` must answer, even once the env is closed.
             raise AttributeError(str(error)) from error
-        if self._env.is_gymnasium[0] and inspect.ismethod(value):  # A worker sent a copy's.
+        if self._env.is_gymnasium[0] and inspect.ismethod(value):  # It is bound to a copy.
             return lambda *args, **kwargs: self._env.call(name, [0], args, kwargs)[0]
         return value
 

@@ -46,14 +46,14 @@ def to_pettingzoo(
 
     check_choice("api", "aec" if api is None else api, ["aec", "parallel"])
     check_choice("render_mode", "rgb_array" if render_mode is None else render_mode, ["rgb_array"])
-    if clashes := sorted(options.keys() & {"num_envs", "autoreset"}):
-        raise UsageError(f"to_pettingzoo makes one env, so it takes no {clashes[0]}=.")
     with contextlib.ExitStack() as on_failure:
-        is_batch = isinstance(env, VecEnv)
-        envs: Any = env if is_batch else on_failure.enter_context(make_one(env, options))
+        if isinstance(env, VecEnv):
+            envs = env
+        else:
+            envs = on_failure.enter_context(make_one(env, options, "to_pettingzoo"))
         if envs.agents is None:
             raise UsageError(f"{envs!r} has one agent in each env. Use to_gymnasium.")
-        if envs.num_envs != 1 or (is_batch and options):
+        if envs.num_envs != 1 or (envs is env and options):
             raise UsageError(
                 f"to_pettingzoo takes a batch only if it has one env, and then no options, but got "
                 f"{envs!r} and {options}."

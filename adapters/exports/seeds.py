@@ -76,7 +76,9 @@ class ResetPlan:
 
         self.gymnasium, self.native = (batches.rows_on(envs, one) for one in ("gymnasium", "jax"))
         self.others = ~self.gymnasium & ~self.native
-        if (self.others & self.seeded).any() and not (self.seeded.all() and self._is_a_run()):
+        if (self.others & self.seeded).any() and not (
+            self.seeded.all() and self._are_consecutive()
+        ):
             raise UsageError(
                 f"One int seeds the whole batch of {envs!r}, and it cannot seed "
                 f"{faults.name_envs(np.flatnonzero(self.others & self.seeded))} in another way. "
@@ -84,10 +86,10 @@ class ResetPlan:
             )
 
     def key(self, generator: np.random.Generator) -> jax.Array:
-        """For a whole reset: that of the seed, or else of the generator's next draw."""
+        """The key for a whole reset: from the seed, or else from the generator's next draw."""
         if not self.seeded.all():
             words = _words(int(generator.integers(2**64, dtype=np.uint64)))
-        elif self._is_a_run():
+        elif self._are_consecutive():
             words = _words(self._seed_of(0))
         else:
             words = np.random.SeedSequence(self.seed).generate_state(2)  # type: ignore[arg-type]
@@ -119,14 +121,14 @@ class ResetPlan:
             return self.seed[row]
         return None if self.seed is None else self.seed + row
 
-    def _is_a_run(self) -> bool:
+    def _are_consecutive(self) -> bool:
         """Whether the seeds, of which none is None, are `s + i`."""
         first = self._seed_of(0)
         return self.seed == first or self.seed == list(range(first, first + len(self.mask)))
 
 
 def _words(seed: int) -> Sequence[int] | np.ndarray:
-    """Those of `jax.random.key(seed)`, but with x64 off that drops all but 32 bits."""
+    """The two words of the key for `seed`. With x64 off, `jax.random.key` keeps only 32 bits."""
     return divmod(seed, 2**32) if seed < 2**64 else np.random.SeedSequence(seed).generate_state(2)
 
 

@@ -82,7 +82,7 @@ class SubEnvs:
 
     def set(self, name: str, values: Mapping[int, Any]) -> None:
         """Set an attribute of some envs, by row."""
-        # One that refuses comes first, so that no env is changed.
+        # Only Gymnasium envs take a new value, so the others refuse before any env is changed.
         for is_gymnasium in (False, True):
             rows = [row for row in values if self.is_gymnasium[row] == is_gymnasium]
             self._driver.envs._access({row: Access("set", name, (values[row],)) for row in rows})
@@ -173,7 +173,7 @@ def _own_render_mode(envs: VecEnv, row: int) -> str | None:
 
 
 def _metadata(envs: VecEnv, row: int, render_mode: str | None) -> dict[str, Any]:
-    """The env's own, with what an export in this mode adds."""
+    """The env's own metadata, with what an export in this mode adds."""
     own = attribute_or_none(envs, row, "metadata")
     found = dict(own) if isinstance(own, Mapping) else {}
     for library in ("jax", "torch"):  # These promise that library's arrays.
@@ -192,7 +192,7 @@ def _metadata(envs: VecEnv, row: int, render_mode: str | None) -> dict[str, Any]
 
 
 def _env_spec(envs: VecEnv, row: int, render_mode: str | None) -> EnvSpec | None:
-    """From which `gymnasium.make` builds such an env, without jaxenvs's wrappers."""
+    """A spec from which `gymnasium.make` builds such an env, without jaxenvs's wrappers."""
     batch = batches.inside(envs)
     found = batch and _spec(batch, row, render_mode)
     if found and found.entry_point == _ENTRY_POINT and found.max_episode_steps is not None:
@@ -202,7 +202,7 @@ def _env_spec(envs: VecEnv, row: int, render_mode: str | None) -> EnvSpec | None
 
 
 def vector_spec(envs: VecEnv, mode: AutoresetMode, render_mode: str | None) -> EnvSpec | None:
-    """From which `gymnasium.make_vec` builds such a vector env, if the envs are all alike."""
+    """A spec from which `gymnasium.make_vec` builds this vector env, if the envs are alike."""
     if not isinstance(envs, Batch) or len(envs.task_names) > 1:
         return None
     found = _spec(envs, 0, render_mode)
@@ -337,7 +337,7 @@ def _own_entries(info: dict[str, Any]) -> dict[str, Any]:
 
 
 def _storable(info: dict[str, Any]) -> dict[str, Any]:
-    """Less what no column can hold, which the batch's own infos lack too."""
+    """Drop the values that no column can hold, since the batch's own infos lack them too."""
     return {
         key: _storable(value) if isinstance(value, dict) else value
         for key, value in info.items()
