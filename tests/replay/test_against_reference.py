@@ -54,13 +54,23 @@ def distinct(batch):
     return batch[np.unique(batch.action, return_index=True)[1]]
 
 
-@pytest.mark.parametrize(
-    ("depth", "n_step", "alpha", "slots"),
-    [(1, 1, 0, SLOTS), (3, 4, 0.5, SLOTS), pytest.param(2, 2, 1, 1, marks=pytest.mark.slow)],
-)
+@settings(max_examples=20)
+@given(seed=SEEDS, chunks=PLANS)
+def test_exactly_the_live_rows_are_drawn_bit_for_bit(seed, chunks):
+    assert_live_rows_are_drawn(3, 4, 0.5, SLOTS, seed, chunks)
+    # Each length of chunk is a program to compile, so the plain buffer gets just one.
+    assert_live_rows_are_drawn(1, 1, 0, SLOTS, seed, [25] * (1 + seed % 2))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [(1, 1, 0, SLOTS), (3, 4, 0.5, SLOTS), (2, 2, 1, 1)])
 @settings(max_examples=60)
 @given(seed=SEEDS, chunks=PLANS)
-def test_exactly_the_live_rows_are_drawn_bit_for_bit(depth, n_step, alpha, slots, seed, chunks):
+def test_the_live_rows_of_many_more_streams(options, seed, chunks):
+    assert_live_rows_are_drawn(*options, seed, chunks)
+
+
+def assert_live_rows_are_drawn(depth, n_step, alpha, slots, seed, chunks):
     buffer = buffer_for(depth, n_step, alpha, slots)
     stored, reference = filled(buffer, seed, chunks, depth)
     live = reference.live()
@@ -143,7 +153,7 @@ def test_rows_and_sequences_are_uniform_over_envs_that_hold_unequal_numbers():
     for ids, wanted in (
         (buffer.sample(stored, KEY(), 30_000).action, list(live)),
         (
-            buffer.sample_sequences(stored, KEY(), 30_000, 3).action[0],
+            buffer.sample_sequences(stored, KEY(), 30_000, 3).action.tolist()[0],
             [i for i in live if live[i][2:]],
         ),
     ):
@@ -155,9 +165,11 @@ def test_rows_and_sequences_are_uniform_over_envs_that_hold_unequal_numbers():
 def test_as_steps_gives_each_observation_a_row(seed):
     stream = random_stream(seed, 9, 1)
     steps = jax.device_get(replay.as_steps(stream))
+    leaves, structure = jax.tree.flatten(stream)
     for env in range(COUNT):
         rows, is_cut = [], False  # Of obs, action, reward, is_first, is_last and is_terminal.
-        for step in (stream[t, env] for t in range(9)):
+        for t in range(9):
+            step = structure.unflatten([leaf[t, env] for leaf in leaves])
             if step.valid and not step.fault:
                 is_cut = is_cut or (bool(rows) and not same(rows[-1][0], step.obs))
                 if step.first or is_cut or not rows:

@@ -13,16 +13,20 @@ from gymnasium.spaces import Box
 
 import jaxenvs
 from jaxenvs import replay, wrappers
-from jaxenvs.replay import priorities
+from jaxenvs.core import trees
+from jaxenvs.core.info import Text
+from jaxenvs.replay import priorities, transitions
+from tests.fakes import Counter
 from tests.host_fakes import FRAGILE, Fragile, Noise
-from tests.replay.reference import Blank
+from tests.replay.reference import COUNT, Blank, random_stream
 
 KEY = functools.partial(jax.random.key, 0)
 
 
-def play(envs, steps, key=None):
-    key = KEY() if key is None else key
-    return jaxenvs.rollout(envs, jaxenvs.random_policy(envs), envs.reset(key), key, steps)[1]
+def play(envs, steps, seed=0):
+    key = jax.random.key(seed)
+    _, traj = jaxenvs.rollout(envs, jaxenvs.random_policy(envs), envs.reset(key), key, steps)
+    return jax.device_get(traj)
 
 
 @functools.cache
@@ -32,13 +36,14 @@ def cartpoles():
     return envs, buffer, buffer.add(buffer.init(), play(envs, 30))
 
 
-def numbered(traj):
-    return traj.replace(aux=jnp.arange(traj.valid.size, dtype=jnp.int32).reshape(traj.valid.shape))
+@functools.cache
+def taxis():
+    return jaxenvs.make_vec("Taxi-v4", 4)
 
 
 def assert_gives_back(envs, traj, spare_rows, **options):
     """With room for the transitions and these rows more for each env, all come back as added."""
-    traj = jax.device_get(numbered(traj))
+    traj = traj.replace(aux=np.arange(traj.valid.size, dtype=np.int32).reshape(traj.valid.shape))
     capacity = (len(traj.valid) + spare_rows) * envs.num_envs
     buffer = replay.Buffer(envs, capacity, aux_example=np.int32(0), **options)
     stored, half = buffer.init(), len(traj.valid) // 2
@@ -55,9 +60,12 @@ def assert_gives_back(envs, traj, spare_rows, **options):
     return buffer
 
 
-def test_atari_takes_a_frame_for_each_step_and_game_and_none_for_a_lost_life():
+@pytest.mark.parametrize(
+    "games", [["Breakout"], pytest.param(["Breakout", "Pong"], marks=pytest.mark.slow)]
+)
+def test_atari_takes_a_frame_for_each_step_and_game_and_none_for_a_lost_life(games):
     options = {"episodic_life": True, "max_episode_steps": 60}
-    with jaxenvs.make_vec(["ALE/Breakout-v5", "ALE/Pong-v5"], **options) as envs:
+    with jaxenvs.make_vec([f"ALE/{game}-v5" for game in games], **options) as envs:
         envs = wrappers.TransformReward(envs, jnp.sign)
         traj = play(envs, 130)
         assert (traj.terminated & ~traj.episode_done).any()
@@ -66,6 +74,7 @@ def test_atari_takes_a_frame_for_each_step_and_game_and_none_for_a_lost_life():
     assert 84 * 84 < buffer.nbytes / 10**6 < 7_200
 
 
+@pytest.mark.slow
 def test_crafter_takes_a_frame_for_each_row():
     with jaxenvs.make_vec("Crafter-v1", probe_steps=1, workers=0) as envs:
         assert 0 < replay.Buffer(envs, 10**5).nbytes / 10**5 - 64 * 64 * 3 < 50
@@ -80,8 +89,23 @@ def test_a_frame_stack_of_nested_padded_observations_from_the_host():
     assert buffer.nbytes / buffer.capacity < 1.5 * (80 * 80 + 4 * 40 * 40)
 
 
+class Ramp(Counter):
+    size: int = jaxenvs.static(1)
+
+    @property
+    def observation_space(self):
+        return Box(0, np.inf, (self.size,))
+
+    def reset(self, key):
+        return jnp.float32(0), jaxenvs.TimeStep(jnp.zeros(self.size))
+
+    def step(self, state, action):
+        state, ts = super().step(state, action)
+        return state, ts.replace(obs=jnp.full(self.size, state), info={})
+
+
 def test_a_wrapper_that_changes_a_stack_has_it_stored_whole():
-    stacked = wrappers.FrameStack(jaxenvs.make_vec(["CartPole-v1", "Acrobot-v1"]), 4)
+    stacked = wrappers.FrameStack(jaxenvs.make_vec([Ramp(limit=7, size=2), Ramp(limit=9)]), 4)
     envs = wrappers.NormalizeObservation(stacked)
     for changed in (envs, wrappers.FlattenObservation(stacked)):
         assert changed.capabilities.stacked_frames == 1
@@ -107,10 +131,18 @@ def test_a_restart_and_a_partial_reset_cut_the_sum():
     assert (batch.discount == 1).all()
 
 
-def test_in_a_loop_and_under_donation_nothing_copies_the_buffer():
-    envs = wrappers.FrameStack(jaxenvs.make_vec("CartPole-v1", 4), 2)
-    buffer = replay.Buffer(envs, 10**6, n_step=3, alpha=0.6)
-    stored, traj = jax.eval_shape(buffer.init), jax.eval_shape(lambda: play(envs, 6))
+@pytest.fixture(scope="module")
+def large():
+    envs = wrappers.FrameStack(cartpoles()[0], 2)
+    return envs, replay.Buffer(envs, 10**6, n_step=3, alpha=0.6)
+
+
+@pytest.mark.parametrize(
+    "program", ["learn", "learn_first", pytest.param("add", marks=pytest.mark.slow)]
+)
+def test_in_a_loop_and_under_donation_nothing_copies_the_buffer(large, program):
+    envs, buffer = large
+    stored, traj = jax.eval_shape(buffer.init), trees.with_axes(transitions.row_layout(envs), 6, 4)
 
     def learn(stored, step):
         stored = buffer.add(stored, step)
@@ -121,23 +153,24 @@ def test_in_a_loop_and_under_donation_nothing_copies_the_buffer():
         batch = buffer.sample(stored, KEY(), 8)
         return buffer.add(stored, step.replace(action=batch.action[:4])), batch.next_obs
 
-    for fn in (buffer.add, *(functools.partial(jax.lax.scan, f) for f in (learn, learn_first))):
-        compiled = jax.jit(fn, donate_argnums=0).lower(stored, traj).compile()
-        assert compiled.memory_analysis().temp_size_in_bytes < 10**5  # A level has 250,000.
+    body = learn if program == "learn" else learn_first
+    fn = buffer.add if program == "add" else functools.partial(jax.lax.scan, body)
+    compiled = jax.jit(fn, donate_argnums=0).lower(stored, traj).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 10**5  # A level has 250,000.
 
 
 def test_under_vmap_each_seed_gets_what_it_gets_alone_and_all_are_saved():
     envs, buffer, _ = cartpoles()
 
-    def run(key):
-        stored = buffer.add(buffer.init(), play(envs, 30, key))
+    def run(key, traj):
+        stored = buffer.add(buffer.init(), traj)
         batch = buffer.sample(stored, key, 8)
         stored = buffer.update_priorities(stored, batch.index, batch.obs[:, 0])
         return stored, buffer.sample(stored, key, 8)
 
-    keys = jax.random.split(KEY())
-    stored, batch = jax.jit(jax.vmap(run))(keys)
-    chex.assert_trees_all_close(batch[1], run(keys[1])[1], atol=1e-6)
+    keys, trajs = jax.random.split(KEY()), [play(envs, 30, seed) for seed in (0, 1)]
+    stored, batch = jax.jit(jax.vmap(run))(keys, jax.tree.map(lambda *x: np.stack(x), *trajs))
+    chex.assert_trees_all_close(jax.device_get(batch)[1], run(keys[1], trajs[1])[1], atol=1e-6)
     chex.assert_trees_all_equal(buffer.load_state_dict(buffer.state_dict(stored)), stored)
 
 
@@ -145,7 +178,7 @@ def test_over_a_mesh_the_same_rows_are_drawn():
     _, plain, expected = cartpoles()
     envs = jaxenvs.make_vec("CartPole-v1", 4, mesh=jax.make_mesh((2,), ("envs",)))
     buffer = replay.Buffer(envs, 400, n_step=2, alpha=0.6)
-    traj, results = jax.device_get(play(cartpoles()[0], 30)), []
+    traj, results = play(cartpoles()[0], 30), []
     for one, stored in (
         (plain, expected),
         (buffer, buffer.load_state_dict(plain.state_dict(expected))),
@@ -176,7 +209,7 @@ def test_extreme_priorities_draw_only_stored_rows_with_finite_weights():
     assert len(everyone) == buffer.size(stored)
     for values in ([0.0], [3e38], [0.0, 3e38, 1e-45, np.nan, -np.inf], [1e300]):
         changed = buffer.update_priorities(stored, everyone, np.resize(values, len(everyone)))
-        batch = buffer.sample(changed, KEY(), 3000, beta=1)
+        batch = jax.device_get(buffer.sample(changed, KEY(), 3000, beta=1))
         assert set(batch.index.tolist()) <= set(everyone.tolist())
         assert ((batch.weight > 0) & (batch.weight <= 1)).all()
 
@@ -185,10 +218,13 @@ def test_the_largest_and_smallest_random_words_land_on_mass():
     rng, rows = np.random.default_rng(0), np.arange(300 * 20)
     masses = (rng.random(len(rows)) < 0.1) * 10.0 ** rng.uniform(-9, 9, len(rows))
     masses[rows % 20 == 7] += 1e-9
-    empty = priorities.Priorities.empty(300, 20)
-    tree = empty.with_masses(*map(jnp.asarray, (rows // 20, rows % 20, masses, rows >= 0)))
+    empty = jax.jit(lambda: priorities.Priorities.empty(300, 20))()
+    tree = jax.jit(priorities.Priorities.with_masses)(
+        empty, rows // 20, rows % 20, masses, rows >= 0
+    )
+    draw = jax.jit(priorities.Priorities.draw)
     for word in (0, 2**32 - 1):
-        assert (tree.draw(jnp.arange(300), [jnp.full(300, np.uint32(word))] * 2)[1] > 0).all()
+        assert min(draw(tree, np.arange(300), [np.full(300, np.uint32(word))] * 2)[1].tolist()) > 0
 
 
 def test_an_empty_buffer_is_an_error_or_gives_no_valid_row():
@@ -199,7 +235,7 @@ def test_an_empty_buffer_is_an_error_or_gives_no_valid_row():
         buffer.sample(empty, KEY(), 8)
     with pytest.raises(jaxenvs.UsageError, match="holds no 31 steps"):
         buffer.sample_sequences(stored, KEY(), 8, 31)
-    batch = jax.jit(buffer.sample, static_argnums=2)(empty, KEY(), 8)
+    batch = jax.device_get(jax.jit(buffer.sample, static_argnums=2)(empty, KEY(), 8))
     assert (batch.valid.any(), batch.weight.any(), batch.index.max()) == (False, False, -1)
     for state in (empty, stored):
         chex.assert_trees_all_equal(buffer.update_priorities(state, batch.index, np.ones(8)), state)
@@ -222,7 +258,23 @@ def test_an_empty_buffer_is_an_error_or_gives_no_valid_row():
 )
 def test_bad_settings_are_refused(options, message):
     with pytest.raises(jaxenvs.UsageError, match=message):
-        replay.Buffer(jaxenvs.make_vec("Taxi-v4", 4), **{"capacity": 40} | options).init()
+        replay.Buffer(taxis(), **{"capacity": 40} | options).init()
+
+
+def test_an_info_that_the_rows_cannot_hold_is_refused():
+    envs = jaxenvs.make_vec(Blank(), COUNT)
+    buffer = replay.Buffer(envs, 30, info_keys=["id"])
+    stored, step = jax.eval_shape(buffer.init), random_stream(0, 1, 1)[0]
+    rows = np.ones(COUNT, bool)
+    for column, found in (
+        (np.full(COUNT, 0.5, np.float32), r"float32\[3\]"),
+        (np.ones((COUNT, 2), np.int32), r"int32\[3,2\]"),
+        (Text(np.ones(COUNT, np.int32)), "a string"),
+        (jaxenvs.Info({}, {}, ~rows), "a dict"),
+    ):
+        odd = step.replace(info=jaxenvs.Info({"id": column}, {"id": rows}))
+        with pytest.raises(jaxenvs.UsageError, match=rf"info\['id'\] is {found}, but a row"):
+            jax.eval_shape(buffer.add, stored, odd)
 
 
 def test_bad_arguments_are_refused():
@@ -236,7 +288,10 @@ def test_bad_arguments_are_refused():
             lambda: with_aux.add(with_aux.init(), traj.replace(aux=np.ones((30, 4, 3), int))),
             "dtypes",
         ),
-        (lambda: buffer.add(stored, buffer.sample(stored, KEY(), 4)), "rows of a sample"),
+        (
+            lambda: buffer.add(stored, jax.device_get(buffer.sample(stored, KEY(), 8))[:4]),
+            "rows of a sample",
+        ),
         (lambda: buffer.sample(stored, KEY(), 8, beta=2), "beta must be"),
         (lambda: buffer.sample(stored, KEY(), 2**31 - 1), "Draw fewer"),
         (lambda: buffer.sample_sequences(stored, KEY(), 8, 101), "each env keeps 100 rows"),

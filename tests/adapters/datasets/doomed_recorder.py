@@ -1,24 +1,25 @@
 """A program that forks a recording for each line of JSON that it reads, and lets it come to harm.
 
+Its argument is a pickle of the dataset's id, the envs and the chunk, so that it compiles nothing.
 It answers with what the recording reported, a line for each call that returned, and its exit code.
 """
 
 import json
 import os
+import pickle
 import resource
 import sys
 import time
 import traceback
 import warnings
+from pathlib import Path
 
+import jaxenvs
 from jaxenvs.adapters import MinariWriter
-from tests.adapters.datasets.test_to_minari import ID, counters, part
 
 
-def record(report, job):
-    envs, traj = counters()
-    chunk = part(traj, slice(2))  # One episode ends, and the next chunk or `close` ends another.
-    writer = MinariWriter(ID, envs, **job["options"])
+def record(report, job, dataset_id, envs, chunk):
+    writer = MinariWriter(dataset_id, envs, **job["options"])
     report("opened")
     if "limit" in job:
         resource.setrlimit(resource.RLIMIT_FSIZE, (job["limit"], resource.RLIM_INFINITY))
@@ -35,12 +36,14 @@ def record(report, job):
     report(writer.total_episodes)
 
 
-def run(job):
+def run(job, *recording):
     os.environ["MINARI_DATASETS_PATH"] = job["root"]
     reading, writing = os.pipe()
     if not (child := os.fork()):
         try:
-            record(lambda value: os.write(writing, f"{json.dumps(value)}\n".encode()), job)
+            record(
+                lambda value: os.write(writing, f"{json.dumps(value)}\n".encode()), job, *recording
+            )
         except BaseException:
             traceback.print_exc()
             os._exit(1)
@@ -56,9 +59,16 @@ def run(job):
     return reports, os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
 
-if __name__ == "__main__":
+def main():
     warnings.simplefilter("ignore")  # Of forking beside JAX, which the children do not use.
+    dataset_id, tasks, chunk = pickle.loads(Path(sys.argv[1]).read_bytes())
+    envs = jaxenvs.make_vec(tasks, 1)
     for data_format in ("hdf5", "arrow"):  # The children then have nothing left to import.
-        MinariWriter(ID, counters()[0], data_format=data_format, overwrite=True).close()
+        with MinariWriter(dataset_id, envs, data_format=data_format, overwrite=True) as writer:
+            writer.add(chunk)
     for line in sys.stdin:
-        print(json.dumps(run(json.loads(line))), flush=True)
+        print(json.dumps(run(json.loads(line), dataset_id, envs, chunk)), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,9 +1,11 @@
-"""Envs with awkward infos, and ways to record them. Workers may import this."""
+"""Envs with awkward infos. Workers import this, so it loads neither JAX nor Minari."""
 
 import fractions
 
 import gymnasium
 import numpy as np
+
+from tests.host_fakes import GymCounter
 
 
 class Chatty(gymnasium.Env):
@@ -37,3 +39,17 @@ def infos(episode):
 
 PROBED = {"a": 0, "b": 0.0, "c": 0, "say": "", "_a": 0, "x/y": 0.0, "deep": {"p": 0}}
 PROBED["path"] = np.int32([0, 0])
+
+
+class Numbered(GymCounter):
+    """Spills its episode's number at reset and at each step, and pays that number."""
+
+    number = -1
+
+    def reset(self, *, seed=None, options=None):
+        self.number += 1
+        return super().reset(seed=seed)[0], {"a/b": self.number}
+
+    def step(self, action):
+        obs, _, done, *_ = super().step(action)
+        return obs, self.number, done, False, {"a/b": self.number, "step": {self.n}}

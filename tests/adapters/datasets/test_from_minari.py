@@ -14,28 +14,26 @@ from jaxenvs.adapters import MinariWriter, from_minari
 from jaxenvs.adapters.datasets.reader import read_info_columns, read_info_dicts
 from jaxenvs.her import Buffer
 from tests.adapters.datasets.minari_fakes import PROBED, Chatty, infos
+from tests.adapters.datasets.recordings import ID, KEY, both_formats, record, run
 
-ID = "tests/set-v0"
-KEY = jax.random.key(0)
 FIXTURES = Path(__file__).parents[2] / "fixtures" / "dataset"
 
 
 def test_a_recording_loads_as_it_ran_and_fills_a_her_buffer():
     envs = jaxenvs.make_vec("BitFlip-v0", 1, max_episode_steps=3)
-    _, traj = jaxenvs.rollout(envs, jaxenvs.random_policy(envs), envs.reset(KEY), KEY, 9)
-    with MinariWriter(ID, envs) as writer:
-        writer.add(traj)
+    traj = run(envs, 9)
+    record(envs, traj)
     loaded = from_minari(ID)
     jax.tree.map(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), loaded, traj)
 
     buffer = Buffer(envs, capacity=16, strategy="final", relabel_ratio=1.0)
     batch = buffer.sample(buffer.add(buffer.init(), loaded), KEY, 16)
-    assert batch.valid.all()
+    assert np.all(batch.valid)
     finals = np.asarray(traj.next_obs["achieved_goal"])[np.asarray(traj.done)].tolist()
     assert all(goal in finals for goal in batch.obs["desired_goal"].tolist())
 
 
-@pytest.mark.parametrize("data_format", ["hdf5", "arrow"])
+@both_formats
 def test_the_first_format_version_still_opens(root, data_format):
     shutil.copytree(FIXTURES, root, dirs_exist_ok=True)
     dataset = minari.load_dataset(f"chatty-{data_format}-v0")
@@ -44,7 +42,7 @@ def test_the_first_format_version_still_opens(root, data_format):
     np.testing.assert_equal(found, [infos(0), infos(1)[:2]])
     assert read_info_columns(dataset[0]).mask["b"].tolist() == [False, True, False, False]
     with pytest.warns(jaxenvs.EnvWarning, match="spilled infos"):
-        loaded = from_minari(dataset)
+        loaded = jax.device_get(from_minari(dataset))
     assert loaded.next_obs.ravel().tolist() == [1, 2, 3, 1]
     assert loaded.reset_info["a"].ravel().tolist() == [1, 0, 0, 1]
     assert loaded.truncated.ravel().tolist() == [False, False, False, True]
@@ -81,10 +79,10 @@ def foreign(data_format, infos, observations=(0, 1, 2)):
         )
 
 
-@pytest.mark.parametrize("data_format", ["hdf5", "arrow"])
+@both_formats
 def test_a_dataset_from_another_collector_loads(data_format):
     dataset = foreign(data_format, {"x": [0.5, 1.5, 2.5], "d": {"s": ["a", "b", "c"]}})
-    loaded = from_minari(dataset)
+    loaded = jax.device_get(from_minari(dataset))
     assert loaded.first.ravel().tolist() == [True, False] * 2
     assert loaded.episode_return.ravel().tolist() == [0.5, 1.5] * 2
     assert loaded.info.to_list()[1] == [{"x": 2.5, "d": {"s": "c"}}]
@@ -100,14 +98,13 @@ def test_an_episode_without_its_last_observation_is_refused():
         from_minari(foreign("hdf5", None, observations=[0, 1]))
 
 
-@pytest.mark.parametrize("data_format", ["hdf5", "arrow"])
-def test_the_first_format_version_takes_an_append(root, data_format):
+def test_the_first_format_version_takes_an_append(root):
     shutil.copytree(FIXTURES, root, dirs_exist_ok=True)
-    name = f"chatty-{data_format}-v0"
     with jaxenvs.make_vec(Chatty, 1, workers=0, probe_steps=0, info_spec=PROBED) as envs:
         with pytest.warns(jaxenvs.EnvWarning, match="does not fit"):
-            _, traj = jaxenvs.rollout(envs, jaxenvs.random_policy(envs), envs.reset(KEY), KEY, 3)
-        with MinariWriter(name, envs, append=True) as writer:
-            writer.add(traj)
-    found = [read_info_dicts(episode, allow_pickle=True) for episode in minari.load_dataset(name)]
-    np.testing.assert_equal(found, [infos(0), infos(1)[:2], infos(found[2][3]["new"])])
+            traj = run(envs, 3)
+        for name in ("chatty-hdf5-v0", "chatty-arrow-v0"):
+            with MinariWriter(name, envs, append=True) as writer:
+                writer.add(traj)
+            found = [read_info_dicts(one, allow_pickle=True) for one in minari.load_dataset(name)]
+            np.testing.assert_equal(found, [infos(0), infos(1)[:2], infos(found[2][3]["new"])])

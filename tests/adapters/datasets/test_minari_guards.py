@@ -11,7 +11,7 @@ import pytest
 
 from jaxenvs import EnvWarning, UsageError
 from jaxenvs.adapters import MinariWriter
-from tests.adapters.datasets.test_to_minari import ID, counters, observations, part
+from tests.adapters.datasets.recordings import ID, counters, observations, part
 
 
 def test_a_reader_delays_no_episode_and_is_not_disturbed():

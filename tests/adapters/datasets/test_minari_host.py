@@ -7,13 +7,11 @@ import pytest
 import jaxenvs
 from jaxenvs.adapters import MinariWriter
 from jaxenvs.adapters.datasets.reader import read_info_columns, read_info_dicts
-from tests.adapters.datasets.minari_fakes import PROBED, Chatty, infos
+from tests.adapters.datasets.minari_fakes import PROBED, Chatty, Numbered, infos
+from tests.adapters.datasets.recordings import ID, KEY
 from tests.host_fakes import GymCounter
 
 pytestmark = pytest.mark.filterwarnings("ignore:The info .* does not fit:jaxenvs.EnvWarning")
-ID = "tests/set-v0"
-KEY = jax.random.key(0)
-both_formats = pytest.mark.parametrize("data_format", ["hdf5", "arrow"])
 
 
 def chunks(envs, steps, count):
@@ -43,8 +41,15 @@ def assert_infos_follow_on(dataset):
     np.testing.assert_equal(found, [infos(start + index) for index in range(len(found))])
 
 
-@both_formats
-@pytest.mark.parametrize("collect", [iter, list])
+@pytest.mark.parametrize(
+    ("data_format", "collect"),
+    [
+        ("hdf5", iter),
+        ("arrow", list),
+        pytest.param("hdf5", list, marks=pytest.mark.slow),
+        pytest.param("arrow", iter, marks=pytest.mark.slow),
+    ],
+)
 def test_differing_and_spilled_infos_reload(chatty, data_format, collect):
     dataset = record(chatty, collect(chunks(chatty, 2, 3)), data_format=data_format)
     assert len(dataset) == 2
@@ -70,20 +75,6 @@ def test_spills_that_cannot_be_placed_are_left_out_with_a_warning(chatty):
     assert ":spilled" not in dataset[0].infos
 
 
-class Numbered(GymCounter):
-    """Spills its episode's number at reset and at each step, and pays that number."""
-
-    number = -1
-
-    def reset(self, *, seed=None, options=None):
-        self.number += 1
-        return super().reset(seed=seed)[0], {"a/b": self.number}
-
-    def step(self, action):
-        obs, _, done, *_ = super().step(action)
-        return obs, self.number, done, False, {"a/b": self.number, "step": {self.n}}
-
-
 def assert_spills_match_rewards(dataset, numbers):
     assert sorted(episode.rewards[0] for episode in dataset) == numbers
     for episode in dataset:
@@ -92,7 +83,7 @@ def assert_spills_match_rewards(dataset, numbers):
         assert read_info_dicts(episode) == [{"a/b": number}, *steps]
 
 
-@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("workers", [pytest.param(0, marks=pytest.mark.slow), 1])
 def test_spills_are_placed_whatever_the_order_of_add_and_reset(workers):
     with jaxenvs.make_vec(Numbered, 2, workers=workers, probe_steps=0) as envs:
         runs = [list(chunks(envs, 3, 3)) for _ in range(2)]  # Episodes 0 to 2, and 4 to 6.
@@ -141,14 +132,17 @@ def test_hopper_with_episode_statistics():
             assert dicts[-1]["episode"]["l"] == 5
 
 
-def test_atari_frames_reload_and_the_env_is_recovered():
-    with jaxenvs.make_vec("ALE/Breakout-v5", 1, stack_num=2) as envs:
-        (traj,) = chunks(envs, 3, 1)
+def test_atari_frames_reload_and_the_recovered_env_plays_on_after_a_lost_life():
+    with jaxenvs.make_vec("ALE/Breakout-v5", 1, stack_num=2, episodic_life=True) as envs:
+        (traj,) = jax.device_get(list(chunks(envs, 3, 1)))
         dataset = record(envs, [traj])
     np.testing.assert_array_equal(dataset[0].observations[1:], traj.next_obs[:, 0], strict=True)
     assert dataset[0].infos["lives"].tolist() == [5] * 4
     with dataset.recover_environment() as env:
         assert env.reset(seed=0)[0].shape == env.step(0)[0].shape == (2, 84, 84)
+        while not env.step(1)[2]:
+            pass
+        assert env.reset()[1]["lives"] == 4
 
 
 def test_a_rare_spill_finds_its_episode_after_a_second_reset():
@@ -167,13 +161,3 @@ def test_a_rare_spill_finds_its_episode_after_a_second_reset():
         dataset = record(envs, (traj for count in (1, 4) for traj in chunks(envs, 4, count)))
     found = [one.rewards[-1] for one in dataset if "rare" in read_info_dicts(one)[-1]]
     assert found == [6]
-
-
-def test_a_recovered_env_plays_on_after_a_lost_life():
-    with jaxenvs.make_vec("ALE/Breakout-v5", 1, episodic_life=True) as envs:
-        dataset = record(envs, chunks(envs, 1, 1))
-    with dataset.recover_environment() as env:
-        env.reset(seed=0)
-        while not env.step(1)[2]:
-            pass
-        assert env.reset()[1]["lives"] == 4

@@ -2,9 +2,12 @@
 
 import contextlib
 import errno
+import fcntl
 import itertools
 import json
 import os
+import pickle
+import resource
 import shutil
 import signal
 import subprocess
@@ -19,7 +22,7 @@ from minari.data_collector import EpisodeBuffer
 
 from jaxenvs import UsageError
 from jaxenvs.adapters import MinariWriter, from_minari
-from tests.adapters.datasets.test_to_minari import ID, both_formats, counters, part, record
+from tests.adapters.datasets.recordings import COUNTERS, ID, both_formats, counters, part, record
 
 CHANGES = ("mkdir", "rename", "replace", "link", "symlink", "unlink", "rmdir")
 
@@ -61,7 +64,10 @@ def assert_takes_appends(count, *, minari_first):
 
 @pytest.fixture(scope="module")
 def doomed(tmp_path_factory):
-    command = [sys.executable, "-m", "tests.adapters.datasets.doomed_recorder"]
+    chunk = part(counters()[1], slice(2))  # It ends one episode, and leaves one open.
+    recording = tmp_path_factory.mktemp("doomed") / "recording.pickle"
+    recording.write_bytes(pickle.dumps((ID, COUNTERS, chunk)))
+    command = [sys.executable, "-m", "tests.adapters.datasets.doomed_recorder", recording]
     with subprocess.Popen(
         command,
         cwd=Path(__file__).parents[3],
@@ -79,12 +85,12 @@ def doomed(tmp_path_factory):
         yield run
 
 
+@pytest.mark.slow
 @both_formats
-@pytest.mark.parametrize("kills", [6, pytest.param(120, marks=pytest.mark.slow)])
-def test_a_kill_at_a_random_moment_loses_nothing(doomed, root, monkeypatch, data_format, kills):
+def test_a_kill_at_a_random_moment_loses_nothing(doomed, root, monkeypatch, data_format):
     envs, traj = counters()
     random, killed = np.random.default_rng(0), 0
-    for index in range(kills):
+    for index in range(120):
         monkeypatch.setenv("MINARI_DATASETS_PATH", str(root / str(index)))
         mode = ["create", "append", "overwrite"][index % 3]
         before = 0 if mode == "create" else len(record(envs, traj, data_format=data_format))
@@ -106,6 +112,25 @@ def test_a_kill_at_a_random_moment_loses_nothing(doomed, root, monkeypatch, data
     assert killed >= 6
 
 
+@both_formats
+def test_a_write_that_a_file_size_limit_stops_can_be_tried_again(data_format):
+    envs, traj = counters()
+    record(envs, traj, data_format=data_format)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    for limit, mode in [(0, "overwrite"), (700, "append"), (2500, "append")]:
+        before = whole_episodes()
+        with MinariWriter(ID, envs, **{mode: True}) as writer:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limits[1]))
+            try:
+                with pytest.raises(OSError, match="too large"):
+                    writer.add(part(traj, slice(2)))
+            finally:
+                resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+            assert whole_episodes() == before
+        assert whole_episodes() == before * (mode == "append") + 2
+
+
+@pytest.mark.slow
 @both_formats
 @pytest.mark.parametrize("recover", [False, True])
 def test_a_file_size_limit_loses_nothing(doomed, data_format, recover):
@@ -153,19 +178,22 @@ def before_each_change(root, action):
 
 
 @pytest.mark.parametrize(
-    ("old", "new"),
+    ("old", "new", "is_thorough"),
     [
-        ("hdf5", "append"),
+        ("hdf5", "append", False),
         *(
-            pytest.param(*pair, marks=pytest.mark.slow)
+            pytest.param(*pair, True, marks=pytest.mark.slow)
             for pair in [
+                ("hdf5", "append"),
                 ("arrow", "append"),
                 *itertools.product([None, "hdf5", "arrow"], ["hdf5", "arrow"]),
             ]
         ),
     ],
 )
-def test_the_dataset_is_whole_between_any_two_system_calls(root, monkeypatch, old, new):
+def test_the_dataset_is_whole_between_any_two_system_calls(
+    root, monkeypatch, old, new, is_thorough
+):
     envs, traj = counters()
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(live := root / "live"))
     live.mkdir()
@@ -182,14 +210,17 @@ def test_the_dataset_is_whole_between_any_two_system_calls(root, monkeypatch, ol
         returned = before * (new == "append")
         writer.add(part(traj, slice(2)))
         returned = writer.total_episodes
-    counts = []
+    counts, appended = [], set()
     for index, ((returned, *_), folder) in enumerate(moments.items()):
         monkeypatch.setenv("MINARI_DATASETS_PATH", str(folder))
         if not old and not minari.list_local_datasets():
             record(envs, data_format=new)
         counts.append(whole_episodes())
         assert counts[-1] >= returned
-        if index % 4 == 0 or (folder / ID / "data" / "metadata.json").is_symlink():
+        is_linked = (folder / ID / "data" / "metadata.json").is_symlink()
+        stage = (counts[-1], is_linked)
+        if stage not in appended or (is_thorough and (index % 4 == 0 or is_linked)):
+            appended.add(stage)
             assert_takes_appends(counts[-1], minari_first=index % 2)
     steps = [count for count, _ in itertools.groupby(counts)]
     assert steps == ([5, 6, 7] if new == "append" else [5, 0, 1, 2] if old else [0, 1, 2])
@@ -283,6 +314,22 @@ def test_an_overwritten_dataset_stays_until_there_is_an_episode_to_replace_it(da
     ]
 
 
+def test_a_writer_holds_the_folders_lock_and_is_refused_without_it(root):
+    envs, traj = counters()
+    with contextlib.ExitStack() as stack:
+        with MinariWriter(ID, envs) as writer:
+            writer.add(traj)
+            stack.callback(os.close, folder := os.open(root / ID, os.O_RDONLY))
+            with pytest.raises(BlockingIOError):
+                fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        for mode in ("append", "overwrite"):
+            with pytest.raises(UsageError, match="Another process is writing"):
+                MinariWriter(ID, envs, **{mode: True})
+    assert len(record(envs, traj, append=True)) == 10
+
+
+@pytest.mark.slow
 def test_a_writer_in_another_process_is_refused_until_the_first_closes(doomed):
     envs, traj = counters()
     with MinariWriter(ID, envs) as writer:

@@ -7,7 +7,7 @@ import pytest
 
 from jaxenvs import EnvWarning, UsageError
 from jaxenvs.adapters import MinariWriter
-from tests.adapters.datasets.test_to_minari import ID, counters
+from tests.adapters.datasets.recordings import ID, counters
 
 
 def write(dataset_id, **options):

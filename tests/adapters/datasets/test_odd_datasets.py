@@ -12,7 +12,8 @@ from minari.data_collector import EpisodeBuffer
 import jaxenvs
 from jaxenvs import EnvWarning, UsageError
 from jaxenvs.adapters import from_minari, read_info_dicts
-from tests.adapters.datasets.test_to_minari import ID, Anything, both_formats, made_up, record
+from tests.adapters.datasets.recordings import ID, both_formats, record
+from tests.adapters.datasets.test_to_minari import Anything, made_up
 
 THREE = Discrete(3)
 

@@ -1,3 +1,5 @@
+import functools
+
 import minari
 import numpy as np
 import pytest
@@ -6,6 +8,12 @@ from jaxenvs import UsageError
 from jaxenvs.adapters.datasets import record_command
 
 ID = "cartpole/random-v0"
+shared_batch = functools.cache(record_command.make_vec)
+
+
+@pytest.fixture(autouse=True)
+def _share_batches(monkeypatch):
+    monkeypatch.setattr(record_command, "make_vec", shared_batch)
 
 
 def record(**options):
@@ -40,6 +48,6 @@ def test_ctrl_c_keeps_the_steps_so_far(monkeypatch, capsys):
 
     monkeypatch.setattr(record_command, "rollout", once)
     with pytest.raises(KeyboardInterrupt):
-        record(steps=1024, num_envs=2, data_format="arrow")
-    assert sum(map(len, minari.load_dataset(ID))) == 512
-    assert "512 steps" in capsys.readouterr().out
+        record(steps=1020, data_format="arrow")
+    assert sum(map(len, minari.load_dataset(ID))) == 510
+    assert "510 steps" in capsys.readouterr().out

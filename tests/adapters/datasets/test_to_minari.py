@@ -13,37 +13,18 @@ from jaxenvs import EnvWarning, UsageError
 from jaxenvs.adapters import MinariWriter, from_minari
 from jaxenvs.adapters.datasets.reader import read_info_dicts
 from jaxenvs.core import spaces
+from jaxenvs.wrappers import FrameStack
+from tests.adapters.datasets.recordings import (
+    ID,
+    KEY,
+    both_formats,
+    counters,
+    observations,
+    part,
+    record,
+    run,
+)
 from tests.fakes import Counter
-
-ID = "tests/set-v0"
-KEY = jax.random.key(0)
-both_formats = pytest.mark.parametrize("data_format", ["hdf5", "arrow"])
-
-
-def run(envs, steps):
-    traj = jaxenvs.rollout(envs, jaxenvs.random_policy(envs), envs.reset(KEY), KEY, steps)[1]
-    return jax.device_get(traj)
-
-
-@functools.cache
-def counters():
-    envs = jaxenvs.make_vec([Counter(limit=2), Counter(limit=3)], 1)
-    return envs, run(envs, 5)
-
-
-def part(traj, index):
-    return jax.tree.map(lambda leaf: leaf[index], traj)
-
-
-def record(envs, *chunks, **options):
-    with MinariWriter(ID, envs, **options) as writer:
-        for chunk in chunks:
-            writer.add(chunk)
-    return minari.load_dataset(ID)
-
-
-def observations(dataset):
-    return sorted(episode.observations.tolist() for episode in dataset)
 
 
 @both_formats
@@ -287,7 +268,8 @@ def test_memory_holds_only_the_open_episodes():
 
 
 def test_unequal_tasks_share_the_widest_spaces():
-    envs = jaxenvs.make_vec(["CartPole-v1", "MountainCar-v0"], 1)
+    tasks = (Anything((Box(0, 1, (size,)), Discrete(count))) for size, count in [(4, 2), (2, 3)])
+    envs = jaxenvs.make_vec(list(tasks), 1)
     traj = run(envs, 2)
     dataset = record(envs, traj, data_format="arrow")
     assert dataset.action_space == Discrete(3)
@@ -296,9 +278,7 @@ def test_unequal_tasks_share_the_widest_spaces():
 
 
 def test_a_wrapped_batch_is_recorded_as_seen_and_offers_no_wrong_env():
-    from jaxenvs.wrappers import FrameStack
-
-    envs = FrameStack(jaxenvs.make_vec("CartPole-v1", 1), 2)
+    envs = FrameStack(jaxenvs.make_vec(Counter(9), 1), 2)
     traj = run(envs, 3)
     dataset = record(envs, traj)
     np.testing.assert_array_equal(dataset[0].observations[1:], traj.next_obs[:, 0])

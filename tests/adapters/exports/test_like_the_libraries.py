@@ -51,8 +51,8 @@ def vector_session(env):
     [
         ("NextStep", {"workers": 0}),
         ("SameStep", {"workers": 0}),
-        ("SameStep", {"workers": 0, "autoreset": False}),
         ("Disabled", {"workers": 1}),
+        pytest.param("SameStep", {"workers": 0, "autoreset": False}, marks=pytest.mark.slow),
     ],
 )
 def test_the_vector_export_equals_sync_vector_env(mode, options):
@@ -109,7 +109,7 @@ def single_session(env):
     return [*results, env.get_wrapper_attr("resets"), env.has_wrapper_attr("ceiling"), env.metadata]
 
 
-@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("workers", [pytest.param(0, marks=pytest.mark.slow), 1])
 def test_the_single_export_equals_the_env(workers):
     envs = jaxenvs.make_vec(limited_diary, 1, workers=workers, render_mode="rgb_array")
     with to_gymnasium(envs) as ours:

@@ -1,6 +1,7 @@
 """Seeds, descriptions, attributes and copies of the exports of native envs."""
 
 import copy
+import functools
 import pickle
 
 import gymnasium
@@ -18,7 +19,8 @@ from jaxenvs import wrappers
 from jaxenvs.adapters import to_gymnasium, to_gymnasium_vector, to_sb3
 from jaxenvs.registry.builtin import BUILTIN
 from tests.adapters.exports.fakes import Diary, assert_same
-from tests.fakes import Counter, Wanderer
+from tests.adapters.exports.native_fakes import Drifter
+from tests.fakes import Counter
 
 STILL = np.zeros((4, 2))
 SOME = np.array([True, False, True, False])
@@ -26,19 +28,31 @@ SOME = np.array([True, False, True, False])
 
 @pytest.fixture(scope="module")
 def single():
-    return to_gymnasium(Wanderer(end_chance=0.0))
+    return to_gymnasium(Drifter())
 
 
-@pytest.mark.parametrize("how", ["prefetch", "gather", "mixed", "mesh"])
-def test_a_list_of_seeds_starts_each_env_as_a_single_export(single, how):
-    source, options = Wanderer(end_chance=0.0), {"reset_strategy": how}
-    if how == "mesh":
-        options = {"mesh": jax.make_mesh((2,), ("envs",))}
-    envs = (
-        jaxenvs.make_vec([source] * 2, [1, 3])
-        if how == "mixed"
-        else jaxenvs.make_vec(source, 4, **options)
-    )
+@pytest.mark.parametrize(
+    ("layout", "strategy"),
+    [
+        ("mixed", "prefetch"),
+        ("mesh", "gather"),
+        *(
+            pytest.param(*pair, marks=pytest.mark.slow)
+            for pair in [
+                ("plain", "prefetch"),
+                ("plain", "gather"),
+                ("mixed", None),
+                ("mesh", None),
+            ]
+        ),
+    ],
+)
+def test_a_list_of_seeds_starts_each_env_as_a_single_export(single, layout, strategy):
+    options = {"reset_strategy": strategy} if strategy else {}
+    if layout == "mesh":
+        options["mesh"] = jax.make_mesh((2,), ("envs",))
+    source, count = ([Drifter()] * 2, [1, 3]) if layout == "mixed" else (Drifter(), 4)
+    envs = jaxenvs.make_vec(source, count, **options)
     ours = to_gymnasium_vector(envs)
     theirs = SyncVectorEnv([lambda: copy.deepcopy(single)] * 4)
 
@@ -60,10 +74,10 @@ def test_in_a_mixed_batch_each_env_is_seeded_in_its_own_way(single):
     class Walker(Diary):
         def __init__(self):
             super().__init__()
-            self.action_space = Wanderer().action_space
+            self.action_space = Drifter().action_space
 
     options = {"workers": 0, "probe_steps": 0, "info_spec": {"floor": 0}}
-    with jaxenvs.make_vec([Walker, Wanderer(end_chance=0.0)], **options) as envs:
+    with jaxenvs.make_vec([Walker, Drifter()], **options) as envs:
         env = to_gymnasium_vector(envs)
         expected = [Walker().reset(seed=3)[0], single.reset(seed=8)[0]]
         assert_allclose(env.reset(seed=[3, 8])[0], expected, atol=1e-6)
@@ -73,7 +87,7 @@ def test_in_a_mixed_batch_each_env_is_seeded_in_its_own_way(single):
 
 
 def test_a_seed_repeats_the_episode_under_a_normaliser():
-    env = to_gymnasium_vector(wrappers.NormalizeReward(jaxenvs.make_vec(Wanderer(), 4)))
+    env = to_gymnasium_vector(wrappers.NormalizeReward(jaxenvs.make_vec(Drifter(), 4)))
     first, second = ([env.reset(seed=1)[0], env.step(STILL)[0]] for _ in range(2))
     assert_allclose(first, second, atol=1e-6)
 
@@ -88,14 +102,19 @@ def test_np_random_decides_an_unseeded_reset(single):
     assert single.np_random_seed == 6
 
 
+@pytest.fixture(scope="module")
+def twos():
+    return to_gymnasium(Counter(2)), jaxenvs.make_vec(Counter(2), 2)
+
+
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
-def test_infos_have_the_dtypes_of_sync_vector_env(mode):
+def test_infos_have_the_dtypes_of_sync_vector_env(twos, mode):
     def run(env):
         return [env.reset(seed=0), *(env.step(np.array([0, 1])) for _ in range(4))]
 
-    one = to_gymnasium(Counter(2))
+    one, envs = twos
     theirs = SyncVectorEnv([lambda: copy.deepcopy(one)] * 2, autoreset_mode=mode)
-    assert_same(run(to_gymnasium_vector(jaxenvs.make_vec(Counter(2), 2), mode)), run(theirs))
+    assert_same(run(to_gymnasium_vector(envs, mode)), run(theirs))
 
 
 @pytest.mark.parametrize("name", sorted(BUILTIN.keys() & gymnasium.registry.keys()))
@@ -148,9 +167,24 @@ def test_fields_can_be_read_but_not_set():
     assert sb3.env_is_wrapped(gymnasium.wrappers.TimeLimit, 0) == [False]
 
 
-@pytest.mark.parametrize("export", [to_gymnasium, to_gymnasium_vector, to_sb3])
-def test_a_copy_goes_on_as_the_original_does(export):
-    env = export(wrappers.NormalizeObservation(jaxenvs.make_vec(Wanderer(end_chance=0.0), 1)))
+@functools.cache
+def drifter(wrapper=None):
+    envs = jaxenvs.make_vec(Drifter(), 1)
+    return wrapper(envs) if wrapper else envs
+
+
+@pytest.mark.parametrize(
+    ("export", "wrapper"),
+    [
+        (to_gymnasium, wrappers.NormalizeObservation),
+        (to_gymnasium_vector, None),
+        (to_sb3, None),
+        pytest.param(to_gymnasium_vector, wrappers.NormalizeObservation, marks=pytest.mark.slow),
+        pytest.param(to_sb3, wrappers.NormalizeObservation, marks=pytest.mark.slow),
+    ],
+)
+def test_a_copy_goes_on_as_the_original_does(export, wrapper):
+    env = export(drifter(wrapper))
     action = np.zeros((2,) if export is to_gymnasium else (1, 2))
     env.reset()
     env.step(action)

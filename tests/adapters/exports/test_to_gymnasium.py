@@ -11,13 +11,20 @@ import jaxenvs
 from jaxenvs import wrappers
 from jaxenvs.adapters import to_gymnasium
 from jaxenvs.registry.builtin import BUILTIN
-from tests.fakes import Counter, Wanderer
+from tests.adapters.exports.native_fakes import Drifter
+from tests.fakes import Counter
+
+# Between them, these have Box, Tuple and Dict observations, and Box and Discrete actions.
+KINDS = ("Pendulum-v1", "Blackjack-v1", "BitFlip-v0")
 
 
 # Gymnasium's own CartPole and Pendulum get these two remarks on their spaces.
 @pytest.mark.filterwarnings("ignore:.*A Box observation space m...mum value is -?infinity")
 @pytest.mark.filterwarnings("ignore:.*we recommend using a symmetric and normalized space")
-@pytest.mark.parametrize("name", sorted(BUILTIN))
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=() if name in KINDS else pytest.mark.slow) for name in BUILTIN],
+)
 def test_every_native_env_passes_gymnasiums_checker(name):
     if isinstance(jaxenvs.make(name), jaxenvs.MultiAgentEnv):
         pytest.skip("A Gymnasium env has one agent.")
@@ -52,7 +59,7 @@ def test_values_have_gymnasiums_types_and_both_flags_show():
 
 
 def test_a_seed_fixes_this_start_and_the_later_ones():
-    env = to_gymnasium(Wanderer())
+    env = to_gymnasium(Drifter())
 
     def starts(seed):
         return [tuple(env.reset(seed=s)[0]) for s in (seed, None, None)]
@@ -95,6 +102,6 @@ def test_mistakes_are_refused(call, message):
 
 
 def test_gymnasium_make_can_raise_the_limit():
-    env = gymnasium.make(to_gymnasium("Pendulum-v1").spec, max_episode_steps=201)
+    env = gymnasium.make(to_gymnasium("MountainCar-v0").spec, max_episode_steps=201)
     env.reset(seed=0)
-    assert [env.step(np.zeros(1, np.float32))[3] for _ in range(201)].index(True) == 200
+    assert [env.step(1)[3] for _ in range(201)].index(True) == 200

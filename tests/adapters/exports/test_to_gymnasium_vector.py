@@ -14,7 +14,8 @@ from numpy.testing import assert_array_equal, assert_equal
 import jaxenvs
 from jaxenvs import wrappers
 from jaxenvs.adapters import to_gymnasium_vector
-from tests.fakes import Counter, Wanderer
+from tests.adapters.exports.native_fakes import Drifter
+from tests.fakes import Counter
 from tests.host_fakes import GymCounter
 
 PUSH = np.zeros(2, np.int64)
@@ -124,7 +125,7 @@ def test_gymnasiums_wrappers_stack_on_it(threes):
 
 @pytest.mark.parametrize("autoreset", [True, False])
 def test_every_mode_plays_the_batchs_own_episodes(autoreset):
-    envs = jaxenvs.make_vec(Wanderer(end_chance=1.0), 2, autoreset=autoreset)
+    envs = jaxenvs.make_vec(Drifter(ends=True), 2, autoreset=autoreset)
     state, ts = envs.reset(jax.random.key(5))
     starts, still = [ts.obs], np.zeros((2, 2))
     for _ in range(2):

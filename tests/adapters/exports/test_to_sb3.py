@@ -12,13 +12,21 @@ from stable_baselines3.common.evaluation import evaluate_policy
 import jaxenvs
 from jaxenvs import wrappers
 from jaxenvs.adapters import to_gymnasium, to_sb3
-from tests.fakes import Counter, Wanderer
+from tests.adapters.exports.native_fakes import Drifter
+from tests.fakes import Counter
 from tests.host_fakes import GymCounter
 
 torch.set_num_threads(1)
 
 
-@pytest.mark.parametrize("name", ["BitFlip-v0", "PointMaze-v0", "PointReach-v0"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "BitFlip-v0",
+        pytest.param("PointReach-v0", marks=pytest.mark.slow),
+        pytest.param("PointMaze-v0", marks=pytest.mark.slow),
+    ],
+)
 def test_goal_envs_pass_sb3s_checker(name):
     env = to_gymnasium(name)
     assert hasattr(env, "compute_reward")
@@ -50,7 +58,7 @@ def test_endings_follow_sb3s_conventions(source, options):
 
 
 def test_a_seed_serves_the_next_reset_and_attributes_are_guarded():
-    env = to_sb3(jaxenvs.make_vec(Wanderer(), 2))
+    env = to_sb3(jaxenvs.make_vec(Drifter(), 2))
 
     def starts():
         env.seed(0)
@@ -61,11 +69,12 @@ def test_a_seed_serves_the_next_reset_and_attributes_are_guarded():
     assert starts() == [first, second]
     assert not env.has_attr("compute_reward")
     with pytest.raises(jaxenvs.UsageError, match="frozen"):
-        env.set_attr("spread", 2.0)
+        env.set_attr("ends", True)
     with pytest.raises(jaxenvs.UsageError, match="would be ignored"):
         env.set_options({"low": 0})
 
 
+@pytest.mark.slow
 def test_ppo_learns_cartpole():
     env = to_sb3(jaxenvs.make_vec("CartPole-v1", 32))
     settings = {"n_steps": 32, "batch_size": 256, "n_epochs": 5, "learning_rate": 3e-3}
@@ -94,6 +103,7 @@ def test_her_gets_exact_rewards_for_relabelled_goals(bit_flips, copy_info_dict):
     assert batch.rewards.ravel().tolist() == (reached - 1.0).tolist()
 
 
+@pytest.mark.slow
 def test_dqn_with_her_learns_to_flip_bits():
     env = to_sb3(jaxenvs.make_vec("BitFlip-v0", 8, n_bits=5))
     settings = {"learning_starts": 200, "train_freq": 1, "target_update_interval": 200}
@@ -120,10 +130,12 @@ def test_maskable_ppo_makes_no_illegal_move(backend):
     options = {"backend": backend, "max_episode_steps": 5}
     env = to_sb3(jaxenvs.make_vec("Taxi-v4", 4, action_masks=True, **options))
     # An illegal move would be refused, as it is for a learner that reads no masks.
-    assert MaskablePPO("MlpPolicy", env, n_steps=64, n_epochs=1).learn(256).num_timesteps == 256
+    model = MaskablePPO("MlpPolicy", env, n_steps=16, n_epochs=1, seed=0).learn(64)
+    assert model.num_timesteps == 64
+    assert [episode["l"] for episode in model.ep_info_buffer] == [5] * 12
     assert env.action_masks().shape == (4, 6)
     with pytest.raises(jaxenvs.UsageError, match="illegal"):
-        PPO("MlpPolicy", env, n_steps=64, seed=0).learn(256)
+        PPO("MlpPolicy", env, n_steps=16, seed=0).learn(64)
     env.close()
     with pytest.raises(jaxenvs.UsageError, match="action_masks=True"):
         to_sb3(jaxenvs.make_vec("Taxi-v4")).action_masks()
