@@ -27,6 +27,7 @@ def test_list_shows_an_installed_suites_ids_and_how_to_install_another(capsys, m
     assert "pip install pgx" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.lax_promotion
 def test_check_and_bench_take_a_suites_id(capsys):
     assert main(["check", "gymnax/SimpleBandit-bsuite"]) == 0
@@ -42,6 +43,7 @@ def test_check(capsys):
     assert "Did you mean 'MountainCar-v0'" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_installed_command_checks_a_class_in_the_current_folder(tmp_path):
     (tmp_path / "mine.py").write_text("import jaxenvs\nclass Empty(jaxenvs.Env): pass")
     command = [Path(sys.executable).with_name("jaxenvs"), "check", "mine:Empty"]
@@ -50,7 +52,7 @@ def test_the_installed_command_checks_a_class_in_the_current_folder(tmp_path):
     assert run.stderr.startswith("jaxenvs: Empty has 3 problems")
 
 
-@pytest.mark.parametrize("backend", ["jax", "gymnasium"])
+@pytest.mark.parametrize("backend", [pytest.param("jax", marks=pytest.mark.slow), "gymnasium"])
 def test_bench_as_json(capsys, backend):
     assert main(["bench", "CartPole-v1", "--num-envs", "2", "--backend", backend, "--json"]) == 0
     result = json.loads(capsys.readouterr().out)

@@ -149,6 +149,7 @@ def test_rows_and_goals_are_uniform_after_pauses_and_a_wrap(strategy):
     assert stats.chisquare(observed, chances * observed.sum()).pvalue > 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_goals_are_distributed_as_in_stable_baselines3(strategy):
     from stable_baselines3 import HerReplayBuffer
@@ -197,11 +198,25 @@ def test_geometric_goals_fall_off_by_gamma_within_the_episode(gamma):
     assert stats.chisquare(list(counts.values()), expected).pvalue > 1e-3
 
 
+def by_randint(key, step, length):
+    return jax.random.randint(key, (), step, length)
+
+
+def by_remainder(key, step, length):
+    """It compiles in a fraction of the time."""
+    return step + (jax.random.key_data(key)[0] >> 1).astype(np.int32) % (length - step)
+
+
+def past_the_end(key, step, length):
+    return np.uint32(2**32 - 1)
+
+
 @pytest.mark.parametrize(
     ("name", "strategy"),
     [
-        ("future", lambda key, step, length: jax.random.randint(key, (), step, length)),
-        ("final", lambda key, step, length: np.uint32(2**32 - 1)),  # It is kept inside the episode.
+        ("future", by_remainder),
+        pytest.param("future", by_randint, marks=pytest.mark.slow),
+        pytest.param("final", past_the_end, marks=pytest.mark.slow),
     ],
 )
 def test_a_strategy_of_your_own_gets_each_rows_place_in_its_stored_episode(name, strategy):

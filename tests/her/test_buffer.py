@@ -125,7 +125,9 @@ def test_seeds_under_vmap_equal_separate_runs(envs, buffer):
     assert_same(jax.vmap(run)(keys), apart)
 
 
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize(
+    "axis_type", [pytest.param(AxisType.Auto, marks=pytest.mark.slow), AxisType.Explicit]
+)
 def test_a_mesh_changes_no_result(axis_type):
     ids = 1 + np.arange(56).reshape(7, 8)
     rows = transitions(ids, first=ids % 5 == 0, valid=ids % 3 > 0)
@@ -168,7 +170,7 @@ class Camera(jaxenvs.GoalEnv):
         return jax.random.fold_in(key, 1), jaxenvs.TimeStep(obs, info=info)
 
 
-@pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.parametrize("x64", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_nested_rows_keep_their_values_and_dtypes(x64):
     with jax.enable_x64(x64):
         envs = jaxenvs.make_vec(Camera(), 1)

@@ -68,7 +68,7 @@ def reads_info(achieved, desired, info):
 
 
 def make(reward, shapes=None, wrap=lambda env: env):
-    return jaxenvs.make_vec(lambda: wrap(GymLine(reward, shapes)), 2, workers=0)
+    return jaxenvs.make_vec(lambda: wrap(GymLine(reward, shapes)), 2, workers=0, probe_steps=4)
 
 
 def distances(batch):
@@ -101,19 +101,19 @@ def test_the_buffer_calls_back_under_vmap_and_after_close(callback, monkeypatch)
     assert set(distances(batch)[batch.relabeled]) == {0, 1, 2, 3}
 
 
-def test_a_spare_env_is_built_only_on_use_and_is_closed():
-    spares = []
+def test_a_probe_env_is_built_only_on_use_and_is_closed():
+    made = []
 
-    def make_spare():
-        spares.append(GymLine(batched))
-        return spares[-1]
+    def make_probe_env():
+        made.append(GymLine(batched))
+        return made[-1]
 
-    assert host_goals(gymnasium.spaces.Discrete(2), make_spare) is None
-    goals = host_goals(SPACE, make_spare)
-    assert not spares
+    assert host_goals(gymnasium.spaces.Discrete(2), make_probe_env) is None
+    goals = host_goals(SPACE, make_probe_env)
+    assert not made
     assert (goals.defines("reward"), goals.defines("terminated")) == (True, False)
     goals.close()
-    assert [spare.closed for spare in spares] == [True]
+    assert [env.closed for env in made] == [True]
 
 
 def test_a_gymnasium_wrapper_that_changes_rewards_is_refused():
@@ -131,7 +131,10 @@ def test_a_failing_function_is_named():
 
 @pytest.mark.parametrize(
     ("name", "options", "radius", "miss"),
-    [("FetchReach-v4", {}, 0.05, -1), ("PointMaze_UMaze-v3", {"continuing_task": False}, 0.45, 0)],
+    [
+        pytest.param("FetchReach-v4", {}, 0.05, -1, marks=pytest.mark.slow),
+        ("PointMaze_UMaze-v3", {"continuing_task": False}, 0.45, 0),
+    ],
 )
 def test_gymnasium_robotics(name, options, radius, miss):
     import gymnasium_robotics  # noqa: F401 (it registers the ids)
@@ -150,6 +153,7 @@ def test_gymnasium_robotics(name, options, radius, miss):
     np.testing.assert_array_equal(batch.terminated, reached & bool(options))
 
 
+@pytest.mark.slow
 def test_a_minari_dataset_fills_a_buffer(tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
     with make(reads_info) as envs, jaxenvs.adapters.MinariWriter("test/line-v0", envs) as writer:

@@ -1,10 +1,21 @@
 """What the faster loops are held to: the plainest loop that does the same."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 from jaxenvs import Transition
+
+
+def product(*axes, fast):
+    """Every combination of these values as a case. Those that are not in `fast` are slow."""
+    return [
+        pytest.param(*case, marks=() if case in fast else pytest.mark.slow)
+        for case in itertools.product(*axes)
+    ]
 
 
 def plain_rollout(envs, policy, start, key, steps, has_aux=False):

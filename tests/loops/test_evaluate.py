@@ -10,8 +10,26 @@ import jaxenvs
 from jaxenvs import evaluate, make_vec, random_policy
 from tests.fakes import Counter
 from tests.host_fakes import FRAGILE, Fragile
+from tests.loops.compare import product
 
 KEY = jax.random.key(0)
+
+
+@functools.cache
+def cart_poles():
+    return make_vec("CartPole-v1", 2)
+
+
+@functools.cache
+def uneven_counters(autoreset):
+    options = {"per_env": {"limit": np.arange(1, 5)}, "max_episode_steps": 9}
+    return make_vec([Counter(), Counter()], [1, 3], autoreset=autoreset, **options)
+
+
+@functools.cache
+def short_and_long(devices):
+    mesh = devices and jax.make_mesh((devices,), ("envs",))
+    return make_vec(Counter(), 2, per_env={"limit": [2, 5]}, mesh=mesh)
 
 
 def test_short_episodes_are_not_favoured(capsys):
@@ -21,20 +39,17 @@ def test_short_episodes_are_not_favoured(capsys):
     assert result.task_ids.tolist() == [0, 0, 1, 1]
     assert {k: v.mean() for k, v in result.by_task().items()} == {"Counter#0": 1, "Counter#1": 9}
     assert "Counter#1: 9 ± 0 over 2 episodes" in repr(result)
+    assert result.metrics is None
     assert "4/4" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
-    ("episodes", "lengths"), [(1, [1]), (3, [1, 1, 2]), (9, [1, 1, 1, 1, 1, 2, 2, 3, 4])]
+    ("episodes", "autoreset"),
+    product([1, 3, 9], [True, False], fast=[(1, True), (3, True), (9, False)]),
 )
-@pytest.mark.parametrize("autoreset", [True, False])
-def test_quotas_are_even_over_tasks_and_then_envs(episodes, lengths, autoreset):
-    options = {
-        "per_env": {"limit": np.arange(1, 5)},
-        "max_episode_steps": 9,
-        "autoreset": autoreset,
-    }
-    envs = make_vec([Counter(), Counter()], [1, 3], **options)
+def test_quotas_are_even_over_tasks_and_then_envs(episodes, autoreset):
+    lengths = {1: [1], 3: [1, 1, 2], 9: [1, 1, 1, 1, 1, 2, 2, 3, 4]}[episodes]
+    envs = uneven_counters(autoreset)
     assert evaluate(envs, random_policy(envs), KEY, episodes).lengths.tolist() == lengths
 
 
@@ -64,7 +79,7 @@ def test_a_recurrent_policy_sees_every_start():
 
 
 def test_under_jit_and_vmap_it_gives_the_direct_result(capsys):
-    envs = make_vec("CartPole-v1", 3)
+    envs = cart_poles()
     keys = jax.random.split(KEY)
     run = lambda key: evaluate(envs, random_policy(envs), key, 7)  # noqa: E731
     mapped = jax.jit(jax.vmap(run))(keys)
@@ -74,7 +89,7 @@ def test_under_jit_and_vmap_it_gives_the_direct_result(capsys):
 
 
 def test_a_broken_policy_does_not_score():
-    envs = make_vec("CartPole-v1", 2)
+    envs = cart_poles()
     with pytest.raises(jaxenvs.FaultError) as caught:
         evaluate(envs, lambda key, ts: jnp.full(2, 7), KEY, 2)
     assert caught.value.result.returns.max() < 20
@@ -117,22 +132,22 @@ def test_a_video_shows_the_ending_if_the_batch_keeps_it(tmp_path):
     assert (video.num_frames, video.fps) == (4, 4)
 
 
-@pytest.mark.parametrize("mesh", [None, jax.make_mesh((2,), ("envs",))])
-def test_each_episode_leaves_its_last_info_and_its_sums(mesh):
-    envs = jaxenvs.make_vec(Counter(), 2, per_env={"limit": [2, 5]}, mesh=mesh)
+@pytest.mark.parametrize(
+    ("devices", "under_jit"), product([None, 2], [False, True], fast=[(None, True), (2, False)])
+)
+def test_each_episode_leaves_its_last_info_and_its_sums(devices, under_jit):
+    envs = short_and_long(devices)
 
     def metrics(ts):
         return {"sum": ts.next_obs, "odd": ts.next_obs % 2 == 1, "pair": jnp.ones(2)}
 
-    run = functools.partial(jaxenvs.evaluate, envs, jaxenvs.random_policy(envs), max_steps=4)
-    for result in (
-        run(KEY, 3, metrics=metrics),
-        jax.jit(lambda k: run(k, 3, metrics=metrics))(KEY),
-    ):
-        assert [info.get("score") for info in result.info.to_list()] == [2, 2, None]
-        sums = jax.tree.map(np.ndarray.tolist, jax.device_get(result.metrics))
-        assert sums == {"sum": [3, 3, 10], "odd": [1, 1, 2], "pair": [[2, 2], [2, 2], [4, 4]]}
-    assert run(KEY, 3).metrics is None
+    def run(key):
+        return evaluate(envs, random_policy(envs), key, 3, max_steps=4, metrics=metrics)
+
+    result = (jax.jit(run) if under_jit else run)(KEY)
+    assert [info.get("score") for info in result.info.to_list()] == [2, 2, None]
+    sums = jax.tree.map(np.ndarray.tolist, jax.device_get(result.metrics))
+    assert sums == {"sum": [3, 3, 10], "odd": [1, 1, 2], "pair": [[2, 2], [2, 2], [4, 4]]}
 
 
 def test_an_episode_that_a_restart_cut_adds_nothing_to_the_metrics():
@@ -156,6 +171,6 @@ def test_an_episode_that_a_restart_cut_adds_nothing_to_the_metrics():
     ],
 )
 def test_bad_metrics_are_refused(metrics, message):
-    envs = jaxenvs.make_vec("CartPole-v1")
+    envs = cart_poles()
     with pytest.raises(jaxenvs.UsageError, match=message):
         jaxenvs.evaluate(envs, jaxenvs.random_policy(envs), KEY, 1, metrics=metrics)

@@ -21,7 +21,9 @@ def envs():
         yield jaxenvs.wrappers.FrameStack(envs, 2)
 
 
-@pytest.mark.parametrize(("groups", "steps"), [(2, 9), (3, 1), (2, 0)])
+@pytest.mark.parametrize(
+    ("groups", "steps"), [(2, 9), pytest.param(3, 1, marks=pytest.mark.slow), (2, 0)]
+)
 def test_with_a_policy_that_draws_nothing_the_result_is_that_of_one_group(envs, groups, steps):
     weights = jnp.ones((2, 2))
 
@@ -39,11 +41,14 @@ def test_with_a_policy_that_draws_nothing_the_result_is_that_of_one_group(envs, 
 
 
 def test_random_actions_repeat_and_keep_sees_whole_steps(envs):
-    def run():
+    @jax.jit
+    def roll(start):
         keep = lambda step: (step.action, step.reward.mean())  # noqa: E731
         policy = jaxenvs.random_policy(envs)
-        roll = lambda start: jaxenvs.rollout(envs, policy, start, KEY(), 40, keep=keep, groups=2)  # noqa: E731
-        return jax.device_get(jax.jit(roll)(envs.reset(KEY()))[1])
+        return jaxenvs.rollout(envs, policy, start, KEY(), 40, keep=keep, groups=2)
+
+    def run():
+        return jax.device_get(roll(envs.reset(KEY()))[1])
 
     actions, means = run()
     chex.assert_trees_all_equal((actions, means), run())

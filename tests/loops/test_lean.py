@@ -13,15 +13,22 @@ from jaxenvs import evaluate, lean, make_vec, random_policy, rollout, wrappers
 from jaxenvs.lean import noise, outermost
 from jaxenvs.numerics import jaxprs
 from tests.fakes import Counter, Wanderer
-from tests.loops.compare import assert_same, plain_rollout
+from tests.loops.compare import assert_same, plain_rollout, product
 
 KEY = jax.random.key(0)
+LAYOUTS = ("cpu", "accelerator")
 
 
-@pytest.fixture(params=["cpu", "accelerator"])
+@pytest.fixture(params=["cpu", pytest.param("accelerator", marks=pytest.mark.slow)])
 def layout(request, monkeypatch):
     monkeypatch.setattr(lean, "is_accelerated", lambda: request.param == "accelerator")
     return request.param
+
+
+@functools.cache
+def wanderers(layout):
+    """A batch for each layout, since a batch keeps the loops that were compiled for it."""
+    return make_vec(Wanderer(), 2)
 
 
 def compare(envs, policy=None, start=None, steps=7, key=KEY, **options):
@@ -54,7 +61,15 @@ BATCHES = {
 }
 
 
-@pytest.mark.parametrize("name", BATCHES)
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    product(
+        BATCHES,
+        LAYOUTS,
+        fast=[(name, "accelerator" if name == "infos" else "cpu") for name in BATCHES],
+    ),
+    indirect=["layout"],
+)
 def test_every_field_and_the_last_state(name, layout):
     assert compare(BATCHES[name]())[1].episode_done.any()
 
@@ -65,9 +80,13 @@ def test_every_built_in_env(env_id, layout):
     compare(make_vec(env_id, 3, max_episode_steps=3))
 
 
-@pytest.mark.parametrize("steps", [1, 2])
+@pytest.mark.parametrize(
+    ("steps", "layout"),
+    product([1, 2], LAYOUTS, fast=[(1, "accelerator"), (2, "cpu")]),
+    indirect=["layout"],
+)
 def test_the_first_row_is_the_time_step_that_was_given(steps, layout):
-    envs = make_vec("CartPole-v1", 2)
+    envs = wanderers(layout)
     state, ts = envs.reset(KEY)
     edited = ts.replace(obs=ts.obs + 5.0, first=jnp.array([False, True]))
     traj = compare(envs, start=(state, edited), steps=steps)[1]
@@ -77,7 +96,7 @@ def test_the_first_row_is_the_time_step_that_was_given(steps, layout):
 @pytest.mark.parametrize("steps", [96, 97])
 def test_noise_in_blocks_or_left_in_the_loop(steps, monkeypatch):
     monkeypatch.setattr(noise, "MOST_BYTES", 2**14)
-    envs = make_vec(Wanderer(), 2)
+    envs = wanderers("cpu")
 
     def policy(key, ts):
         return jnp.tanh((ts.obs[..., None] * jax.random.normal(key, (2, 2, 16))).mean(-1))
@@ -101,12 +120,13 @@ def test_under_vmap_memory_does_not_grow_with_the_steps(steps, layout):
 
 
 def test_a_long_loop_in_a_callers_jit(layout):
-    envs = make_vec(Wanderer(), 2)
+    envs = wanderers(layout)
     args = envs, lambda key, ts: noisy(0.5, key, ts), envs.reset(KEY), KEY, 100
     runs = (functools.partial(run, *args, has_aux=True) for run in (rollout, plain_rollout))
     assert_same(*(jax.jit(run)() for run in runs))
 
 
+@pytest.mark.slow
 def test_inside_shard_map_with_a_policy_that_holds_weights():
     envs, weights = make_vec(Wanderer(), 2, max_episode_steps=4), jnp.eye(2)
 
@@ -128,9 +148,10 @@ def test_keys_that_draw_other_numbers_under_vmap():
         key = jax.random.wrap_key_data(jnp.tile(jax.random.key_data(key), 2), impl="rbg")
         return jax.random.uniform(key, (2, 2))
 
-    compare(make_vec(Wanderer(), 2), policy)
+    compare(wanderers("cpu"), policy)
 
 
+@pytest.mark.parametrize("layout", LAYOUTS, indirect=True)
 def test_a_step_draws_no_noise_and_stores_only_what_it_must(layout):
     envs = make_vec("Pendulum-v1", 8, reset_strategy="prefetch")
 
@@ -148,7 +169,7 @@ def test_a_step_draws_no_noise_and_stores_only_what_it_must(layout):
 
 
 def test_gradients_and_vmap(layout):
-    envs = make_vec(Wanderer(), 2)
+    envs = wanderers(layout)
 
     def total(run, weight, key):
         traj = run(envs, Partial(noisy, weight), envs.reset(key), key, 5, has_aux=True)[1]
@@ -164,6 +185,7 @@ def test_gradients_and_vmap(layout):
     assert_same(found, expected)
 
 
+@pytest.mark.parametrize("layout", product(LAYOUTS, fast=[("accelerator",)]), indirect=True)
 def test_values_of_every_kind_are_stored_to_the_bit(layout):
     words = np.array([0x7FC00123, 0x80000000, 1], "uint32")
 
@@ -191,7 +213,7 @@ def test_effects_happen_once_a_step_in_order():
 
 
 def test_keep_stores_what_it_returns_and_sees_new_values(layout):
-    envs = make_vec(Wanderer(), 2)
+    envs = wanderers(layout)
     args = envs, random_policy(envs), envs.reset(KEY), KEY, 5
     end, traj = rollout(*args)
     for scale in (jnp.float32(2), jnp.float32(3)):

@@ -1,3 +1,4 @@
+import functools
 import gc
 import weakref
 
@@ -5,17 +6,28 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from gymnasium.spaces import Box
 from jax.tree_util import Partial
 
 import jaxenvs
 from jaxenvs import Transition, make_vec, rollout, wrappers
-from tests.fakes import Counter, Wanderer
+from tests.fakes import Counter
 
 KEY = jax.random.key(0)
 
 
+class Steered(Counter):
+    action_space = Box(-9, 9, ())
+
+
+@functools.cache
+def counters():
+    return make_vec(Counter(), 2)
+
+
+@functools.cache
 def counting_traces():
-    """A batch, and a list that grows whenever a loop over it is traced."""
+    """A batch with float actions, and a list that grows whenever a loop over it is traced."""
     traces = []
 
     class Counting(wrappers.Wrapper):
@@ -23,7 +35,7 @@ def counting_traces():
             traces.append(None)
             return super().step(*args, **kwargs)
 
-    return Counting(make_vec(Wanderer(), 2)), traces
+    return Counting(make_vec(Steered(), 2)), traces
 
 
 def test_it_equals_stepping_by_hand():
@@ -46,7 +58,7 @@ def test_a_carry_and_aux():
         age = jnp.where(ts.first, 0, age) + 1
         return jnp.zeros(2, int), age, {"age": age}
 
-    envs = make_vec(Counter(3), 2)
+    envs = counters()
     start = (*envs.reset(KEY), jnp.full(2, 9, jnp.int32))
     (_, _, age), traj = rollout(envs, policy, start, KEY, 5, has_aux=True)
     assert traj.aux["age"][:, 0].tolist() == [1, 2, 3, 1, 2]
@@ -64,7 +76,7 @@ def test_new_weights_in_a_partial_do_not_trace_again():
         traces.append(None)
         return weight * jnp.ones_like(ts.obs)
 
-    envs = make_vec(Wanderer(), 2)
+    envs, _ = counting_traces()
     for weight in (1.0, 2.0):
         _, traj = rollout(envs, Partial(policy, jnp.float32(weight)), envs.reset(KEY), KEY, 2)
         assert (traj.action == weight).all()
@@ -79,11 +91,12 @@ def test_a_plain_function_sees_weights_assigned_since_the_last_call(kind):
         return jnp.ones_like(ts.obs) * (agent["w"]() if kind == "jitted" else agent["w"])
 
     for weight in (1.0, 2.0):
-        array = jnp.full((2, 2), weight)
+        traces.clear()
+        array = jnp.full(2, weight)
         forms = {"array": array, "numpy": np.array(array), "float": weight}
         agent["w"] = forms.get(kind, jax.jit(lambda array=array: array + 0))
         assert (rollout(envs, policy, envs.reset(KEY), KEY, 2)[1].action == weight).all()
-    assert len(traces) == 1 or kind != "array"
+    assert not traces or kind != "array"
 
 
 WEIGHT = 0.0
@@ -114,7 +127,7 @@ def reads_it_only_with_a_carry(key, ts, *carry):
     "policy", [reads_a_global, catches_every_error, imports_its_weight, reads_it_only_with_a_carry]
 )
 def test_a_global_is_never_stale_however_it_is_read(policy, monkeypatch):
-    envs = make_vec(Wanderer(), 2)
+    envs, _ = counting_traces()
     start = envs.reset(KEY)
     if policy is reads_it_only_with_a_carry:
         rollout(envs, policy, start, KEY, 2)
@@ -176,7 +189,7 @@ def test_the_key_that_reset_the_envs_gives_the_policy_other_draws():
 
 
 def test_a_forgotten_has_aux_and_a_changing_carry_are_named():
-    envs, push = jaxenvs.make_vec(Counter(), 2), jnp.zeros(2, int)
+    envs, push = counters(), jnp.zeros(2, int)
     with pytest.raises(jaxenvs.Error, match="has_aux=True"):
         jaxenvs.rollout(envs, lambda key, ts: (push, ts.obs), envs.reset(KEY), KEY, 2)
     with pytest.raises(jaxenvs.Error, match=r"the carry .* returned float32\[2\]"):

@@ -75,7 +75,9 @@ def test_still_frames_keep_their_time(shades):
     assert sum(delays) == 200 * len(shades)
 
 
-@pytest.mark.parametrize(("fps", "count"), [(1, 700), (0.1, 131), (0.13, 200)])
+@pytest.mark.parametrize(
+    ("fps", "count"), [pytest.param(1, 700, marks=pytest.mark.slow), (0.1, 131), (0.13, 200)]
+)
 def test_a_still_may_outlast_the_longest_delay_of_a_gif(fps, count):
     picture = np.random.default_rng(0).integers(0, 256, (4, 5, 3), np.uint8)
     frames = [flat(7, 4, 5)] + [picture] * (count - 2) + [flat(9, 4, 5)]
