@@ -68,18 +68,16 @@ def load_state_dict(
     if state_dicts.version_of(saved) == 2:
         saved = _from_format_2(saved, state)
     tree, axes = state_dicts.read(saved, like, repr(envs), _REMEDY)
-
-    def load(tree: dict[str, PyTree]) -> tuple[PyTree, VecTimeStep]:
-        loaded = _map_batch_states(_batch_of(envs)._load, state, tree["state"])
-        if restart_episodes:
-            return envs.reset_where(loaded, np.ones(envs.num_envs, bool))
-        return loaded, tree["time_step"]
-
-    shardings = None
+    load = functools.partial(jit_for(envs, _load, "runs"), runs=len(axes))
     if envs.mesh is not None:
         fresh = placement.vmap_over(envs.reset, len(axes))(np.broadcast_to(_ANY_KEY, (*axes, 2)))
-        shardings = jax.tree.map(lambda leaf: leaf.sharding, fresh)
-    return jax.jit(placement.vmap_over(load, len(axes)), out_shardings=shardings)(tree)
+        kept = fresh[0], None if restart_episodes else fresh[1]
+        load = jax.jit(load, out_shardings=jax.tree.map(lambda leaf: leaf.sharding, kept))
+    state, ts = load(tree["state"], tree.get("time_step"))
+    if not restart_episodes:
+        return state, ts
+    every = np.ones(envs.num_envs, bool)
+    return placement.vmap_over(lambda state: envs.reset_where(state, every), len(axes))(state)
 
 
 def _from_format_2(saved: StateDict, state: PyTree) -> StateDict:
@@ -130,6 +128,11 @@ def _batch_of(envs: VecEnv) -> Any:
 def _save(envs: VecEnv, state: PyTree, runs: int) -> PyTree:
     save = _batch_of(envs)._save
     return placement.vmap_over(lambda state: _map_batch_states(save, state, state), runs)(state)
+
+
+def _load(envs: VecEnv, saved: PyTree, ts: PyTree, runs: int) -> tuple[PyTree, PyTree]:
+    like, load = _shapes_of_reset(envs)[0], _batch_of(envs)._load
+    return placement.vmap_over(functools.partial(_map_batch_states, load, like), runs)(saved), ts
 
 
 def _map_batch_states(fn: Callable[[PyTree], PyTree], like: PyTree, tree: PyTree) -> PyTree:

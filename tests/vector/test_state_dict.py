@@ -1,6 +1,7 @@
 """`state_dict` and `load_state_dict`: a checkpoint holds meaning, and nothing else."""
 
 import enum
+import operator
 import pickle
 
 import chex
@@ -66,7 +67,7 @@ def odd_stack(**options):
 @pytest.fixture(scope="module")
 def midway():
     """A run, its checkpoint after some steps, and what it showed next."""
-    run = Run(odd_stack())
+    run = Run(odd_stack(reset_strategy="gather"))
     pair, _ = run.advance(run.start(), KEY)
     return run, run.envs.state_dict(*pair), run.advance(pair, NEXT_KEY)[1]
 
@@ -88,16 +89,14 @@ def test_it_resumes_bit_for_bit_from_any_store(midway, store, tmp_path):
     chex.assert_trees_all_equal(run.advance(pair, NEXT_KEY)[1], expected, strict=True)
 
 
-@pytest.mark.parametrize(
-    ("strategy", "axis_type"), [("gather", None), ("select", "Auto"), ("prefetch", "Explicit")]
-)
+@pytest.mark.parametrize(("strategy", "axis_type"), [("select", "Auto"), ("prefetch", "Explicit")])
 def test_neither_the_strategy_nor_the_mesh_shapes_it(midway, strategy, axis_type):
     _, saved, expected = midway
-    mesh = axis_type and jax.make_mesh((2,), ("envs",), (jax.sharding.AxisType[axis_type],))
+    mesh = jax.make_mesh((2,), ("envs",), (jax.sharding.AxisType[axis_type],))
     run = Run(odd_stack(reset_strategy=strategy, mesh=mesh))
     pair = run.envs.load_state_dict(saved)
     chex.assert_trees_all_equal(run.envs.state_dict(*pair), saved, strict=True)
-    assert pair[1].obs.sharding.shard_shape((4, 2, 2)) == (2 if mesh else 4, 2, 2)
+    assert pair[1].obs.sharding.shard_shape((4, 2, 2)) == (2, 2, 2)
     chex.assert_trees_all_close(run.advance(pair, NEXT_KEY)[1], expected, atol=1e-5)
 
 
@@ -198,13 +197,14 @@ def test_bad_arguments_are_refused(plain_saved):
             call()
 
 
-def test_stacked_runs_are_saved_together():
-    envs = wrappers.NormalizeReward(make(Wanderer()))
-    keys = np.stack([KEY, NEXT_KEY])
-    pair = jax.vmap(envs.reset)(keys)
-    advance = jax.vmap(Run(envs).advance)
-    loaded = envs.load_state_dict(envs.state_dict(*pair))
-    chex.assert_trees_all_equal(advance(loaded, keys)[1], advance(pair, keys)[1])
+def test_stacked_runs_are_saved_together(midway):
+    run = midway[0]
+    pairs = [run.start(), run.advance(run.start(), KEY)[0]]
+    stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *pairs)
+    loaded = run.envs.load_state_dict(run.envs.state_dict(*stacked))
+    for index, pair in enumerate(pairs):
+        own = jax.tree.map(operator.itemgetter(index), loaded)
+        chex.assert_trees_all_equal(run.advance(own, KEY)[1], run.advance(pair, KEY)[1])
 
 
 def test_a_wrapper_with_a_state_of_its_own_making_is_saved():
@@ -220,9 +220,9 @@ def test_a_wrapper_with_a_state_of_its_own_making_is_saved():
     assert envs.envs.step(inner, ZEROS)[1].obs.tolist() == [1] * 4
 
 
-def test_a_native_batch_can_restart_its_episodes():
-    envs = make(Wanderer())
-    state, ts = envs.step(envs.reset(KEY)[0], np.zeros((4, 2), np.float32))
+def test_a_native_batch_can_restart_its_episodes(midway):
+    envs = midway[0].envs
+    (state, ts), _ = midway[0].advance(midway[0].start(), KEY)
     _, loaded = envs.load_state_dict(envs.state_dict(state, ts), restart_episodes=True)
     chex.assert_trees_all_equal(loaded, envs.reset_where(state, np.ones(4, bool))[1])
 
@@ -286,9 +286,14 @@ def test_a_host_batch_is_saved_with_steps_in_flight_and_after_take():
         assert envs.step(state, ZEROS[:2])[1].obs.tolist() == [1, 1]
 
 
-def test_a_raw_host_state_can_be_stored_and_flax_warns(tmp_path):
+@pytest.fixture(scope="module")
+def host():
     with jaxenvs.make_vec(GymCounter, 4, workers=0) as envs:
-        state, _ = wrappers.StickyAction(envs).reset(KEY)
+        yield envs
+
+
+def test_a_raw_host_state_can_be_stored_and_flax_warns(host, tmp_path):
+    state, _ = wrappers.StickyAction(host).reset(KEY)
     chex.assert_trees_all_equal(by_orbax(state, tmp_path, state), state)
     with pytest.warns(jaxenvs.EnvWarning, match=r"envs\.state_dict"):
         data = flax.serialization.to_bytes(state)
@@ -344,8 +349,7 @@ def test_fields_and_frozen_statistics_are_compared_exactly():
             other.load_state_dict(saved)
 
 
-def test_a_host_batch_is_saved_with_the_time_step_of_a_recv():
-    with jaxenvs.make_vec(GymCounter, 4, workers=0) as envs:
-        state, ts, _ = envs.recv(envs.send(envs.reset(KEY)[0], ZEROS, np.arange(4)), 2)
-        state, ts = envs.load_state_dict(envs.state_dict(state, ts), restart_episodes=True)
-        assert envs.step(state, ZEROS)[1].obs.tolist() == [1] * 4
+def test_a_host_batch_is_saved_with_the_time_step_of_a_recv(host):
+    state, ts, _ = host.recv(host.send(host.reset(KEY)[0], ZEROS, np.arange(4)), 2)
+    state, ts = host.load_state_dict(host.state_dict(state, ts), restart_episodes=True)
+    assert host.step(state, ZEROS)[1].obs.tolist() == [1] * 4
