@@ -27,9 +27,9 @@ from jaxenvs.core.goal import GOAL_FIELDS, Goals, has_goals
 from jaxenvs.core.info import Info
 from jaxenvs.core.trees import flatten
 
-from ..host.bridge import Bridge
+from ..host.callback import Bridge
 from ..host.packing import Packing
-from . import attributes, goal_checks
+from . import goal_checks, sources
 from .goal_checks import GoalFunction, Pair, call_on_one, find_function, is_equal
 
 
@@ -85,7 +85,7 @@ class _HostGoals(Goals):
 
     def _catch_up(self, env: gymnasium.Env[Any, Any]) -> None:
         for access in self._set.values():
-            attributes.access(env, *copy.deepcopy(access))
+            sources.access(env, *copy.deepcopy(access))
 
     def _warn_of_uneven(self, fields: list[str]) -> None:
         """Judge each attribute that has been set to differ by env since the last call."""

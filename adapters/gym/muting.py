@@ -14,7 +14,7 @@ from typing import Any
 
 import gymnasium
 
-from ..host.stepping import notify
+from ..host.stepper import notify
 
 _MOST_PARTS = 1_000
 _SHARED = (type, types.ModuleType, types.FunctionType, types.MethodType)
@@ -141,7 +141,7 @@ def _without_appends() -> Iterator[None]:
             thread = None  # A module that was imported meanwhile may have kept our `open`.
     for folder in {os.path.dirname(os.path.abspath(one)) for one in written if os.path.isfile(one)}:
         notify(
-            f"The spare env that make_vec plays, to learn the infos, wrote files in {folder}. "
+            f"The probe env that make_vec plays, to learn the infos, wrote files in {folder}. "
             "To play none, pass probe_steps=0, and name the infos in info_spec."
         )
 

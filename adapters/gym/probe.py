@@ -1,23 +1,25 @@
-"""Learning about an env before the batch exists: its traits, its infos and the cost of a step."""
+"""Playing the probe env before the batch exists, to learn its infos and the cost of a step."""
 
 import collections
 import dataclasses
 import math
 import statistics
 import time
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from jaxenvs.core import spaces
 from jaxenvs.core.errors import EnvError
 
+from ..host.events import Lost
 from ..host.info_writing import Form, Path
-from ..host.runners import LocalRunner, Runner
-from ..host.stepping import SPARE
-from ..host.worker_runner import WorkerLostError
-from ..host.workers import Workers
-from .sources import Traits
+from ..host.local_envs import LocalEnvs
+from ..host.pool import Pool
+from ..host.stepper import PROBE_ROW, Call, Stepper
+from ..host.writing import ContractError
+from .probe_env import ProbeEnv
+from .stepper import GymStepper
 
 # By default a probe sees an ending, since some keys come only then. Most limits are 1,000 or less.
 _FEWEST_STEPS, _MOST_STEPS, _MOST_SECONDS = 100, 1_100, 10
@@ -34,41 +36,50 @@ class InfoProbe:
     spread: float = 0
 
 
-def collect_traits(pool: Workers, runner: Runner) -> list[Traits]:
-    """Collect the calls up to one of "build". Unsupported spaces and failures are refused."""
-    name = pool.name
-    traits = [Traits(*one) for one in pool.collect_built(runner, " Try workers=0.")]
-    for one in traits[:1]:
-        spaces.layout(one.observation_space, f"The observation_space of {name}")
-        spaces.layout(one.action_space, f"The action_space of {name}")
-    return traits
+class _WorkerLostError(Exception):
+    """The probe env took its worker with it."""
 
 
-def probe(pool: Workers, runner: Runner, steps: int | None, limit: int | None) -> InfoProbe:
+def run(pool: Pool, steps: int | None, limit: int | None) -> InfoProbe:
     """Step the probe env `steps` times (None: until it has ended), and close it.
 
-    One that raises, dies or hangs only ends the probe. If the real envs do the same, that is
+    If it raises, dies or hangs, that only ends the probe. If the real envs do the same, that is
     reported with their indices, or cured by `on_error`.
     """
     forms: list[tuple[Path, Form]] = []
     costs: list[float] = []
+    drop = Call(Stepper.drop, [PROBE_ROW])
     try:
-        if steps != 0:
-            _explore(pool, runner, steps, limit, forms, costs)
-        pool.hear(runner.call("drop", [SPARE])[1])
-    except WorkerLostError:
-        runner.revive()
+        _explore(pool, steps, limit, forms, costs)
+        _call(pool, drop, patience=1)
+    except _WorkerLostError:
+        pool.revive(0)
     except BaseException:
-        if isinstance(runner, LocalRunner):  # The user's global generators must come back.
-            runner.call("drop", [SPARE])
+        if isinstance(pool, LocalEnvs):  # The user's global generators must come back.
+            pool.call(0, drop)
         raise
     if not costs:
         return InfoProbe(_worth_columns(forms))
-    usual = sorted(costs)[
-        : max(1, len(costs) * 19 // 20)
-    ]  # The slowest may be the machine's fault.
+    count = max(1, len(costs) * 19 // 20)  # The slowest steps may be the machine's fault.
+    usual = sorted(costs)[:count]
     spread = statistics.pstdev(usual) / (statistics.fmean(usual) or 1)
     return InfoProbe(_worth_columns(forms), statistics.median(costs), spread)
+
+
+def probe(runner: Any, _: object, steps: int | None, limit: int | None) -> InfoProbe:
+    """`run`, as `building.py` still calls it. This goes with `host/runners.py`."""
+    return run(runner._pool, steps, limit)
+
+
+def _call(pool: Pool, call: Call, patience: int) -> Any:
+    """The result, or None if the env raised."""
+    result, failures = pool.call(0, call, patience)
+    for failure in failures:
+        if isinstance(failure, Lost):
+            raise _WorkerLostError
+        if failure.kind is ContractError:
+            raise EnvError(f"In {pool.context.name}, {failure.text}")
+    return result
 
 
 def _worth_columns(forms: list[tuple[Path, Form]]) -> list[tuple[Path, Form]]:
@@ -86,19 +97,14 @@ def _size(form: Form) -> int:
 
 
 def _explore(
-    pool: Workers,
-    runner: Runner,
+    pool: Pool,
     steps: int | None,
     limit: int | None,
     forms: list[tuple[Path, Form]],
     costs: list[float],
 ) -> None:
-    def call(*arguments: Any) -> Any:
-        result, events = runner.call("probe", *arguments)
-        for _, _, kind, text in pool.hear(events):
-            if kind == "ContractError":
-                raise EnvError(f"In {pool.name}, {text}")
-        return result
+    def call(method: Callable[..., object], flag: bool) -> Any:
+        return _call(pool, Call(GymStepper.probe, method, flag), patience=0)
 
     length, has_ended, deadline = 0, False, math.inf
     for count in range(_MOST_STEPS if steps is None else steps):
@@ -106,11 +112,11 @@ def _explore(
         if steps is None and (is_enough or time.monotonic() > deadline):
             return
         if length == 0:
-            if (new := call("reset", count == 0)) is None:
+            if (new := call(ProbeEnv.reset, count == 0)) is None:
                 return
             forms += new
             deadline = min(deadline, time.monotonic() + _MOST_SECONDS)
-        if (result := call("step", length + 1 == limit)) is None:
+        if (result := call(ProbeEnv.step, length + 1 == limit)) is None:
             return
         new, done, seconds = result
         forms += new

@@ -24,7 +24,7 @@ from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 
 from ..host.info_writing import Form, Path, forms_in
-from ..host.stepping import notify
+from ..host.stepper import notify
 from ..host.writing import ContractError, as_flag, as_reward, obs_writer, with_undeclared
 from . import muting, old_api, sources
 from .pettingzoo_env import PettingZooEnv, mask_in

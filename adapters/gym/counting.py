@@ -1,1 +1,0 @@
-from .probe_env import counts_in  # noqa: F401

@@ -1,1 +1,0 @@
-from .probe import InfoProbe, collect_traits, probe  # noqa: F401

@@ -1,1 +1,0 @@
-from .probe_env import ProbeEnv as SpareEnv  # noqa: F401
