@@ -68,7 +68,7 @@ def load_state_dict(
     if state_dicts.version_of(saved) == 2:
         saved = _from_format_2(saved, state)
     tree, axes = state_dicts.read(saved, like, repr(envs), _REMEDY)
-    load = functools.partial(jit_for(envs, _load, "runs"), runs=len(axes))
+    load: Callable[..., Any] = functools.partial(jit_for(envs, _load, "runs"), runs=len(axes))
     if envs.mesh is not None:
         fresh = placement.vmap_over(envs.reset, len(axes))(np.broadcast_to(_ANY_KEY, (*axes, 2)))
         kept = fresh[0], None if restart_episodes else fresh[1]

@@ -80,7 +80,7 @@ def test_the_public_api_is_the_recorded_one():
 
 
 def test_import_starts_no_backend_and_loads_no_extra():
-    script = "import sys, jaxenvs, jaxenvs.adapters, jaxenvs.cli; print(*sys.modules)"
+    script = "import sys, jaxenvs.cli; from jaxenvs import *; print(*sys.modules)"
     # Starting a backend would fail on this platform name.
     environment = os.environ | {"JAX_PLATFORMS": "no-such-platform"}
     output = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
