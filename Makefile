@@ -2,7 +2,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP_INSTALL := -m pip install --quiet --constraint constraints.txt
-PYTEST := -m pytest -q -n 2 --dist loadfile
+# A file's tests share batches, so they stay in one process. conftest.py orders the files.
+PYTEST := -m pytest -q -n auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder
+# The tests start hundreds of processes, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 # The fast tier: a part of each layer that compiles little.
 FAST_TESTS := tests/registry tests/loops/test_rollout.py tests/render tests/cli \
 	tests/vector/test_mixed.py tests/vector/test_take.py tests/wrappers/test_protocol.py \
@@ -24,11 +27,13 @@ test: .venv/.dev
 	$(BIN)/python $(PYTEST) --only unoptimized --old-emitters
 
 test-slow: .venv/.dev
-	$(BIN)/python $(PYTEST) -m slow --old-emitters
+	$(BIN)/python $(PYTEST) -m slow --only optimized
+	$(BIN)/python $(PYTEST) -m slow --only unoptimized --old-emitters
+	$(BIN)/python -m pytest -q -m '' --optimize tests/vector/native/test_native.py
 
-# The other JAX suites compile slowly and have pins of their own.
+# The other JAX suites compile slowly and have pins of their own. A process takes several GB.
 test-suites: .venv-suites/.installed
-	.venv-suites/bin/python -m pytest -q -m suites tests/adapters/suites
+	.venv-suites/bin/python -m pytest -q -n 2 --dist worksteal -m suites tests/adapters/suites
 
 # The core on the newest JAX, which needs a newer Python than 3.11.
 NEWER_PYTHON ?= python3.12
@@ -57,6 +62,7 @@ bench-gpu: $(if $(findstring .venv-gpu,$(GPU_PYTHON)),.venv-gpu/.installed)
 
 docs: .venv/.dev
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
+	$(BIN)/python -m pytest -q tests/site_checks.py
 
 clean:
 	rm -rf .venv .venv-suites .venv-newest .venv-gpu build dist results site

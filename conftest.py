@@ -8,6 +8,8 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests import executables
+
 ROOT = Path(__file__).parent
 
 # Compiling is most of the suite's time, so LLVM optimises, as it does for users, only where the
@@ -18,8 +20,10 @@ OPTIMIZED = (
     "tests/envs/",
     "tests/her/test_against_reference.py",
     "tests/numerics/",
-    "tests/vector/native/test_native.py",
 )
+
+# These start first, so that no core is left waiting for a long file at the end of a run.
+LONGEST = ("tests/test_docs.py", "tests/contract/", "tests/fused/", "tests/agents/")
 
 collect_ignore_glob = ["*_program.py"]  # Scripts that tests run in a process of their own.
 
@@ -27,6 +31,8 @@ jax.config.update("jax_num_cpu_devices", 4)
 # Tests, processes and runs share what they compile. An entry's key is its program and options.
 jax.config.update("jax_compilation_cache_dir", str(ROOT / ".pytest_cache" / "xla"))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+jax.config.update("jax_traceback_in_locations_limit", 0)  # Only XLA's own dumps show these.
+gc.set_threshold(50_000)  # Tracing makes many objects, and each collection also calls into XLA.
 
 settings.register_profile(
     "seeded",
@@ -40,6 +46,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--only", choices=["optimized", "unoptimized"], help="run one of two parts")
+    parser.addoption("--optimize", action="store_true", help="compile every test as users do")
     parser.addoption("--old-emitters", action="store_true", help="compile in half the time")
 
 
@@ -55,13 +62,19 @@ def pytest_collection_finish():
     gc.freeze()  # Or each full collection walks all that torch and the others have imported.
 
 
-def pytest_collection_modifyitems(config, items):
-    if only := config.getoption("only"):
-        items[:] = [item for item in items if _is_optimized(item.path) == (only == "optimized")]
+def pytest_ignore_collect(collection_path, config):
+    """Skip the other part's files before they are imported."""
+    if (only := config.getoption("only")) and collection_path.is_file():
+        return _is_among(OPTIMIZED, collection_path) != (only == "optimized") or None
+    return None
 
 
-def _is_optimized(path):
-    return path.relative_to(ROOT).as_posix().startswith(OPTIMIZED)
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not _is_among(LONGEST, item.path))
+
+
+def _is_among(prefixes, path):
+    return path.relative_to(ROOT).as_posix().startswith(prefixes)
 
 
 @pytest.fixture(autouse=True)
@@ -75,6 +88,9 @@ def _strict_promotion(request):
 
 @pytest.fixture(autouse=True, scope="module")
 def _compiler(request):
-    jax.config.update("jax_disable_most_optimizations", not _is_optimized(request.path))
+    is_plain = not (request.config.getoption("optimize") or _is_among(OPTIMIZED, request.path))
+    if is_plain != jax.config.read("jax_disable_most_optimizations"):
+        jax.config.update("jax_disable_most_optimizations", is_plain)
+        executables.free()  # JAX would go on using what it compiled the other way.
     yield
-    jax.clear_caches()  # Thousands of live executables would use up the process's memory maps.
+    executables.free_if_many()

@@ -1,8 +1,6 @@
-"""The manual's snippets run, its links lead somewhere, and its reference is complete."""
+"""The manual's snippets run, and its links lead somewhere."""
 
-import html
 import re
-import subprocess
 import sys
 import types
 from pathlib import Path
@@ -11,7 +9,6 @@ import pytest
 from markdown.extensions.toc import slugify
 
 from jaxenvs.registry import backends, ids
-from tests.releases.test_release import public_api
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
@@ -65,30 +62,3 @@ def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text()
     pages = [page for page in DOCS.rglob("*.md") if page.parent != API or page.stem == "index"]
     assert [page for page in pages if f"({name_of(page)})" not in readme] == []
-
-
-@pytest.fixture(scope="module")
-def site(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("site")
-    command = [sys.executable, "-m", "mkdocs", "build", "--site-dir", folder]
-    subprocess.run(command, cwd=ROOT, check=True)
-    return folder
-
-
-@pytest.fixture(scope="module")
-def reference(site):
-    return "".join(page.read_text() for page in site.glob("reference/api/*.html"))
-
-
-def test_the_reference_has_every_public_name_under_its_public_path(reference):
-    assert [path for path, _ in public_api() if f'id="{path}"' not in reference] == []
-
-
-def test_the_reference_shows_shapes(reference):
-    text = html.unescape(re.sub(r"<[^>]*>", "", reference))
-    assert re.search(r"seeds: UInt32\[ndarray, .envs 2.\]", text)
-
-
-def test_the_site_loads_nothing_from_the_network(site):
-    remote = re.compile(r'<(?:link|script|img)\b[^>]*\b(?:href|src)="(?:https?:)?//[^>]*>')
-    assert [tag for page in site.rglob("*.html") for tag in remote.findall(page.read_text())] == []
