@@ -1,5 +1,7 @@
 import pytest
 
+from tests import executables
+
 # What the suites themselves warn of, as they are imported and made.
 _THEIR_WARNINGS = (
     "ignore:Brax System, piplines:UserWarning",
@@ -19,3 +21,10 @@ _THEIR_WARNINGS = (
 def pytest_itemcollected(item):
     if item.get_closest_marker("suites"):
         item.add_marker(pytest.mark.filterwarnings(*_THEIR_WARNINGS))
+
+
+@pytest.fixture(autouse=True)
+def _free_executables():
+    """A suite's programs are so large that one file's can use up the memory maps."""
+    yield
+    executables.free_if_many()

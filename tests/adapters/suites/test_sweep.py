@@ -1,4 +1,4 @@
-"""`check_env` on every id of every suite. Run with -s to see each verdict as it comes."""
+"""`check_env` on every id of every suite. Run with -s and no -n to see each verdict as it comes."""
 
 import re
 import time
@@ -9,9 +9,11 @@ import pytest
 import jaxenvs
 from jaxenvs.core.time_limit import split_limit
 from jaxenvs.registry import suites
+from tests import executables
 from tests.adapters.suites.sweep_results import TRACED_ONLY, expected
 
 pytestmark = [pytest.mark.suites, pytest.mark.lax_promotion, pytest.mark.filterwarnings("ignore")]
+PARTS = 3  # Of each suite, so that the cores share the work evenly.
 
 
 def verdict(env_id):
@@ -32,13 +34,14 @@ def verdict(env_id):
     return "passes"
 
 
+@pytest.mark.parametrize("part", range(PARTS))
 @pytest.mark.parametrize("suite", suites.SUITES)
-def test_each_id_passes_or_fails_as_recorded(suite):
+def test_each_id_passes_or_fails_as_recorded(suite, part):
     surprises = {}
-    for env_id in suites.ids_of(suite):
+    for env_id in sorted(suites.ids_of(suite))[part::PARTS]:
         start, found = time.process_time(), verdict(env_id)
         print(f"{env_id} ({time.process_time() - start:.0f} s): {found[:1000]}", flush=True)
-        jax.clear_caches()  # Or the ids' executables together use up the process's memory maps.
+        executables.free_if_many()
         if not re.search(expected(env_id), found):
             surprises[env_id] = found
     assert not surprises
