@@ -16,6 +16,7 @@ def example():
     return SimpleNamespace(**runpy.run_path(str(path)))
 
 
+@pytest.mark.slow
 def test_it_trains_and_reports_each_game(example, capsys):
     # Unmasked, a third of Breakout's actions would be faults, which the example raises.
     flags = "--envs-per-game 1 --steps 160 --rollout-steps 40 --epochs 1 --width 2"

@@ -31,6 +31,7 @@ def success_rates(folder, flags):
     return np.array(re.findall(r"success (\S+) -> (\S+)", run.stdout), float).reshape(2, -1, 2)
 
 
+@pytest.mark.slow
 def test_a_short_run_trains_both_methods_from_one_start_and_plots(tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
     flags = "--size 3 --levels 16 --held-out 32 --episodes 16 --steps 24000 --tests 1 --seeds 1"

@@ -14,6 +14,7 @@ def returns(flags):
     return example["main"](flags.split()).returns
 
 
+@pytest.mark.slow
 def test_a_short_run_is_the_same_when_fused():
     flags = "--env Pendulum-v1 --generations 1 --population 4 --episodes 50"
     ours, plain = returns(f"{flags} --fused"), returns(flags)

@@ -18,6 +18,7 @@ def success(folder, name, flags):
     return [float(percent) for percent in re.findall(r"success ([\d.]+)%", run.stdout)]
 
 
+@pytest.mark.slow
 def test_short_runs_report_and_plot(tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
     assert len(success(tmp_path, "her_bitflip.py", "--bits 4 --cycles 2")) == 2

@@ -37,6 +37,7 @@ def test_a_return_changes_sign_at_each_move_and_stops_at_a_games_end():
     assert found.tolist() == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_a_short_self_play_run_gains_on_a_random_player(tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
     # Untrained, it fills the columns from the left, and wins about 85% and 77%.
@@ -45,6 +46,7 @@ def test_a_short_self_play_run_gains_on_a_random_player(tmp_path, monkeypatch):
     assert second >= 84
 
 
+@pytest.mark.slow
 def test_a_short_mappo_run_gains_on_a_random_team_and_plots(tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
     trained, random = team_returns(tmp_path, "--steps 60000 --num-envs 16 --episodes 200")

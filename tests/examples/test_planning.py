@@ -24,6 +24,7 @@ def mean_return(folder, flags):
     return float(re.search(r"mean return (\S+)", run.stdout)[1])
 
 
+@pytest.mark.slow
 def test_a_short_run_does_well_and_plots(tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
     # With no torque, 100 steps score about -600.

@@ -41,6 +41,7 @@ def test_flags_alone_train_a_host_env_with_continuous_actions(tmp_path, seeds):
     assert min(scores(tmp_path, flags)) > 50  # Untrained, it scores about 25.
 
 
+@pytest.mark.slow
 def test_host_seeds_run_together_and_take_only_legal_actions(tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
     flags = "--env Taxi-v4 --backend gymnasium --seeds 2 --num-envs 4 --steps 256 --episodes 4"
@@ -56,6 +57,7 @@ def test_three_seeds_solve_taxi(tmp_path):
     assert min(first, second, third) >= 7.5
 
 
+@pytest.mark.slow
 def test_two_processes_train_as_one_does(tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
     with socket.socket() as probe:

@@ -18,11 +18,12 @@ def figures(name, flags):
     return [float(one) for one in re.findall(r"(?:mean return|success) (-?[\d.]+)", run.stdout)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "flags", "count"),
     [
         ("dqn.py", "--steps 2400 --episodes 2", 1),
-        pytest.param("sac.py", "--env Hopper-v5 --steps 40 --warmup 20", 1, marks=pytest.mark.slow),
+        ("sac.py", "--env Hopper-v5 --steps 40 --warmup 20", 1),
     ],
 )
 def test_a_short_run_reports(name, flags, count, monkeypatch):
