@@ -14,6 +14,7 @@ from jaxenvs.registry import backends
 from tests import own_backend
 from tests.fakes import Counter
 from tests.host_fakes import GymCounter
+from tests.tiers import slow
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +25,11 @@ class Subject:
     make: Callable  # (num_envs, length, **options); episodes terminate after `length` steps.
     counts: bool = True  # It is a Counter. Otherwise it never terminates or pays this early.
     progress: Callable = lambda ts: np.asarray(ts.next_obs)  # Steps so far, by the env itself.
+    is_variant: bool = False  # Another subject has the same backend, with other options.
+
+    @property
+    def __name__(self):  # pytest names a case by this.
+        return self.name
 
 
 def _native(**fixed):
@@ -60,13 +66,13 @@ def _pong(n, length, **options):
 
 
 SUBJECTS = [
-    Subject("select", _native(reset_strategy="select")),
-    Subject("prefetch", _native(reset_strategy="prefetch")),
+    Subject("select", _native(reset_strategy="select"), is_variant=True),
+    Subject("prefetch", _native(reset_strategy="prefetch"), is_variant=True),
     Subject("gather", _native(reset_strategy="gather")),
     Subject("sharded", _sharded),
-    Subject("gymnasium", _gymnasium(workers=0)),
+    Subject("gymnasium", _gymnasium(workers=0), is_variant=True),
     Subject("gymnasium-workers", _gymnasium(workers=2)),
-    Subject("gymnasium-portable", _gymnasium(workers=0, callback="portable")),
+    Subject("gymnasium-portable", _gymnasium(workers=0, callback="portable"), is_variant=True),
     Subject("native+gymnasium", _mixed),
     Subject("registered", _registered),
     Subject(
@@ -77,3 +83,8 @@ SUBJECTS = [
     ),
 ]
 COUNTERS = [subject for subject in SUBJECTS if subject.counts]
+
+
+def each_backend_once(subjects):
+    """The cases of a costly test, with the variants in `make test-slow`."""
+    return [slow(subject) if subject.is_variant else subject for subject in subjects]

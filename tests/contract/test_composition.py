@@ -19,6 +19,7 @@ from tests.agents.races import Race, Turns
 from tests.episodes.ladder import Ladder, heights, spend
 from tests.fakes import Counter, Wanderer
 from tests.host_fakes import GymCounter
+from tests.tiers import each_once, slow
 
 KEY = jax.random.key(0)
 KEYS = jax.random.split(KEY, 2)
@@ -163,8 +164,8 @@ TRANSFORMATIONS = {
     "shard_map": sharded,
     "checkpoint": rematerialized,
 }
-PROGRAMS = [own_loop, loops, hindsight, replaying, small_functions, made_inside, on_the_host]
-PROGRAMS += [branching, several_agents]
+NATIVE_PROGRAMS = [own_loop, loops, hindsight, replaying, small_functions, made_inside]
+NATIVE_PROGRAMS += [branching, several_agents]
 REFUSED = {(on_the_host, name): name for name in ("vmap", "shard_map")}
 
 
@@ -179,21 +180,24 @@ def _batches():
         yield wrapped(), mixed(), goals(), ladders(), games()  # Made outside any transformation.
 
 
-@pytest.mark.parametrize("computes", [False, pytest.param(True, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("transformation", TRANSFORMATIONS)
-@pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.__name__)
-def test_it_gives_what_it_gives_under_jit(program, transformation, computes):
+@each_once(program=NATIVE_PROGRAMS, transformation=TRANSFORMATIONS)
+def test_it_has_the_types_that_it_has_under_jit(program, transformation):
     """What does not compose fails while it is traced. Compiling it all is for the slow tier."""
+    transformed, plain = TRANSFORMATIONS[transformation](program), under_jit(program)
+    found, expected = (jax.eval_shape(fn, KEYS) for fn in (transformed, plain))
+    chex.assert_trees_all_equal_shapes_and_dtypes(found, expected)
+
+
+@pytest.mark.parametrize("transformation", TRANSFORMATIONS)
+@pytest.mark.parametrize("program", [on_the_host, *map(slow, NATIVE_PROGRAMS)])
+def test_it_gives_what_it_gives_under_jit(program, transformation):
     transformed, plain = TRANSFORMATIONS[transformation](program), under_jit(program)
     if (program, transformation) in REFUSED:
         with pytest.raises(jaxenvs.UsageError, match=REFUSED[program, transformation]):
             transformed(KEYS)
-    elif computes or program is on_the_host:
+    else:
         found, expected = jax.device_get((transformed(KEYS), plain(KEYS)))
         chex.assert_trees_all_close(found, expected, rtol=1e-4, atol=1e-5)
-    else:
-        found, expected = (jax.eval_shape(fn, KEYS) for fn in (transformed, plain))
-        chex.assert_trees_all_equal_shapes_and_dtypes(found, expected)
 
 
 @pytest.mark.parametrize("env_id", jaxenvs.registered_ids())
@@ -223,7 +227,7 @@ def test_what_needs_concrete_values_says_so(name):
 
 
 def test_these_tests_leave_out_no_public_function():
-    source = "".join(map(inspect.getsource, [*PROGRAMS, roll, wrapped]))
+    source = "".join(map(inspect.getsource, [*NATIVE_PROGRAMS, on_the_host, roll, wrapped]))
     takes_no_array = {"make", "register", "register_backend", "registered_ids", "static"}
     functions = {
         name
@@ -240,9 +244,9 @@ def filled(fn):
     random = np.random.default_rng(0)
 
     def fill(leaf):
-        if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        if is_key(leaf):
             return jax.random.wrap_key_data(random.integers(1, 9, (*leaf.shape, 2), np.uint32))
-        return jnp.asarray(random.integers(1, 9, leaf.shape).astype(leaf.dtype))
+        return jax.device_put(random.integers(1, 9, leaf.shape).astype(leaf.dtype))
 
     return jax.tree.map(fill, jax.eval_shape(fn, KEY))
 
@@ -260,8 +264,12 @@ def pytrees():
     ]
 
 
+def is_key(leaf):
+    return jnp.issubdtype(getattr(leaf, "dtype", float), jax.dtypes.prng_key)
+
+
 def by_flax(tree):
-    blank = jax.tree.map(jnp.zeros_like, tree)
+    blank = jax.tree.map(lambda x: jnp.zeros_like(x) if is_key(x) else np.zeros_like(x), tree)
     return serialization.from_bytes(blank, serialization.to_bytes(tree))
 
 
@@ -275,7 +283,7 @@ def test_every_pytree_survives_a_copy(copy_of):
         copied = copy_of(tree)
         assert jax.tree.structure(copied) == jax.tree.structure(tree)
         for found, expected in zip(*map(jax.tree.leaves, (copied, tree)), strict=True):
-            assert jnp.array_equal(found, expected)
+            assert (jnp if is_key(expected) else np).array_equal(found, expected)
 
 
 def test_a_used_batch_and_its_buffer_can_be_pickled():

@@ -8,14 +8,15 @@ import pytest
 
 import jaxenvs
 from jaxenvs import Fault
-from tests.contract.subjects import COUNTERS, SUBJECTS
+from tests.contract.subjects import COUNTERS, SUBJECTS, each_backend_once
+from tests.tiers import each_once, slow
 
 KEY = jax.random.key(0)
 ZEROS = np.zeros(4, np.int32)
-counters = pytest.mark.parametrize("subject", COUNTERS, ids=lambda subject: subject.name)
+on_each_backend = pytest.mark.parametrize("envs", each_backend_once(SUBJECTS), indirect=True)
 
 
-@pytest.fixture(scope="module", params=SUBJECTS, ids=lambda subject: subject.name)
+@pytest.fixture(scope="module", params=SUBJECTS)
 def envs(request):
     """Four envs whose episodes last three steps."""
     with request.param.make(4, 3, max_episode_steps=3) as batch:
@@ -55,6 +56,7 @@ def test_there_are_no_filler_steps(envs):
     np.testing.assert_array_equal(ts.first, ts.done)
 
 
+@on_each_backend
 def test_a_donated_state_survives_and_nothing_is_traced_twice(envs):
     traces = []
 
@@ -120,7 +122,7 @@ def test_a_paused_envs_action_is_ignored(envs):
 )
 def test_wrong_actions_are_refused_at_trace_time(envs, actions, message):
     with pytest.raises(jaxenvs.Error, match=message):
-        jax.eval_shape(envs.step, envs.reset(KEY)[0], actions)
+        jax.eval_shape(envs.step, jax.eval_shape(envs.reset, KEY)[0], actions)
 
 
 def test_wrong_masks_and_states_are_refused(envs):
@@ -143,6 +145,7 @@ def test_positions_do_not_shift_after_a_pause(envs):
     assert envs.step(state, ZEROS)[1].episode_length.tolist() == [1, 1, 3, 3]
 
 
+@on_each_backend
 def test_it_steps_under_while_loop_and_cond(envs):
     def body(loop):
         count, state, ts = loop
@@ -155,16 +158,27 @@ def test_it_steps_under_while_loop_and_cond(envs):
     assert run(envs.reset(KEY))[2].episode_length.tolist() == [2] * 4
 
 
-def test_rollout_and_evaluate(envs):
+@on_each_backend
+def test_rollout(envs):
     policy = jaxenvs.random_policy(envs)
     _, traj = jax.device_get(jaxenvs.rollout(envs, policy, envs.reset(KEY), KEY, 5))
     assert traj.first[:, 3].tolist() == [True, False, False, True, False]
     np.testing.assert_array_equal(traj.obs[1], traj.next_obs[0])
+
+
+# This is slow to compile, so `make test` has one native batch and one on the host.
+@pytest.mark.parametrize(
+    "envs",
+    [s if s.name in ("gather", "gymnasium-workers") else slow(s) for s in SUBJECTS],
+    indirect=True,
+)
+def test_evaluate(envs):
+    policy = jaxenvs.random_policy(envs)
     result = jaxenvs.evaluate(envs, policy, KEY, episodes=6, progress=False)
     assert result.lengths.tolist() == [3] * 6
 
 
-@pytest.mark.parametrize("subject", SUBJECTS, ids=lambda subject: subject.name)
+@pytest.mark.parametrize("subject", each_backend_once(SUBJECTS))
 def test_take_keeps_the_chosen_envs_in_order(subject):
     with subject.make(4, 9) as envs:
         state, _ = envs.reset(KEY)
@@ -181,10 +195,9 @@ def test_take_keeps_the_chosen_envs_in_order(subject):
                 assert none.step(state, ZEROS[:0])[1].reward.shape == (0,)
 
 
-@counters
-@pytest.mark.parametrize(("length", "terminated"), [(9, False), (3, True)])
-def test_a_time_limit_neither_fakes_nor_hides_an_ending(subject, length, terminated):
-    with subject.make(4, length, max_episode_steps=3) as envs:
+@each_once(subject=COUNTERS, terminated=[False, True])
+def test_a_time_limit_neither_fakes_nor_hides_an_ending(subject, terminated):
+    with subject.make(4, 3 if terminated else 9, max_episode_steps=3) as envs:
         ts = scan(envs, 3)
     assert ts.truncated[:, 3].tolist() == [False, False, True]
     assert ts.terminated[:, 3].tolist() == [False, False, terminated]
@@ -193,7 +206,7 @@ def test_a_time_limit_neither_fakes_nor_hides_an_ending(subject, length, termina
     assert [infos[3] for infos in ts.reset_info.to_list()] == [{}, {}, {"start": 1}]
 
 
-@counters
+@pytest.mark.parametrize("subject", each_backend_once(COUNTERS))
 def test_x64(subject):
     with jax.enable_x64(), subject.make(4, 2) as envs:
         started = envs.reset(KEY)

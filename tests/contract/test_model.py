@@ -4,12 +4,12 @@ import dataclasses
 
 import jax
 import numpy as np
-import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
 
 from tests.contract.subjects import SUBJECTS
+from tests.tiers import each_once
 
 NUM_ENVS = 4
 masks = st.lists(st.booleans(), min_size=NUM_ENVS, max_size=NUM_ENVS)
@@ -72,11 +72,9 @@ class ModelEnv:
         }
 
 
-@pytest.mark.parametrize(
-    ("length", "limit", "repeat", "autoreset"), [(3, 9, 1, True), (5, 5, 2, False), (9, 4, 3, True)]
-)
-@pytest.mark.parametrize("subject", SUBJECTS, ids=lambda subject: subject.name)
-def test_a_batch_follows_the_model(subject, length, limit, repeat, autoreset):
+@each_once(subject=SUBJECTS, rules=[(3, 9, 1, True), (5, 5, 2, False), (9, 4, 3, True)])
+def test_a_batch_follows_the_model(subject, rules):
+    length, limit, repeat, autoreset = rules
     options = {"max_episode_steps": limit, "action_repeat": repeat, "autoreset": autoreset}
     envs = subject.make(NUM_ENVS, length, **options)
     length, pay = (length, 1) if subject.counts else (np.inf, 0)

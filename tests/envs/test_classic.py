@@ -6,7 +6,6 @@ import math
 
 import gymnasium
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import stats
@@ -30,7 +29,7 @@ EDGES = {
 @functools.cache
 def native(env_id):
     env = jaxenvs.make(env_id)
-    return env, jax.jit(env.step), env.reset(jax.random.key(0))[0]
+    return env, jax.jit(env.step), jax.eval_shape(env.reset, jax.random.key(0))[0]
 
 
 def step_both(env_id, reference, action, steps_so_far=0, tolerance=2e-5):
@@ -126,6 +125,7 @@ def test_start_distribution(env_id):
 
 
 def test_a_heavier_cart_accelerates_less():
+    @jax.jit
     def speed(env):
         state, first = env.reset(jax.random.key(0))
         return env.step(state, 1)[1].obs[1] - first.obs[1]
@@ -148,12 +148,13 @@ def test_gymnasiums_keywords(env_id, fields, state, action):
     reference.reset()
     reference.unwrapped.state = np.array(state, float)
     obs, reward, terminated, _, _ = reference.step(action)
-    inner = type(native(env_id)[2].inner)(*jnp.float32(state))
-    _, ts = jaxenvs.make(env_id, **fields).unwrapped.step(inner, action)
-    np.testing.assert_allclose([*ts.obs, ts.reward], [*obs, reward], atol=1e-5)
-    assert ts.terminated == terminated
+    inner = type(native(env_id)[2].inner)(*np.float32(state))
+    _, ts = jax.jit(jaxenvs.make(env_id, **fields).unwrapped.step)(inner, action)
+    np.testing.assert_allclose(np.append(ts.obs, ts.reward), [*obs, reward], atol=1e-5)
+    assert bool(ts.terminated) == terminated
 
 
+@pytest.mark.slow  # `tests/contract/test_built_in_envs.py` does this with less compiling.
 @pytest.mark.parametrize("env_id", jaxenvs.registered_ids())
 def test_every_env_passes_check_env_and_scans_with_x64(env_id):
     jaxenvs.check_env(env_id)

@@ -75,13 +75,13 @@ def test_flipping_the_wrong_bits_wins_within_the_limit():
 
 def test_point_reach_clips_its_action_and_stops_at_a_wall():
     env = PointReach(reward_type="dense")
-    state = env.reset(jax.random.key(0))[0]._replace(
+    state = jax.jit(env.reset)(jax.random.key(0))[0]._replace(
         position=jnp.float32([0.98, 0]), goal=jnp.float32([0.7, 0.35])
     )
     _, ts = jax.jit(env.step)(state, jnp.float32([1, -9]))
     np.testing.assert_allclose(ts.obs["observation"], [1, -0.05, 0, -0.5], atol=1e-6)
     np.testing.assert_allclose(ts.reward, -0.5, atol=1e-6)
-    assert jax.grad(env.compute_reward)(state.goal, state.goal, {}).tolist() == [0, 0]
+    assert jax.jit(jax.grad(env.compute_reward))(state.goal, state.goal, {}).tolist() == [0, 0]
 
 
 def test_steering_at_the_goal_solves_point_reach():

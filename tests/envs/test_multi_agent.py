@@ -1,5 +1,7 @@
 """The multi-agent envs, move by move against PettingZoo's and MPE2's."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +11,7 @@ from pettingzoo.classic.connect_four import connect_four
 
 import jaxenvs
 from jaxenvs.envs.multi_agent import ConnectFour, SimpleSpread, bitboard
+from tests.tiers import slow
 
 KEY = jax.random.key(0)
 DIRECTIONS = {"across": (0, 1), "up": (1, 0), "falling": (1, 1), "rising": (1, -1)}
@@ -32,13 +35,18 @@ def holds(boards, lines):
     return (boards[..., None, :, :] >= lines).all((-1, -2)).any(-1)
 
 
+@functools.cache
+def one_game(**options):
+    return jaxenvs.make_vec("ConnectFour-v0", 1, **options)
+
+
 def play(moves, **options):
-    envs = jaxenvs.make_vec("ConnectFour-v0", 1, **options)
+    envs = one_game(**options)
     state, ts = envs.reset(KEY)
     for move in moves:
-        assert not ts.done.any()
+        assert not np.any(jax.device_get(ts).done)
         state, ts = envs.step(state, [[move, move]])
-    return jax.device_get(ts[0])
+    return jax.device_get(ts)[0]
 
 
 def play_reference(moves):
@@ -89,8 +97,9 @@ def test_the_bitboard_finds_every_line_and_no_other():
     bits = 1 << (8 * np.arange(3)[::-1, None] + np.arange(7))
     high, low = (boards.reshape(-1, 2, 3, 7) * bits).sum((2, 3)).astype(np.uint32).T
     cells = bitboard.Cells(jnp.asarray(low), jnp.asarray(high))
-    np.testing.assert_array_equal(jax.vmap(bitboard.planes)(cells, cells)[:, 0, ..., 0], boards)
-    np.testing.assert_array_equal(jax.vmap(bitboard.has_four)(cells), holds(boards, every))
+    planes = np.asarray(jax.jit(jax.vmap(bitboard.planes))(cells, cells))
+    np.testing.assert_array_equal(planes[:, 0, ..., 0], boards)
+    np.testing.assert_array_equal(jax.jit(jax.vmap(bitboard.has_four))(cells), holds(boards, every))
 
 
 def test_a_full_board_is_a_draw_that_terminates_and_is_not_truncated():
@@ -114,10 +123,10 @@ def test_a_move_into_a_full_column(moves):
 
 def test_connect_four_draws_each_disc_where_it_lies():
     env = ConnectFour()
-    state = env.reset(KEY)[0]
+    state, step = jax.jit(env.reset)(KEY)[0], jax.jit(env.step)
     blank = env.render(state)
     for player, (x, y) in enumerate([(48, 288), (48, 240)]):
-        state = env.step(state, jnp.zeros(2, int))[0]
+        state = step(state, np.zeros(2, int))[0]
         image = env.render(state)
         assert np.argwhere((image != blank).any(-1)).mean(0) == pytest.approx((y, x), abs=1)
         assert (image[y, x, 1] > 128) == player  # Red, and then yellow.
@@ -129,9 +138,9 @@ def test_connect_four_draws_each_disc_where_it_lies():
     [
         {},
         {"continuous_actions": True},
-        {"N": 1},
-        {"N": 2, "local_ratio": 1.0},
-        {"N": 10, "local_ratio": 0.2, "continuous_actions": True},
+        slow({"N": 1}),
+        slow({"N": 2, "local_ratio": 1.0}),
+        slow({"N": 10, "local_ratio": 0.2, "continuous_actions": True}),
     ],
     ids=str,
 )
@@ -184,13 +193,13 @@ def test_agents_and_landmarks_start_independent_and_uniform():
 
 def test_continuous_actions_are_clipped():
     env = SimpleSpread(N=1, continuous_actions=True)
-    ts = env.step(env.reset(KEY)[0], jnp.array([[9.0, -3.0, 2.0, 0.5, 0.0]]))[1]
-    np.testing.assert_allclose(ts.obs[0, :2], [0.5, -0.25])
+    step = jax.jit(lambda actions: env.step(env.reset(KEY)[0], actions)[1].obs[0, :2])
+    np.testing.assert_allclose(step(np.float32([[9, -3, 2, 0.5, 0]])), [0.5, -0.25])
 
 
 def test_agents_on_one_spot_collide_with_finite_results_and_gradients():
     env = SimpleSpread(local_ratio=1.0)
-    state = jax.tree.map(jnp.zeros_like, env.reset(KEY)[0])
+    state = jax.tree.map(jnp.zeros_like, jax.eval_shape(env.reset, KEY)[0])
 
     def outcome(state):
         ts = env.step(state, jnp.zeros(3, int))[1]

@@ -40,8 +40,10 @@ def name_of(env):
     return type(env).__name__
 
 
-def keys(count):
-    return jax.random.split(jax.random.key(0), count)
+def keys(*shape):
+    """Made in NumPy, since splitting a key would compile once for each shape."""
+    words = np.random.default_rng(0).integers(2**32, size=(*shape, 2), dtype=np.uint32)
+    return jax.random.wrap_key_data(words)
 
 
 def outcomes(env, states, actions, draws):
@@ -51,8 +53,7 @@ def outcomes(env, states, actions, draws):
         return env.step(env.reset(key)[0]._replace(**fields), action)[1]
 
     run = jax.jit(jax.vmap(jax.vmap(one, (None, None, 0))))
-    all_keys = keys(len(actions) * draws).reshape(len(actions), draws)
-    return jax.tree.map(np.asarray, run(states, actions, all_keys))
+    return jax.tree.map(np.asarray, run(states, actions, keys(len(actions), draws)))
 
 
 def assert_drawn_from(columns, expected, case=None):
@@ -123,7 +124,7 @@ def test_every_transition_has_gymnasiums_probability(id, options):
 @pytest.mark.parametrize(("id", "options"), [GRIDS[i] for i in (2, 3, 5, 6)], ids=str)
 def test_starts_have_gymnasiums_distribution(id, options):
     ours, theirs = both(id, **options)
-    _, ts = jax.jit(jax.vmap(ours.reset))(keys(150_000))
+    ts = jax.device_get(jax.jit(jax.vmap(lambda key: ours.reset(key)[1]))(keys(150_000)))
     starts = {(s, 1): p for s, p in enumerate(theirs.initial_state_distrib) if p}
     assert_drawn_from([ts.obs, ts.info["prob"]], starts)
     if id == "Taxi-v4":
@@ -252,7 +253,7 @@ def test_whole_games_of_blackjack_pay_as_gymnasiums_do():
 
 def test_a_planner_cannot_see_the_dealers_hand():
     env = Blackjack()
-    state = env.reset(jax.random.key(0))[0]._replace(showing=jnp.int32(10))
+    state = jax.jit(env.reset)(jax.random.key(0))[0]._replace(showing=jnp.int32(10))
     endings = jax.jit(jax.vmap(lambda key: env.step(jaxenvs.rekey(state, key), 0)[0].dealer_ending))
     assert len(np.unique(endings(keys(500)))) == 7
 

@@ -1,0 +1,24 @@
+"""What every built-in env promises. `tests/envs` has the rules of each."""
+
+import jax
+import pytest
+
+import jaxenvs
+
+pytestmark = pytest.mark.parametrize("env_id", jaxenvs.registered_ids())
+
+
+def test_it_passes_check_env(env_id):
+    jaxenvs.check_env(env_id)
+
+
+def test_its_state_keeps_its_types_with_x64(env_id):
+    with jax.enable_x64():
+        envs = jaxenvs.make_vec(env_id, 2, max_episode_steps=2)
+
+        def states(key):
+            state, ts = envs.reset(key)
+            return state, envs.step(state, jaxenvs.random_policy(envs)(key, ts))[0]
+
+        before, after = jax.eval_shape(states, jax.random.key(0))
+    assert jax.tree.leaves(before) == jax.tree.leaves(after)
