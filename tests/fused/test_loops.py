@@ -17,9 +17,12 @@ from jaxenvs.fused.launch import cuda
 from tests.fakes import Counter, Wanderer
 from tests.fused.kernels import ARCHITECTURES, sources
 from tests.loops.compare import assert_same
+from tests.tiers import slow
 
 KEY = jax.random.key(0)
 CLASSIC = ("CartPole", "Pendulum", "Acrobot", "MountainCar")
+COMPILED_IDS = ["CartPole-v1", "Blackjack-v1"]  # `make test` only traces the others' kernels.
+OTHER_IDS = [env_id for env_id in jaxenvs.registered_ids() if env_id not in COMPILED_IDS]
 
 
 def compare(envs, policy=None, carry=(), steps=12, **options):
@@ -41,7 +44,14 @@ def spilled_bytes(text, architecture):
     return sum(map(int, counts))
 
 
-@pytest.mark.parametrize("env_id", jaxenvs.registered_ids())
+@pytest.mark.parametrize("env_id", OTHER_IDS)
+def test_every_built_in_env_traces_into_a_kernel(env_id):
+    envs = make_vec(env_id, 5, max_episode_steps=5)
+    run = lambda key: rollout(envs, random_policy(envs), envs.reset(key), key, 12, fused=True)  # noqa: E731
+    assert jax.eval_shape(run, KEY)[1].valid.shape == (12, 5)
+
+
+@pytest.mark.parametrize("env_id", [*COMPILED_IDS, *map(slow, OTHER_IDS)])
 def test_every_built_in_env(env_id):
     (text,), traj = compare(make_vec(env_id, 5, max_episode_steps=5))
     assert traj.episode_done.any(axis=0).all()
@@ -63,7 +73,7 @@ def sampled(network, weights, key, ts):
     return actions, jax.nn.log_softmax(logits)[jnp.arange(len(logits)), actions]
 
 
-@pytest.mark.parametrize(("num_envs", "width"), [(64, 64), (4, 4), (1, 3), (2, 9)])
+@pytest.mark.parametrize(("num_envs", "width"), [(4, 4), slow(64, 64), slow(1, 3), slow(2, 9)])
 def test_a_dense_network_even_as_wide_as_the_batch(num_envs, width):
     network = Network(width)
     policy = Partial(functools.partial(sampled, network), network.init(KEY, jnp.zeros(4)))
@@ -150,7 +160,7 @@ def test_a_population_and_seeds_are_one_launch():
 
 
 @pytest.mark.parametrize(
-    ("options", "max_steps"), [({}, None), ({}, 3), ({"autoreset": False}, None)]
+    ("options", "max_steps"), [({}, 3), ({"autoreset": False}, None), slow({}, None)]
 )
 def test_evaluate(options, max_steps):
     envs = make_vec(Wanderer(), 3, max_episode_steps=9, **options)

@@ -10,6 +10,7 @@ from jaxenvs.fused.scalarise import equations
 from jaxenvs.numerics import jaxprs
 from tests.fused import programs
 from tests.fused.kernels import ARCHITECTURES, sources
+from tests.tiers import each_once
 
 pytestmark = pytest.mark.lax_promotion
 ROWS, HANDS = 257, 3
@@ -35,15 +36,19 @@ def compare(seed, names):
     return texts
 
 
-@pytest.mark.parametrize("hand", range(HANDS))
-def test_random_programs_give_xlas_results_and_compile_for_gpus(hand):
+@each_once(hand=range(HANDS), architecture=ARCHITECTURES)
+def test_random_programs_give_xlas_results_and_compile_for_gpus(hand, architecture):
     (text,) = compare(0, programs.deal(0, HANDS)[hand])
-    assert all(cuda.compile_for(text, architecture).cubin for architecture in ARCHITECTURES)
+    assert cuda.compile_for(text, architecture).cubin
 
 
-@pytest.mark.parametrize(
-    "seed", [1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 12))]
-)
+def test_a_short_program_with_64_bits():
+    with jax.enable_x64():
+        compare(1, programs.deal(1, 3 * HANDS)[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(1, 12))
 def test_more_programs_and_with_64_bits(seed):
     with jax.enable_x64(seed % 2 == 1):
         for names in programs.deal(seed, HANDS):
