@@ -39,3 +39,9 @@ class HostRace(ParallelEnv):
         rewards = {name: action + 1 + self.bonus for name, action in actions.items()}
         infos = {name: {"took": action} for name, action in actions.items()}
         return self.show(), rewards, ended, dict.fromkeys(actions, False), infos
+
+
+class MaskInInfo(HostRace):
+    def reset(self, seed=None, options=None):
+        obs, infos = super().reset(seed, options)
+        return obs, infos | {"b": {"action_mask": np.int8([0, 0, 1])}}

@@ -13,6 +13,7 @@ import jaxenvs
 from jaxenvs import Fault, UsageError, adapters, her, replay, wrappers
 from tests.agents.host_races import SIZES, HostRace
 from tests.agents.races import KEY, Race, RaceModel, Turns, roll
+from tests.tiers import slow
 
 MESH = jax.make_mesh((2,), ("envs",))
 
@@ -78,7 +79,13 @@ def test_only_an_acting_agents_action_counts():
 
 
 @pytest.mark.parametrize(
-    ("options", "fused"), [({}, True), ({"mesh": MESH}, False), ({"action_repeat": 2}, False)]
+    ("options", "fused"),
+    [
+        ({}, True),
+        ({"mesh": MESH, "action_repeat": 2}, False),
+        slow({"mesh": MESH}, False),
+        slow({"action_repeat": 2}, False),
+    ],
 )
 def test_evaluate_gives_each_agents_return(options, fused):
     envs = jaxenvs.make_vec(Race(), 2, max_episode_steps=9, **options)
@@ -125,7 +132,7 @@ def stack(envs):
     return wrappers.NormalizeReward(wrappers.TransformReward(envs, jnp.sqrt))
 
 
-@pytest.mark.parametrize("mesh", [None, MESH])
+@pytest.mark.parametrize("mesh", [None, slow(MESH)])
 def test_wrappers_treat_each_agent_as_they_would_an_env(mesh):
     game = jaxenvs.make_vec(Drift(), 2, mesh=mesh)
     inside, outside = wrappers.AgentsAsEnvs(stack(game)), stack(wrappers.AgentsAsEnvs(game))
@@ -218,9 +225,13 @@ def test_a_bad_env_is_refused(env, message):
         jaxenvs.make_vec(env)
 
 
+@pytest.mark.parametrize("env", [HostRace, slow(Race()), slow(Turns())])
+def test_check_env_passes_a_sound_game(env):
+    """`make test` also checks the built-in games, of which one is played in turns."""
+    jaxenvs.check_env(env)
+
+
 def test_check_env_knows_agents():
-    for env in (Race(), Turns(), HostRace):
-        jaxenvs.check_env(env)
     for env, message in [
         (changed(acting=np.zeros(2, bool)), "Name at least one agent"),
         (changed(reward=np.float32([0, np.nan])), "reward is not finite"),

@@ -21,8 +21,9 @@ from pettingzoo.utils import (
 import jaxenvs
 from jaxenvs import UsageError, wrappers
 from jaxenvs.adapters import to_pettingzoo
-from tests.agents.host_races import LAPS, HostRace
+from tests.agents.host_races import LAPS, HostRace, MaskInInfo
 from tests.agents.races import KEY, Race, Turns, roll
+from tests.tiers import slow
 
 # Its tests advise on style by warnings, as on an observation that is all zeros.
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:pettingzoo")
@@ -56,7 +57,7 @@ def column(tree, at):
     ("make", "workers"),
     [
         (functools.partial(simple_spread.parallel_env, max_cycles=4), 2),
-        (functools.partial(simple_speaker_listener.parallel_env, max_cycles=4), 0),
+        slow(functools.partial(simple_speaker_listener.parallel_env, max_cycles=4), 0),
         (functools.partial(simple_speaker_listener.parallel_env, continuous_actions=True), 0),
     ],
 )
@@ -81,7 +82,7 @@ def test_a_parallel_env_equals_the_original(make, workers):
 
 @pytest.mark.parametrize(
     ("make", "workers"),
-    [(connect_four.env, 2), (tictactoe.env, 0), (lambda: rps.env(max_cycles=3), 0)],
+    [(connect_four.env, 2), slow(tictactoe.env, 0), (lambda: rps.env(max_cycles=3), 0)],
 )
 def test_a_turn_based_env_equals_the_original(make, workers):
     with jaxenvs.make_vec(seeded(make), 2, workers=workers) as envs:
@@ -159,12 +160,6 @@ def test_an_agent_that_is_truncated_alone_warns():
     assert (traj.agent_terminated.sum(0).tolist(), traj.truncated[-1]) == ([1, 0, 1], True)
 
 
-class MaskInInfo(HostRace):
-    def reset(self, seed=None, options=None):
-        obs, infos = super().reset(seed, options)
-        return obs, infos | {"b": {"action_mask": np.int8([0, 0, 1])}}
-
-
 def test_infos_masks_options_attributes_and_overlap():
     with jaxenvs.make_vec(MaskInInfo, 2, workers=1) as envs:
         envs.set_attr("bonus", [0, 10])
@@ -193,7 +188,7 @@ def test_it_renders_plays_versus_and_runs_under_vmap():
 
 @pytest.mark.parametrize(
     ("source", "is_aec"),
-    [("ConnectFour-v0", True), ("SimpleSpread-v0", False), (Race(), False), (Turns(), True)],
+    [("ConnectFour-v0", True), ("SimpleSpread-v0", False), (Race(), False), slow(Turns(), True)],
 )
 def test_exports_pass_pettingzoos_own_tests(source, is_aec):
     assert hasattr(to_pettingzoo(source), "agent_iter") == is_aec

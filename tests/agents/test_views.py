@@ -15,9 +15,10 @@ from jaxenvs import Fault, UsageError, replay, wrappers
 from jaxenvs.adapters import MinariWriter, to_gymnasium, to_sb3
 from tests.agents.host_races import LAPS, HostRace
 from tests.agents.races import KEY, Race, Turns, roll
+from tests.tiers import each_once, slow
 
 MESH = jax.make_mesh((2,), ("envs",))
-SOURCES = [(Race(), {}), (Race(), {"mesh": MESH}), (HostRace, {"workers": 0})]
+SOURCES = [(Race(), {}), slow(Race(), {"mesh": MESH}), (HostRace, {"workers": 0})]
 
 
 def rows(source=None, count=2, **options):
@@ -41,8 +42,7 @@ def test_an_agent_that_has_finished_is_paused_until_its_env_starts_again(source,
         assert own.episode_return[own.done].tolist() == own.reward.reshape(2, 4).sum(1).tolist()
 
 
-@pytest.mark.parametrize("autoreset", [True, False])
-@pytest.mark.parametrize("max_steps", [None, 3])
+@each_once(autoreset=[True, False], max_steps=[None, 3])
 def test_evaluate_shares_its_episodes_among_the_rows(autoreset, max_steps):
     envs = rows(autoreset=autoreset)
     result = jaxenvs.evaluate(envs, lambda key, ts: jnp.zeros(6, int), KEY, 7, max_steps=max_steps)
@@ -82,7 +82,7 @@ def test_an_envs_rows_move_together():
     assert envs.step(state, zeros[:3])[1].valid.tolist() == [False, True, True]
 
 
-@pytest.mark.parametrize("mesh", [None, MESH])
+@pytest.mark.parametrize("mesh", [None, slow(MESH)])
 def test_rows_are_restored_by_whole_envs(mesh):
     envs, zeros = wrappers.FrameStack(rows(mesh=mesh), 2), np.zeros(6, int)
     state, _ = envs.reset(KEY)
@@ -148,8 +148,7 @@ def expected_steps(order, agent):
     return moves, ends, sums
 
 
-@pytest.mark.parametrize("options", [{}, {"autoreset": False}, {"mesh": MESH}])
-@pytest.mark.parametrize("agent", [0, 1])
+@each_once(agent=[0, 1], options=[{}, {"autoreset": False}, {"mesh": MESH}])
 def test_versus_sums_rewards_whoever_moves_first_twice_or_last(agent, options):
     orders = [[*order, -1] for order in itertools.product([0, 1], repeat=4) if len(set(order)) > 1]
     game = jaxenvs.make_vec(Turns(np.zeros(5, np.int32)), 14, per_env={"order": orders}, **options)
