@@ -10,13 +10,13 @@ import jaxenvs
 from jaxenvs import UsageError, her, wrappers
 from tests.contract.subjects import COUNTERS
 from tests.fakes import Counter
+from tests.tiers import each_once
 from tests.wrappers.fakes import play
 
 KEY = jax.random.key(0)
 
 
-@pytest.mark.parametrize("autoreset", [True, False])
-@pytest.mark.parametrize("subject", COUNTERS, ids=lambda subject: subject.name)
+@each_once(subject=COUNTERS, autoreset=[True, False])
 def test_an_added_ending_reads_as_the_envs_own(subject, autoreset):
     def steps(length, wrap):
         with wrappers.FrameStack(wrap(subject.make(2, length, autoreset=autoreset)), 2) as envs:
@@ -84,5 +84,6 @@ def test_a_hook_ends_an_atari_game_also_in_the_step_that_loses_a_life():
 
     with OneLife(jaxenvs.make_vec("ALE/Breakout-v5", episodic_life=True)) as envs:
         traj = jaxenvs.rollout(envs, lambda key, ts: jnp.ones(1, int), envs.reset(KEY), KEY, 150)[1]
+    traj = jax.device_get(traj)
     assert traj.info["lives"][traj.done].tolist()[:4] == [4, 3, 4, 3]
     assert traj.episode_done[traj.done].tolist()[:4] == [False, True] * 2

@@ -8,6 +8,7 @@ import pytest
 
 import jaxenvs
 from jaxenvs import UsageError, wrappers
+from tests.episodes.host_envs import Offset
 from tests.episodes.ladder import Ladder, heights
 from tests.fakes import Counter
 from tests.host_fakes import GymCounter
@@ -15,18 +16,13 @@ from tests.host_fakes import GymCounter
 KEY, SOME, ZEROS = jax.random.key(0), np.array([True, False, True]), np.zeros(3, np.int32)
 
 
-class Offset(GymCounter):
-    """Starts at the sum of its options, and uses them up."""
-
-    def reset(self, *, seed=None, options=None):
-        _, info = super().reset(seed=seed)
-        self.n = sum(np.sum(options.pop(name)) for name in list(options or {}))
-        self.limit = self.n + 1
-        return np.float32(self.n), info
+@pytest.fixture(scope="module")
+def ladders():
+    return jaxenvs.make_vec(Ladder(), 3, randomize=heights)
 
 
-def test_reset_takes_traced_fields_through_wrappers():
-    envs = wrappers.StickyAction(jaxenvs.make_vec(Ladder(), 3, randomize=heights))
+def test_reset_takes_traced_fields_through_wrappers(ladders):
+    envs = wrappers.StickyAction(ladders)
     _, ts = jax.jit(lambda x: envs.reset(KEY, fields={"height": x}))(jnp.array([7, 8, 9]))
     assert ts.obs["desired_goal"].tolist() == [7, 8, 9]
     np.testing.assert_array_equal(ts.obs["observation"], envs.reset(KEY)[1].obs["observation"])
@@ -63,10 +59,9 @@ def test_a_maze_can_be_chosen():
         ({"options": {"height": ZEROS}}, "For native envs pass fields="),
     ],
 )
-def test_bad_fields_are_refused(level, message):
-    envs = jaxenvs.make_vec(Ladder(), 3, randomize=heights)
+def test_bad_fields_are_refused(ladders, level, message):
     with pytest.raises(UsageError, match=message):
-        envs.reset_where(envs.reset(KEY)[0], SOME, **level)
+        ladders.reset_where(ladders.reset(KEY)[0], SOME, **level)
 
 
 def test_fields_need_randomize():

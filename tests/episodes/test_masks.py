@@ -12,11 +12,11 @@ from scipy import stats
 
 import jaxenvs
 from jaxenvs import Fault, UsageError, wrappers
+from tests.episodes.host_envs import TABLE, Method
 from tests.fakes import Counter
 from tests.host_fakes import GymCounter, Scripted
 
 KEY = jax.random.key(0)
-TABLE = np.array([[0, 1], [1, 0], [1, 1], [0, 0]], bool)  # A counter's mask, by its count.
 
 
 class Fixed(Counter):
@@ -38,11 +38,6 @@ class Fixed(Counter):
 class NativeMethod(Counter):
     def action_masks(self, state):
         return jnp.asarray(TABLE)[state.astype(int)]
-
-
-class Method(GymCounter):
-    def action_masks(self):
-        return TABLE[self.n].tolist()
 
 
 class InObs(gymnasium.ObservationWrapper):

@@ -10,9 +10,10 @@ import pytest
 
 import jaxenvs
 from jaxenvs import UsageError, wrappers
-from tests.episodes.test_levels import Offset
+from tests.episodes.host_envs import Offset
 from tests.fakes import Counter
 from tests.host_fakes import FRAGILE, Fragile, GymCounter, Walk
+from tests.tiers import slow
 
 KEYS = jax.random.split(jax.random.key(0), 3)
 
@@ -49,7 +50,7 @@ def grouped(envs, key):
 @pytest.mark.parametrize(
     ("source", "options", "program"),
     [
-        ("Hopper-v5", {"workers": 2}, roll),
+        slow("Hopper-v5", {"workers": 2}, roll),
         ("ALE/Pong-v5", {}, roll),
         ([Counter(), GymCounter], {"workers": 0}, roll),
         (Walk, {"workers": 0}, evaluate),

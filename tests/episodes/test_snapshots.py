@@ -14,6 +14,7 @@ from jaxenvs import Fault, UsageError, wrappers
 from jaxenvs.envs.classic import CartPole
 from tests.fakes import Counter, Wanderer
 from tests.host_fakes import GymCounter
+from tests.tiers import slow
 from tests.wrappers.fakes import Row
 
 KEY, OTHER = jax.random.key(0), jax.random.key(1)
@@ -26,21 +27,29 @@ def stack(envs):
     return wrappers.TransformReward(wrappers.FlattenObservation(envs), jnp.tanh)
 
 
-def run(envs, pair, steps):
+def all_alike(key, ts):
     """Every env takes the same actions, which change from step to step."""
-    policy = lambda key, ts: jnp.tile(jax.random.uniform(key, (2,)), (envs.num_envs, 1))  # noqa: E731
-    pair, traj = jaxenvs.rollout(envs, policy, pair, OTHER, steps)
+    return jnp.tile(jax.random.uniform(key, (2,)), (len(ts.reward), 1))
+
+
+def run(envs, pair, steps):
+    pair, traj = jaxenvs.rollout(envs, all_alike, pair, OTHER, steps)
     return pair, jax.device_get(traj)
 
 
 @functools.cache
+def three_envs():
+    return stack(jaxenvs.make_vec(Wanderer(end_chance=0.0), 3))
+
+
+@functools.cache
 def source():
-    envs = stack(jaxenvs.make_vec(Wanderer(end_chance=0.0), 3))
+    envs = three_envs()
     pair, _ = run(envs, envs.reset(KEY), 2)
     return envs.snapshot(pair[0]), run(envs, pair, 5)[1]
 
 
-@pytest.mark.parametrize("axis_type", [None, AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("axis_type", [None, slow(AxisType.Auto), AxisType.Explicit])
 def test_a_copy_goes_on_as_its_source_under_jit_in_a_batch_of_another_size(axis_type):
     mesh = axis_type and jax.make_mesh((2,), ("envs",), (axis_type,))
     envs, (snapshot, expected) = stack(jaxenvs.make_vec(Wanderer(1.0, 0.0), 4, mesh=mesh)), source()
@@ -65,7 +74,7 @@ def test_a_copy_goes_on_as_its_source_under_jit_in_a_batch_of_another_size(axis_
 
 
 def test_a_key_gives_the_copies_chances_of_their_own():
-    envs = stack(jaxenvs.make_vec(Wanderer(end_chance=0.0), 3))
+    envs = three_envs()
     copies, state = jaxenvs.take(source()[0], [0, 0, 0]), envs.reset(KEY)[0]
     for key, outcomes in ((None, 1), (KEY, 3)):
         traj = run(envs, envs.restore(state, copies, key=key), 5)[1]
@@ -147,6 +156,9 @@ def cartpoles(count=2, **options):
     return jaxenvs.make_vec("CartPole-v1", count, **options)
 
 
+plain_cartpoles = functools.cache(cartpoles)
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [
@@ -156,11 +168,11 @@ def cartpoles(count=2, **options):
         (lambda: cartpoles(max_episode_steps=3), "max_episode_steps was 3, and is here 500"),
         (lambda: cartpoles(3), r"rows of shape \(3,\)"),
         (lambda: cartpoles(per_env={"gravity": [1, 2]}), r"it has snapshot.fields\['gravity'\]"),
-        (lambda: wrappers.FrameStack(cartpoles(), 2), "memory of a FrameStack"),
+        (lambda: wrappers.FrameStack(plain_cartpoles(), 2), "memory of a FrameStack"),
     ],
 )
 def test_a_snapshot_of_another_batch_is_refused_and_the_state_stays_usable(make, message):
-    envs, other = cartpoles(), make()
+    envs, other = plain_cartpoles(), make()
     state, snapshot = envs.reset(KEY)[0], other.snapshot(other.reset(KEY)[0])
     for restore in (envs.restore, jax.jit(envs.restore)):
         with pytest.raises(UsageError, match=message):
@@ -169,9 +181,10 @@ def test_a_snapshot_of_another_batch_is_refused_and_the_state_stays_usable(make,
 
 
 def test_wrappers_refuse_a_memory_that_is_missing_or_of_another_size():
-    envs = wrappers.FrameStack(cartpoles(), 2)
+    raw = plain_cartpoles()
+    envs = wrappers.FrameStack(raw, 2)
     state = envs.reset(KEY)[0]
-    for other, message in [(cartpoles(), "holds none"), (wrappers.FrameStack(cartpoles(), 3), "3")]:
+    for other, message in [(raw, "holds none"), (wrappers.FrameStack(raw, 3), "3")]:
         with pytest.raises(UsageError, match=f"FrameStack.*{message}"):
             envs.restore(state, other.snapshot(other.reset(KEY)[0]))
     with pytest.raises(UsageError, match=r"what envs.snapshot\(state\) gave"):
