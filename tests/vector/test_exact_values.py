@@ -12,6 +12,7 @@ import jaxenvs
 from jaxenvs import Fault, wrappers
 from jaxenvs.core import spaces
 from tests.fakes import Counter
+from tests.tiers import slow
 
 KEY = jax.random.key(0)
 ZEROS = np.zeros(2, np.int32)
@@ -104,8 +105,9 @@ class Paying(Counter):
         return state, jaxenvs.TimeStep(state, self.pay)
 
 
-def test_a_long_episodes_return_is_the_sum_of_its_rewards():
-    pay, steps = np.float32([0.1, -1 / 3, 1e-7, 12345.678, np.inf]), 3_000_000
+@pytest.mark.parametrize("steps", [100_000, slow(3_000_000)])
+def test_a_long_episodes_return_is_the_sum_of_its_rewards(steps):
+    pay = np.float32([0.1, -1 / 3, 1e-7, 12345.678, np.inf])
     envs = jaxenvs.make_vec(Paying(), 5, per_env={"pay": pay})
     actions = jnp.zeros(5, jnp.int32)
     state, ts = jax.lax.fori_loop(0, steps, lambda _, c: envs.step(c[0], actions), envs.reset(KEY))
@@ -117,7 +119,7 @@ def test_a_long_episodes_return_is_the_sum_of_its_rewards():
 
 def test_values_on_a_float64_bound_stay_inside_it():
     space = Box(np.array([-0.1, 0.1, 0.7]), np.array([0.1, 0.1 + 2e-8, 1.3]), dtype=np.float64)
-    samples = jax.vmap(lambda key: jaxenvs.sample(space, key))(jax.random.split(KEY, 64))
+    samples = jax.jit(jax.vmap(lambda key: jaxenvs.sample(space, key)))(jax.random.split(KEY, 64))
     assert all(map(space.contains, np.asarray(samples)))
     for bound in (space.low, space.high):
         assert jaxenvs.contains(space, bound)

@@ -10,7 +10,7 @@ from jaxenvs import make_vec
 from tests.fakes import Counter
 
 KEY = jax.random.key(0)
-TASKS = ["CartPole-v1", "Acrobot-v1"]
+TASKS = ["CartPole-v1", "MountainCar-v0"]
 
 
 def run(envs, steps=30):
@@ -29,9 +29,9 @@ def test_each_env_runs_as_it_would_in_a_batch_of_its_own_task(options):
         assert envs.action_mask.tolist() == [[True, True, False], [True] * 3, [True] * 3]
         mixed = run(envs)
         assert all(envs.observation_space.contains(obs) for obs in mixed.obs)
-    assert mixed.obs_mask[0].sum(-1).tolist() == [4, 6, 6]
-    assert not mixed.obs[:, 0, 4:].any()
-    for task, rows, width in ((TASKS[0], [0], 4), (TASKS[1], [1, 2], 6)):
+    assert mixed.obs_mask[0].sum(-1).tolist() == [4, 2, 2]
+    assert not mixed.obs[:, 1:, 2:].any()
+    for task, rows, width in ((TASKS[0], [0], 4), (TASKS[1], [1, 2], 2)):
         with make_vec(task, 3, **options) as envs:
             alone = run(envs)
         np.testing.assert_allclose(mixed.obs[:, rows, :width], alone.obs[:, rows], atol=1e-4)
@@ -52,7 +52,7 @@ def test_each_env_keeps_its_own_actions_and_time_limit():
 
 
 def test_no_env_pays_for_another_tasks_step():
-    envs = make_vec(TASKS, [3, 5])
+    envs = make_vec(["CartPole-v1", "Acrobot-v1"], [3, 5])
     text = str(jax.make_jaxpr(envs.step)(envs.reset(KEY)[0], np.zeros(8, np.int32)))
     divisions = [line for line in text.splitlines() if "= div " in line]
     assert divisions

@@ -5,9 +5,10 @@ import pytest
 
 import jaxenvs
 from tests.fakes import Wanderer
+from tests.tiers import slow
 
 
-@pytest.mark.parametrize("keep", [[0, 1, 2, 3], [0, 2, 3], [3, 1], []])
+@pytest.mark.parametrize("keep", [slow([0, 1, 2, 3]), slow([0, 2, 3]), [3, 1], []])
 def test_dropping_envs_from_an_evaluation_loop(keep):
     envs = jaxenvs.make_vec(Wanderer(), 4)
     state, ts = envs.reset(jax.random.key(0))

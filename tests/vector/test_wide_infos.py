@@ -1,7 +1,6 @@
 """An info with many keys is bundled inside compiled code, and users see no difference."""
 
 import chex
-import gymnasium
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,14 +10,9 @@ from gymnasium.spaces import Box, Discrete
 import jaxenvs
 from jaxenvs import wrappers
 from tests.fakes import Counter
+from tests.vector.wide_host import KEYS, WideHost, expected, info_at
 
 KEY = jax.random.key(0)
-KEYS = 36
-
-
-def info_at(t, keys=KEYS):
-    info = {f"k{i}": [t + i, (t + i) / 2, t % 3 == i % 2][i % 3] for i in range(keys)}
-    return info | {"word": "go", "deep": {"pair": [t, t]}}
 
 
 class Wide(jaxenvs.Env):
@@ -35,22 +29,6 @@ class Wide(jaxenvs.Env):
     def step(self, t, action):
         t += 1
         return t, jaxenvs.TimeStep(t.astype(jnp.float32), 1.0, t == 3, info=self.info(t))
-
-
-class WideHost(gymnasium.Env):
-    observation_space, action_space = Box(0, 3, ()), Discrete(2)
-
-    def reset(self, *, seed=None, options=None):
-        self.t = 0
-        return np.float32(0), expected(0)
-
-    def step(self, action):
-        self.t += 1
-        return np.float32(self.t), 1.0, self.t == 3, False, expected(self.t)
-
-
-def expected(t):
-    return info_at(t) | {"deep": {"pair": np.array([t, t])}} | ({"odd": t} if t % 2 else {})
 
 
 def by_k0(key, ts):

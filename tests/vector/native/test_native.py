@@ -10,6 +10,7 @@ import jaxenvs
 from jaxenvs import Fault, TimeStep, make_vec
 from jaxenvs.vector.native import resets
 from tests.fakes import Counter, Wanderer
+from tests.tiers import each_once
 
 KEY = jax.random.key(0)
 strategies = pytest.mark.parametrize("strategy", list(resets.STRATEGIES))
@@ -17,7 +18,7 @@ strategies = pytest.mark.parametrize("strategy", list(resets.STRATEGIES))
 
 def run(envs, key=KEY, steps=20, active=None):
     """Time steps under the zero action."""
-    action = jax.tree.map(jnp.zeros_like, jaxenvs.sample(envs.action_space, KEY))
+    action = jax.tree.map(np.zeros_like, envs.action_space.sample())
 
     @jax.jit
     def scan(key):
@@ -32,8 +33,7 @@ def reference():
     return jax.device_get(run(make_vec(Wanderer(), 4, reset_strategy="select")))
 
 
-@strategies
-@pytest.mark.parametrize("num_envs", [2, 300])
+@each_once(strategy=resets.STRATEGIES, num_envs=[300, 2])
 def test_draws_depend_on_the_key_the_env_and_the_episode_alone(reference, strategy, num_envs):
     active = np.random.default_rng(0).random((20, num_envs)) < 0.7
     ts = jax.device_get(run(make_vec(Wanderer(), num_envs, reset_strategy=strategy), active=active))
@@ -45,7 +45,7 @@ def test_draws_depend_on_the_key_the_env_and_the_episode_alone(reference, strate
 
 @strategies
 def test_no_start_is_used_twice_even_if_all_envs_end_on_every_step(strategy):
-    ts = run(make_vec(Wanderer(end_chance=1.0), 300, reset_strategy=strategy))
+    ts = jax.device_get(run(make_vec(Wanderer(end_chance=1.0), 300, reset_strategy=strategy)))
     assert ts.first.all()
     assert len(np.unique(np.reshape(ts.obs, (-1, 2)), axis=0)) == 20 * 300
 
@@ -59,7 +59,7 @@ def test_other_kinds_of_key_do_not_make_draws_depend_on_the_batch(impl):
 @strategies
 def test_an_outer_vmap_equals_separate_runs(reference, strategy):
     envs = make_vec(Wanderer(), 4, reset_strategy=strategy)
-    ts = jax.vmap(lambda key: run(envs, key))(jnp.stack([jax.random.key(1), KEY]))
+    ts = jax.device_get(jax.vmap(lambda key: run(envs, key))(jnp.stack([jax.random.key(1), KEY])))
     np.testing.assert_allclose(ts.obs[1], reference.obs, atol=1e-5)
     assert not np.allclose(ts.obs[0], ts.obs[1])
 
@@ -127,9 +127,10 @@ def test_randomize_redraws_for_each_episode_and_per_env_stays(strategy):
         return {"limit": jax.random.randint(key, (), 1, 5)}
 
     ts = run(make_vec(Counter(), 2, randomize=draw, reset_strategy=strategy), steps=100)
+    ts = jax.device_get(ts)
     assert set(ts.episode_length[:, 0][ts.done[:, 0]].tolist()) == {1, 2, 3, 4}
     ts = run(make_vec(Counter(), 2, per_env={"limit": [2, 5]}, reset_strategy=strategy))
-    assert ts.done.sum(0).tolist() == [10, 4]
+    assert jax.device_get(ts).done.sum(0).tolist() == [10, 4]
 
 
 @pytest.mark.parametrize(
@@ -297,8 +298,7 @@ def test_memory_is_linear_in_the_batch():
     assert compiled_bytes(2**16) < 17 * compiled_bytes(2**12)
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-@pytest.mark.parametrize("env_id", jaxenvs.registered_ids())
+@each_once(env_id=jaxenvs.registered_ids(), platform=["cuda", "tpu"])
 def test_it_lowers_for_accelerators(env_id, platform):
     for strategy in resets.STRATEGIES if env_id == "CartPole-v1" else ["auto"]:
         envs = make_vec(env_id, 8, reset_strategy=strategy)

@@ -11,12 +11,14 @@ from jax.sharding import AxisType
 import jaxenvs
 from jaxenvs import make_vec
 from tests.fakes import Wanderer
+from tests.tiers import each_once, slow
 
 KEY = jax.random.key(0)
 COLLECTIVES = re.compile("all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter")
+AXIS_TYPES = [AxisType.Auto, AxisType.Explicit]
 
 
-@pytest.fixture(params=[AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+@pytest.fixture(params=[slow(AxisType.Auto), AxisType.Explicit])
 def mesh(request):
     return jax.make_mesh((4,), ("envs",), axis_types=(request.param,))
 
@@ -26,7 +28,7 @@ def assert_close(ours, theirs):
         np.testing.assert_allclose(np.asarray(a, float), np.asarray(b, float), atol=1e-5)
 
 
-@pytest.mark.parametrize("strategy", ["select", "prefetch", "gather"])
+@each_once(mesh=AXIS_TYPES, strategy=["select", "prefetch", "gather"], indirect=["mesh"])
 def test_results_are_the_unsharded_ones_and_devices_do_not_talk(mesh, strategy):
     options = {"reset_strategy": strategy, "per_env": {"spread": np.arange(8)}}
     sharded, plain = (
@@ -59,7 +61,7 @@ def unsharded():
     return random_results(None)
 
 
-@pytest.mark.parametrize("in_context", [False, True])
+@each_once(mesh=AXIS_TYPES, in_context=[True, False], indirect=["mesh"])
 def test_random_rollouts_and_evaluation(mesh, in_context, unsharded):
     with jax.set_mesh(mesh if in_context else None):
         ours = random_results(mesh)
