@@ -11,7 +11,7 @@ def host_counters():
         yield envs
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def native_counters():
     return jaxenvs.make_vec(Counter(), 2)
 

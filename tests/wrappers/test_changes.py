@@ -14,6 +14,7 @@ import jaxenvs
 from jaxenvs import Fault, wrappers
 from tests.fakes import Counter, Wanderer
 from tests.host_fakes import GymCounter
+from tests.tiers import each_once
 
 KEY, OTHER_KEY = jax.random.key(0), jax.random.key(1)
 ZEROS = np.zeros(2, np.int32)
@@ -40,8 +41,7 @@ def play(envs, steps=7):
     return traj.replace(info=None)  # Only the env's own ending gives a score.
 
 
-@pytest.mark.parametrize("autoreset", [True, False])
-@pytest.mark.parametrize("backend", BACKENDS)
+@each_once(backend=BACKENDS, autoreset=[True, False])
 def test_an_ending_set_in_step_is_like_the_envs_own(backend, autoreset):
     def stack(length, ending):
         inner = wrappers.FrameStack(BACKENDS[backend](length, autoreset=autoreset), 2)

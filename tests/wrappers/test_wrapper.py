@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxenvs
 from jaxenvs import wrappers
+from tests.tiers import slow
 from tests.wrappers.fakes import (
     BOTH,
     FIRST,
@@ -204,7 +205,9 @@ def test_a_stack_scans_with_x64_and_under_an_outer_vmap(reference):
     assert (means[0] != means[1]).any()
 
 
-@pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+@pytest.mark.parametrize(
+    "axis_type", [slow(jax.sharding.AxisType.Auto), jax.sharding.AxisType.Explicit]
+)
 def test_a_sharded_stack_has_global_statistics(reference, axis_type):
     mesh = jax.make_mesh((4,), ("envs",), (axis_type,))
     envs = full_stack(jaxenvs.make_vec(Mirror(), 4, mesh=mesh))
