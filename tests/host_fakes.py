@@ -213,3 +213,64 @@ class Noise(gymnasium.Env):
             "depth": self.np_random.random((40, 40), np.float32),
             "count": self.np_random.integers(1000),
         }
+
+
+class Scaled(gymnasium.Wrapper):
+    scale = 1.0
+
+    def step(self, action):
+        if action == 1:
+            raise RuntimeError("broken")
+        obs, reward, *rest = super().step(action)
+        return obs, reward * self.scale, *rest
+
+    def times(self, value, plus=0):
+        return self.scale * value + plus
+
+    def faulty(self):
+        return self.no_such_thing
+
+
+class Painter(GymCounter):
+    metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
+
+    def __init__(self, render_mode=None, paints_at_reset=False, timeout=1):
+        super().__init__()
+        self.render_mode, self.paints_at_reset = render_mode, paints_at_reset
+        self.size, self.shade = 2 if render_mode else 0, 0
+
+    def reset(self, **options):
+        self.shade = 200 if self.render_mode or not self.paints_at_reset else 0
+        return super().reset(**options)
+
+    def render(self):
+        return np.full((self.size, 2, 3), self.shade, np.uint8)
+
+
+class Dice:
+    """The old API, with no way to seed it."""
+
+    observation_space = gymnasium.spaces.Box(0, 1, (1,))
+    action_space = gymnasium.spaces.Discrete(2)
+
+    def __init__(self):
+        self.rng = np.random.default_rng()
+
+    def reset(self):
+        return self.rng.random(1, np.float32)
+
+    def step(self, action):
+        return self.rng.random(1, np.float32), 0.0, False, {}
+
+
+def scaled():
+    return gymnasium.Wrapper(Scaled(GymCounter(9)))
+
+
+class ListModules:
+    """A call for a pool's stepper, which gives the modules of its process."""
+
+    method = None
+
+    def run_on(self, stepper):
+        return set(sys.modules), []

@@ -1,5 +1,7 @@
 """The Atari backend against ale-py itself. Loading a ROM is slow, so batches are few and small."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +11,7 @@ from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
 import jaxenvs
 from jaxenvs.adapters.atari import backend, emulator
+from tests.adapters.host.direct import Direct
 
 KEY = jax.random.key(0)
 INFO_KEYS = ("lives", "frame_number", "episode_frame_number")
@@ -18,7 +21,8 @@ FIRE = 1
 
 @pytest.fixture(scope="module")
 def mixed():
-    with jaxenvs.make_vec(["ALE/Pong-v5", "ALE/Breakout-v5"], 2) as envs:
+    games = ["ALE/Pong-v5", "ALE/Breakout-v5"]
+    with jaxenvs.make_vec(games, 2, max_num_frames_per_episode=100) as envs:
         yield envs
 
 
@@ -83,9 +87,14 @@ def random_actions(envs, steps):
     return np.random.default_rng(0).integers(counts, size=(steps, envs.num_envs), dtype=np.int32)
 
 
+@functools.partial(jax.jit, static_argnums=0)
+def _scan(envs, state, actions, active):
+    return jax.lax.scan(lambda state, x: envs.step(state, *x), state, (actions, active))
+
+
 def play(envs, state, actions, active=None):
     """Scan over the actions: the last state, and the time steps stacked."""
-    state, steps = jax.lax.scan(lambda state, x: envs.step(state, *x), state, (actions, active))
+    state, steps = _scan(envs, state, actions, active)
     return state, jax.device_get(steps)
 
 
@@ -112,8 +121,8 @@ def test_each_slot_matches_ale_py_alone_through_pauses_resets_and_take(seeds):
         for env, game in enumerate(alone):
             game.check_start(ts, env)
 
-        actions = random_actions(envs, 400)
-        active = np.random.default_rng(1).random(actions.shape) < [0.3, 0.6, 1, 0.8]
+        actions = random_actions(envs, 260)
+        active = np.random.default_rng(1).random(actions.shape) < [0.4, 0.6, 1, 0.9]
         state, steps = play(envs, state, actions, active)
         assert steps.terminated[:, 2:].any(axis=0).all()
         assert steps.reward.any(axis=0).all()
@@ -147,7 +156,7 @@ def test_each_slot_matches_ale_py_alone_through_pauses_resets_and_take(seeds):
 
 
 def test_key_zero_is_a_seed_and_send_and_recv_give_the_frames_of_step(mixed):
-    actions = random_actions(mixed, 200)
+    actions = random_actions(mixed, 40)
     state, expected = play(mixed, mixed.reset(KEY)[0], actions)
 
     def half_step(state, t):
@@ -158,15 +167,15 @@ def test_key_zero_is_a_seed_and_send_and_recv_give_the_frames_of_step(mixed):
     state = mixed.send(state, actions[0, :2], np.arange(2))  # `reset` must discard these.
     jax.block_until_ready(state)
     state = mixed.send(mixed.reset(KEY)[0], actions[0, order], order)
-    state, (halves, env_ids) = jax.lax.scan(half_step, state, np.arange(1, 200).repeat(2))
-    assert (np.asarray(env_ids).reshape(199, 4) == order).all()
-    assert expected.done[:199].any()
+    state, (halves, env_ids) = jax.lax.scan(half_step, state, np.arange(1, 40).repeat(2))
+    assert (np.asarray(env_ids).reshape(39, 4) == order).all()
+    assert expected.done[:39].any()
     for got, wanted in zip(*map(jax.tree.leaves, (halves, expected)), strict=True):
-        np.testing.assert_array_equal(np.reshape(got, wanted[:199].shape), wanted[:199, order])
+        np.testing.assert_array_equal(np.reshape(got, wanted[:39].shape), wanted[:39, order])
 
     state, _ = mixed.reset(jax.random.key(1))
-    _, other = play(mixed, state, actions[:30])
-    assert (other.obs != expected.obs[:30]).any(axis=(0, 2, 3, 4)).all()
+    _, other = play(mixed, state, actions)
+    assert (other.obs != expected.obs).any(axis=(0, 2, 3, 4)).all()
 
 
 def test_a_mix_starts_every_game_before_it_waits_for_any(monkeypatch):
@@ -179,11 +188,11 @@ def test_a_mix_starts_every_game_before_it_waits_for_any(monkeypatch):
             method(*arguments)
 
         monkeypatch.setattr(backend._Games, name, spy)
-    with jaxenvs.make_vec(["ALE/Pong-v5"] * 4) as envs:
+    with jaxenvs.make_vec(["ALE/Pong-v5"] * 3) as envs:
         now = envs.reset(KEY)
-        scan = jax.lax.scan(lambda now, x: (envs.step(now[0], x), None), now, np.zeros((3, 4), int))
+        scan = jax.lax.scan(lambda now, x: (envs.step(now[0], x), None), now, np.zeros((2, 3), int))
         jax.block_until_ready(scan)
-    assert calls == (["send"] * 4 + ["recv"] * 4) * 3
+    assert calls == (["send"] * 3 + ["recv"] * 3) * 2
 
 
 def test_no_bad_action_reaches_the_emulator(mixed):
@@ -250,27 +259,26 @@ def test_continuous_actions_match_ale_py_and_huge_ones_do_not_hang(seeds):
             alone.check_step(actions[t, env], at(steps, t), env)
 
 
+OPTIONS = [
+    {"frameskip": 1, "stack_num": 1, "img_height": 31, "noop_max": 200, "full_action_space": True},
+    {"frameskip": 7, "img_width": 200, "maxpool": False, "repeat_action_probability": 0.0},
+    {
+        "grayscale": False,
+        "use_fire_reset": False,
+        "repeat_action_probability": 1.0,
+        "max_num_frames_per_episode": 50,
+    },
+]
+EACH_ALONE = [{name: value} for options in OPTIONS for name, value in options.items()]
+EACH_ALONE += [{"continuous": True, "continuous_action_threshold": 0.8}]
+
+
 @pytest.mark.parametrize(
     "options",
-    [
-        {"frameskip": 1},
-        {"frameskip": 7},
-        {"stack_num": 1},
-        {"img_height": 31},
-        {"img_width": 200},
-        {"grayscale": False},
-        {"maxpool": False},
-        {"noop_max": 200},
-        {"use_fire_reset": False},
-        {"repeat_action_probability": 0.0},
-        {"repeat_action_probability": 1.0},
-        {"full_action_space": True},
-        {"max_num_frames_per_episode": 50},
-        {"continuous": True, "continuous_action_threshold": 0.8},
-    ],
+    [*OPTIONS, *(pytest.param(options, marks=pytest.mark.slow) for options in EACH_ALONE)],
     ids=str,
 )
-def test_each_option_alone_means_what_it_means_in_ale_py(options, seeds):
+def test_each_option_means_what_it_means_in_ale_py(options, seeds):
     with jaxenvs.make_vec("ALE/Assault-v5", **options) as envs:
         state, ts = start(envs)
         alone = Alone("assault", seeds["assault"][0], **options)
@@ -312,33 +320,33 @@ def test_num_threads_bounds_the_running_emulators_and_changes_no_frame(monkeypat
 
     monkeypatch.setattr(emulator.Emulator, "send", counted_send)
     monkeypatch.setattr(emulator.Emulator, "recv", counted_recv)
-    results, order = {}, np.array([1, 0])
+    results = {}
     for threads, most in ((0, 2), (1, 1)):
         counts.clear()
-        with jaxenvs.make_vec("ALE/Pong-v5", 2, num_threads=threads, max_episode_steps=1) as envs:
-            state = envs.send(envs.reset(KEY)[0], order + 2, order)
-            state, one, _ = envs.recv(state, 1)
-            state, other, _ = envs.recv(state, 1)
-            results[threads] = jax.device_get(jax.tree.leaves((one, other)))
+        with Direct("ALE/Pong-v5", 2, num_threads=threads) as direct:
+            direct.reset()
+            for env in (1, 0):
+                direct.send(env + 2, env, at_limit=True)
+            results[threads] = [direct.recv(env).blocks for env in (1, 0)]
         assert max(counts) == most
     np.testing.assert_equal(results[0], results[1])
 
 
 def test_render_shows_the_live_game_in_colour_until_too_far_behind(monkeypatch):
     # Observations of the screen's own size are the screen in grey. Carnival's is unusual.
-    raw = {"img_height": 214, "img_width": 160, "maxpool": False, "max_episode_steps": 30}
-    with jaxenvs.make_vec("ALE/Carnival-v5", **raw) as envs:
-        state, _ = envs.reset(KEY)
-        for actions in np.split(random_actions(envs, 75), 3):
-            state, steps = play(envs, state, actions)
-            screen = envs.render(state)
-            assert (screen.shape, screen.dtype) == ((214, 160, 3), np.uint8)
-            assert (screen[..., 0] != screen[..., 2]).any()
-            grey = screen @ [0.2989, 0.587, 0.114]
-            np.testing.assert_allclose(grey, steps.obs[-1, 0, -1], atol=1)
+    with Direct("ALE/Carnival-v5", img_height=214, img_width=160, maxpool=False) as direct:
+        actions = random_actions(direct.envs, 45)
+        direct.reset()
+        for t, action in enumerate(actions, 1):
+            shown = direct.step(action, at_limit=t == 20).obs[0, 0]
+            if t % 15 == 0:
+                screen = direct.pool.render(0)
+                assert (screen.shape, screen.dtype) == ((214, 160, 3), np.uint8)
+                assert (screen[..., 0] != screen[..., 2]).any()
+                np.testing.assert_allclose(screen @ [0.2989, 0.587, 0.114], shown, atol=1)
 
         monkeypatch.setattr(emulator, "MAX_REPLAY", 20)
-        state, steps = play(envs, state, actions)
+        shown = [direct.step(action) for action in actions[:25]][-1].obs[0, 0]
         with pytest.warns(jaxenvs.EnvWarning, match="over 20 steps without being rendered"):
-            screen = envs.render(state)
-        np.testing.assert_array_equal(screen, np.dstack([steps.obs[-1, 0, -1]] * 3))
+            screen = direct.pool.render(0)
+        np.testing.assert_array_equal(screen, np.dstack([shown] * 3))

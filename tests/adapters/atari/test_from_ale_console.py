@@ -4,14 +4,12 @@ import pickle
 import re
 
 import gymnasium
-import jax
 import numpy as np
 import pytest
 from ale_py import Action, AtariEnv
 
-import jaxenvs
 from jaxenvs.adapters.atari.fire_reset import UNPREDICTABLE
-from tests.adapters.atari.test_from_ale import KEY, play, seeds, start  # noqa: F401
+from tests.adapters.host.direct import Direct
 
 GAMES = [spec.kwargs["game"] for name, spec in gymnasium.registry.items() if name[:4] == "ALE/"]
 RAW = {"grayscale": False, "maxpool": False, "stack_num": 1, "noop_max": 0}
@@ -40,26 +38,26 @@ def new_game(console, game):
             return console.ale.getScreenRGB()
 
 
-def assert_plays_as_gymnasium(game, given_seeds, games, **options):
+def assert_plays_as_gymnasium(game, **options):
     options["repeat_action_probability"] = STICKY
     console = AtariEnv(game, frameskip=1, **options)
     height, width, _ = console.observation_space.shape
-    options |= {"img_height": height, "img_width": width, "max_episode_steps": LIMIT, **RAW}
-    with jaxenvs.make_vec(game, backend="ale", **options) as envs:
-        assert envs.single_action_space == console.action_space
-        state, ts = start(envs)
-        console.ale.setInt("random_seed", given_seeds[game][0])
+    options |= {"img_height": height, "img_width": width, **RAW}
+    with Direct(game, backend="ale", **options) as direct:
+        assert direct.envs.single_action_space == console.action_space
+        results = direct.reset()
+        console.ale.setInt("random_seed", int(direct.pool._seeds[0]))
         console.load_game()
         console.action_space.seed(0)
-        for t in range(games * LIMIT):
+        for t in range(4 * LIMIT):
             if t % LIMIT == 0:
-                np.testing.assert_array_equal(ts.obs[0, 0], new_game(console, game))
-            action = console.action_space.sample()
+                np.testing.assert_array_equal(results.obs[0, 0], new_game(console, game))
+            action, is_last = console.action_space.sample(), (t + 1) % LIMIT == 0
             screens, rewards, *_, infos = zip(*map(console.step, [action] * FRAMES), strict=True)
-            state, ts = envs.step(state, np.array([action]))
-            ts = jax.device_get(ts)
-            np.testing.assert_array_equal(ts.next_obs[0, 0], screens[-1])
-            assert (ts.reward[0], ts.info.to_list()[0]) == (sum(rewards), infos[-1])
+            results = direct.step(action, at_limit=is_last)
+            shown = results.final_obs if is_last else results.obs
+            np.testing.assert_array_equal(shown[0, 0], screens[-1])
+            assert (results.reward[0], results.info.to_list()[0]) == (sum(rewards), infos[-1])
 
 
 @pytest.mark.parametrize(
@@ -73,21 +71,23 @@ def assert_plays_as_gymnasium(game, given_seeds, games, **options):
     ],
     ids=str,
 )
-def test_unusual_games_play_as_in_gymnasium(game, options, seeds):  # noqa: F811
-    assert_plays_as_gymnasium(game, seeds, 6, **options)
+def test_unusual_games_play_as_in_gymnasium(game, options):
+    assert_plays_as_gymnasium(game, **options)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("continuous", [False, True])
 @pytest.mark.parametrize("game", GAMES)
-def test_every_game_plays_as_in_gymnasium(game, continuous, seeds):  # noqa: F811
-    assert_plays_as_gymnasium(game, seeds, 4, continuous=continuous)
+def test_every_game_plays_as_in_gymnasium(game, continuous):
+    assert_plays_as_gymnasium(game, continuous=continuous)
 
 
 @pytest.mark.parametrize("sticky", [0.25, 0.8])
 def test_every_game_of_breakout_starts_with_a_served_ball(sticky):
-    options = {"repeat_action_probability": sticky, "max_episode_steps": 50}
-    with jaxenvs.make_vec("ALE/Breakout-v5", 2, **options) as envs:
-        _, steps = play(envs, envs.reset(KEY)[0], np.zeros((400, 2), int))
-    has_played = (steps.info["lives"] < 5) | (steps.episode_return > 0)
-    assert has_played[steps.truncated].tolist() == [True] * 16
+    options = {"repeat_action_probability": sticky, "img_height": 8, "img_width": 8}
+    with Direct("ALE/Breakout-v5", **options) as direct:
+        direct.reset()
+        for _ in range(16):
+            steps = (direct.step() for _ in range(50))
+            assert any(one.info["lives"][0] < 5 or one.reward[0] > 0 for one in steps)
+            assert direct.step(at_limit=True).reset_info["lives"][0] == 5

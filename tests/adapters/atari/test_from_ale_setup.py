@@ -2,11 +2,11 @@
 
 import dataclasses
 import inspect
-import subprocess
 import sys
 
 import gymnasium
 import jax
+import psutil
 import pytest
 from ale_py import AtariEnv
 from ale_py.vector_env import AtariVectorEnv
@@ -14,6 +14,7 @@ from ale_py.vector_env import AtariVectorEnv
 import jaxenvs
 from jaxenvs.adapters.atari.emulator import Emulator
 from jaxenvs.adapters.atari.options import Options, rom_name
+from tests.adapters.host.direct import Direct
 
 
 @pytest.mark.parametrize(
@@ -111,34 +112,19 @@ def test_a_missing_ale_py_names_the_extra(monkeypatch):
         jaxenvs.make_vec("ALE/Pong-v5")
 
 
-THREADS = """
-import jax, numpy as np, psutil, jaxenvs
+def test_take_and_close_end_threads():
+    def threads():
+        return {thread.id for thread in psutil.Process().threads()}
 
-def threads():
-    return psutil.Process().num_threads()
-
-envs = jaxenvs.make_vec("ALE/Pong-v5", 3)
-state, _ = envs.reset(jax.random.key(0))
-envs.render(state, 0)
-before = threads()
-kept, state = envs.take(state, [0, 1])
-print(before - threads())
-state = jax.block_until_ready(kept.send(state, np.zeros(2, int), np.arange(2)))
-before = threads()
-kept.close()
-print(before - threads())
-
-never_closed = jaxenvs.make_vec("ALE/Pong-v5")
-never_closed.send(never_closed.reset(jax.random.key(0))[0], np.zeros(1, int), np.arange(1))
-"""
-
-
-def test_take_and_close_end_threads_and_an_open_batch_exits_quietly():
-    run = subprocess.run(
-        [sys.executable, "-c", THREADS], capture_output=True, text=True, timeout=300, check=False
-    )
-    assert (run.returncode, run.stderr) == (0, "")
-    assert run.stdout.split() == ["1", "3"]  # The last is two envs and one colour twin.
+    others = threads()
+    with Direct("ALE/Pong-v5", 3) as direct:
+        direct.reset()
+        direct.pool.render(0)
+        counts = [len(threads() - others)]
+        direct.take([0, 1])
+        counts.append(len(threads() - others))
+        direct.send(0, [0, 1])
+    assert [*counts, len(threads() - others)] == [4, 3, 0]  # One is env 0's colour twin.
 
 
 @pytest.mark.parametrize("name", ["pong", "Pong-v5", "ale/Pong-v5", "PongNoFrameskip-v9"])

@@ -1,7 +1,5 @@
 """Atari in workers, and with its frame stacks on the device."""
 
-import chex
-import jax
 import numpy as np
 import psutil
 import pytest
@@ -9,49 +7,50 @@ import pytest
 import jaxenvs
 from jaxenvs.adapters.atari import backend
 from jaxenvs.adapters.host import cores
-from tests.adapters.atari.test_from_ale import KEY, play, random_actions
+from tests.adapters.host.direct import Direct
+from tests.host_fakes import ListModules
 
-OPTIONS = {"episodic_life": True, "reward_clipping": True, "max_episode_steps": 45}
 
-
-def test_workers_give_what_this_process_gives(monkeypatch):
+def test_workers_give_what_this_process_gives_and_load_no_jax(monkeypatch):
     def run(workers):
         monkeypatch.setattr(backend, "_count_workers", lambda *_: workers)
-        before = set(psutil.Process().children())
-        with jaxenvs.make_vec("ALE/Breakout-v5", 3, **OPTIONS) as envs:
+        before, rng = set(psutil.Process().children()), np.random.default_rng(1)
+        with Direct("ALE/Breakout-v5", 3, episodic_life=True, reward_clipping=True) as direct:
             started = set(psutil.Process().children()) - before
             assert len(started) == workers
-            assert not any("jaxlib" in one.path for w in started for one in w.memory_maps())
-            actions = random_actions(envs, 100)
-            active = np.random.default_rng(1).random(actions.shape) < 0.8
-            state, steps = play(envs, envs.reset(KEY)[0], actions, active)
-            state, reset = envs.reset_where(state, np.array([False, True, False]))
-            policy = lambda key, ts: np.array([1, 2, 3])  # noqa: E731
-            groups = 2 if workers else 1
-            (state, _), traj = jaxenvs.rollout(envs, policy, (state, reset), KEY, 50, groups=groups)
+            seen = [direct.reset()]
+            for t in range(60):
+                seen.append(direct.step(rng.integers(4, size=3), rng.random(3) < 0.8, t == 55))
+            direct.pool.reset_where(np.array([False, True, False]))
+            for rows in ([0, 2], [1]):
+                direct.send([1, 2, 3], rows)
+            direct.recv([0, 2])
+            seen.append(direct.recv([1]))
             with pytest.raises(AttributeError, match="no Python objects"):
-                envs.get_attr("lives")
-            kept, state = envs.take(state, [2, 0])
-        with kept:
-            state, ts = kept.step(state, np.array([1, 1]))
-            return jax.device_get((steps, reset, traj, ts, kept.render(state, 0)))
+                direct.envs.get_attr("lives")
+            for share in range(workers):
+                loaded, _ = direct.pool.call(share, ListModules())
+                assert {"jaxenvs", "jaxenvs.adapters.atari.stepper"} <= loaded
+                assert not {"jax", "jaxlib"} & loaded
+            direct.take([2, 0])
+            seen.append(direct.step(1))
+            assert any(one.life_lost.any() for one in seen)
+            assert any(one.truncated.any() for one in seen)
+            return [one.blocks for one in seen], direct.pool.render(0)
 
-    expected = run(0)
-    assert (expected[0].terminated & ~expected[0].episode_done).any()
-    assert expected[2].episode_done.any()
-    chex.assert_trees_all_equal(run(2), expected)
+    np.testing.assert_equal(run(2), run(0))
 
 
 def test_a_killed_worker_is_an_error_and_reset_recovers(monkeypatch):
     monkeypatch.setattr(backend, "_count_workers", lambda *_: 1)
     before = set(psutil.Process().children())
-    with jaxenvs.make_vec("ALE/Pong-v5") as envs:
-        state, first = jax.block_until_ready(envs.reset(KEY))
+    with Direct("ALE/Pong-v5") as direct:
+        first = direct.reset()
         (worker,) = set(psutil.Process().children()) - before
         worker.kill()
-        with pytest.raises(jax.errors.JaxRuntimeError, match="env 0 of ALE/Pong-v5 died"):
-            jax.block_until_ready(envs.step(state, [0]))
-        chex.assert_trees_all_equal(envs.reset(KEY)[1], first)
+        with pytest.raises(jaxenvs.EnvError, match="env 0 of ALE/Pong-v5 died"):
+            direct.step()
+        np.testing.assert_equal(direct.reset().blocks, first.blocks)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""An env is what `gymnasium.make` or its factory builds, and the spare env leaves no trace."""
+"""An env is what `gymnasium.make` or its factory builds, and the probe env leaves no trace."""
 
 import itertools
 from typing import ClassVar
@@ -12,7 +12,8 @@ from gymnasium.envs.registration import EnvSpec, WrapperSpec
 from stable_baselines3.common.monitor import Monitor
 
 import jaxenvs
-from tests.host_fakes import GymCounter
+from tests.adapters.host.direct import Direct
+from tests.host_fakes import GymCounter, Painter
 
 KEY = jax.random.key(0)
 
@@ -22,6 +23,13 @@ def run(envs, steps):
     for _ in range(steps):
         state, ts = envs.step(state, np.zeros(envs.num_envs, int))
     return state, ts
+
+
+def picture(direct, steps=0):
+    direct.reset()
+    for _ in range(steps):
+        direct.step()
+    return direct.pool.render(0)
 
 
 def lengths_in(path):
@@ -57,11 +65,11 @@ JAX_ENV = pytest.param("phys2d/CartPole-v1", marks=[pytest.mark.slow, pytest.mar
 def test_a_picture_is_the_one_that_the_render_mode_gives(name):
     options = {"backend": "gymnasium", "workers": int("phys2d" in name), "probe_steps": 2}
     with (
-        jaxenvs.make_vec(name, **options) as plain,
-        jaxenvs.make_vec(name, render_mode="rgb_array", **options) as asked,
+        Direct(name, **options) as plain,
+        Direct(name, render_mode="rgb_array", **options) as asked,
     ):
-        frames = [envs.render(envs.reset(KEY)[0]) for envs in (plain, asked)]
-        assert plain.get_attr("render_mode") == (None,)
+        frames = picture(plain), picture(asked)
+        assert plain.envs.get_attr("render_mode") == (None,)
     np.testing.assert_array_equal(*frames)
 
 
@@ -82,8 +90,8 @@ def test_a_viewer_made_in_an_inner_envs_or_its_own_constructor_shows_the_live_en
             assert self.inner.render_mode == "rgb_array"
             return np.full((1, 1, 3), self.viewer.env.n, np.uint8)
 
-    with jaxenvs.make_vec(EnvSpec("Viewed-v0", Viewed), workers=0) as envs:
-        assert [envs.render(run(envs, steps)[0]).max() for steps in (2, 1)] == [2, 1]
+    with Direct(EnvSpec("Viewed-v0", Viewed), workers=0) as direct:
+        assert [picture(direct, steps).max() for steps in (2, 1)] == [2, 1]
 
 
 def test_a_monitor_logs_only_the_batchs_episodes(tmp_path):
@@ -103,24 +111,24 @@ def test_a_monitor_logs_only_the_batchs_episodes(tmp_path):
         def make():
             return Logging(Monitor(GymCounter(), str(tmp_path), override_existing=False))
 
-        with jaxenvs.make_vec(make, workers=0) as envs:
-            assert run(envs, 6)[1].info["episode"]["l"].tolist() == [3]
+        with Direct(make, workers=0) as direct:
+            assert direct.play(6).info["episode"]["l"][-1].tolist() == [3]
     assert len((tmp_path / "monitor.csv").read_text().splitlines()) == 2
     assert [(tmp_path / name).read_text() for name in ("steps", "shared")] == ["x" * 6] * 2
 
 
-def test_a_later_spare_leaves_a_monitors_file_whole(tmp_path):
-    with jaxenvs.make_vec(lambda: Monitor(GymCounter(), str(tmp_path)), workers=0) as envs:
-        state, _ = run(envs, 3)
-        with envs._backend.make_spare() as spare:  # As hindsight replay does.
+def test_a_later_probe_env_leaves_a_monitors_file_whole(tmp_path):
+    with Direct(lambda: Monitor(GymCounter(), str(tmp_path)), workers=0) as direct:
+        direct.play(3)
+        with direct.envs._backend.make_spare() as spare:  # As hindsight replay does.
             spare.reset()
             assert [spare.step(0)[2] for _ in range(3)][-1]
         for _ in range(3):
-            state, _ = envs.step(state, [0])
+            direct.step()
     assert lengths_in(tmp_path / "monitor.csv") == [3, 3]
 
 
-def test_crafters_recorder_saves_nothing_of_the_spare(tmp_path):
+def test_crafters_recorder_saves_nothing_of_the_probe_env(tmp_path):
     def make():
         return crafter.Recorder(crafter.Env(area=(16, 16), length=2), tmp_path, save_video=False)
 
@@ -128,7 +136,7 @@ def test_crafters_recorder_saves_nothing_of_the_spare(tmp_path):
     assert [(path.name, path.stat().st_size) for path in tmp_path.iterdir()] == [("stats.jsonl", 0)]
 
 
-def test_a_file_that_the_spare_writes_whole_is_named(tmp_path):
+def test_a_file_that_the_probe_env_writes_whole_is_named(tmp_path):
     class Saving(GymCounter):
         def reset(self, **options):
             np.save(tmp_path / "level", 0)
@@ -164,10 +172,10 @@ def numbering(kind):
 @pytest.mark.parametrize(
     ("kind", "workers"), [("count", None), ("generator", 0), ("class", 0), ("variable", 1)]
 )
-def test_the_spare_takes_no_number_from_a_factory_that_counts(kind, workers):
-    with jaxenvs.make_vec(numbering(kind), 3, workers=workers) as envs:
-        assert envs.get_attr("limit") == (1, 2, 3)
-        assert "score" in envs.reset(KEY)[1].info
+def test_the_probe_env_takes_no_number_from_a_factory_that_counts(kind, workers):
+    with Direct(numbering(kind), 3, workers=workers) as direct:
+        assert direct.envs.get_attr("limit") == (1, 2, 3)
+        assert "score" in direct.reset().info
 
 
 def test_what_counting_cannot_have_is_said(tmp_path):
@@ -243,39 +251,23 @@ def test_a_missing_opengl_names_mujoco_gl(monkeypatch):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("MUJOCO_GL", "disable")
     with (
-        jaxenvs.make_vec("InvertedPendulum-v5", workers=1, probe_steps=2) as envs,
+        Direct("InvertedPendulum-v5", workers=1, probe_steps=2) as direct,
         pytest.raises(jaxenvs.EnvError, match=r"MUJOCO_GL is 'disable'.*export MUJOCO_GL=egl"),
     ):
-        envs.render(envs.reset(KEY)[0])
-
-
-class Painter(GymCounter):
-    metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
-
-    def __init__(self, render_mode=None, paints_at_reset=False, timeout=1):
-        super().__init__()
-        self.render_mode, self.paints_at_reset = render_mode, paints_at_reset
-        self.size, self.shade = 2 if render_mode else 0, 0
-
-    def reset(self, **options):
-        self.shade = 200 if self.render_mode or not self.paints_at_reset else 0
-        return super().reset(**options)
-
-    def render(self):
-        return np.full((self.size, 2, 3), self.shade, np.uint8)
+        picture(direct)
 
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_size_that_the_mode_decides_is_lent_too_and_a_black_picture_warns(workers):
     spec = EnvSpec("Painter-v0", Painter, disable_env_checker=True)
-    with jaxenvs.make_vec(spec, workers=workers) as envs:
-        frame = envs.render(envs.reset(KEY)[0])
+    with Direct(spec, workers=workers) as direct:
+        frame = picture(direct)
     np.testing.assert_array_equal(frame, np.full((2, 2, 3), 200))
     with (
-        jaxenvs.make_vec(spec, paints_at_reset=True, workers=workers) as envs,
+        Direct(spec, paints_at_reset=True, workers=workers) as direct,
         pytest.warns(jaxenvs.EnvWarning, match="black.*render_mode='rgb_array'"),
     ):
-        envs.render(envs.reset(KEY)[0])
+        picture(direct)
 
 
 def test_an_option_that_hides_the_envs_keyword_warns():
@@ -297,7 +289,7 @@ def test_a_generator_that_all_copies_share_warns(workers):
         jaxenvs.make_vec(Noisy, workers=workers, probe_steps=2).close()
 
 
-def test_a_log_that_is_open_to_append_and_read_gets_no_spare_episode(tmp_path):
+def test_a_log_that_is_open_to_append_and_read_gets_no_probed_episode(tmp_path):
     class Logged(gymnasium.Wrapper):
         def __init__(self):
             super().__init__(GymCounter())
@@ -310,8 +302,8 @@ def test_a_log_that_is_open_to_append_and_read_gets_no_spare_episode(tmp_path):
         def close(self):
             self.log.close()
 
-    with jaxenvs.make_vec(Logged, workers=0) as envs:
-        jax.block_until_ready(run(envs, 2))
+    with Direct(Logged, workers=0) as direct:
+        direct.play(2)
     assert (tmp_path / "log").read_text().split() == ["step"] * 2
 
 

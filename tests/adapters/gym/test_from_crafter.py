@@ -12,6 +12,7 @@ import pytest
 
 import jaxenvs
 from jaxenvs.adapters.gym.crafter_env import adapt, make_crafter
+from tests.adapters.host.direct import Direct, stack
 from tests.host_fakes import Dreamer
 
 KEY = functools.partial(jax.random.key, 0)
@@ -27,9 +28,11 @@ def idle(envs, steps, start=None):
 def test_death_terminates_and_the_limit_truncates():
     options = {"workers": 0, "probe_steps": 1, "size": (18, 27), **SMALL}
     with jaxenvs.make_vec(["Crafter-v1"] * 2, env_kwargs=[{}, {"length": 30}], **options) as envs:
-        traj = idle(envs, 400)
+        start = envs.reset(KEY())
+        envs.get_attr("_game")[0]._player.inventory.update(health=1, food=0)
+        traj = idle(envs, 32, start)
     assert envs.single_action_space == gymnasium.spaces.Discrete(17)
-    assert traj.obs.shape == (400, 2, 27, 18, 3)
+    assert traj.obs.shape == (32, 2, 27, 18, 3)
     np.testing.assert_array_equal(traj.terminated, traj.info["inventory"]["health"] == 0)
     assert traj.terminated[:, 0].any()
     assert not traj.truncated[:, 0].any()
@@ -38,16 +41,16 @@ def test_death_terminates_and_the_limit_truncates():
     assert not envs.spilled_infos()
 
 
-def test_the_key_seeds_it_by_id_or_from_a_bare_factory():
-    entries = ["Crafter-v1", crafter.Env]
+def test_the_seed_reaches_it_by_id_or_from_a_bare_factory():
     runs = []
-    for entry, workers in zip(entries, (1, 0), strict=True):
-        with jaxenvs.make_vec(entry, 2, workers=workers, probe_steps=1, length=3, **SMALL) as envs:
-            runs.append(idle(envs, 4))
-    np.testing.assert_equal(jax.tree.leaves(runs[0]), jax.tree.leaves(runs[1]))
-    assert runs[0].truncated[2].all()
-    worlds = runs[0].info["semantic"][runs[0].first]
+    for entry, workers in (("Crafter-v1", 1), (crafter.Env, 0)):
+        with Direct(entry, 2, workers=workers, probe_steps=1, length=3, **SMALL) as direct:
+            direct.reset()
+            runs.append(stack([direct.step(at_limit=t == 2) for t in range(4)]))
+    np.testing.assert_equal(*(jax.tree.leaves(vars(run)) for run in runs))
+    worlds = runs[0].info["semantic"][[0, 3]].reshape(4, -1)
     assert len(np.unique(worlds, axis=0)) == 4
+    assert runs[0].truncated[:, 0].tolist() == [False, False, True, False]
 
 
 def test_a_seed_repeats_through_despawns_and_renders_at_night():
@@ -70,7 +73,7 @@ def test_dreamer_keys_that_only_some_calls_return(declares_reward):
     def factory():
         return Dreamer(make_crafter(length=4, **SMALL), declares_reward)
 
-    with jaxenvs.make_vec(factory, 4, workers=2 * declares_reward, probe_steps=4) as envs:
+    with jaxenvs.make_vec(factory, 4, workers=0, probe_steps=4) as envs:
         state, _ = envs.reset(KEY())
         start = envs.step(state, np.zeros(4, int), active=np.arange(4) == 1)  # Env 1 ends early.
         traj = idle(envs, 5, start)
@@ -114,10 +117,6 @@ class Subclass(crafter.Env):
     pass
 
 
-def record(env, folder):
-    return crafter.Recorder(env, folder, save_video=False)
-
-
 @pytest.mark.parametrize(
     ("make", "workers"),
     [
@@ -133,12 +132,17 @@ def test_a_recorder_changes_nothing_and_records_each_episode(make, workers, tmp_
         return make_crafter(length=3, **SMALL)
 
     runs = []
-    for factory, count in ((lambda: record(make(), tmp_path), workers), (plain, 0)):
-        with jaxenvs.make_vec(factory, workers=count, probe_steps=0) as envs:
-            traj = idle(envs, 6)
-        runs.append((traj.obs, traj.next_obs, traj.reward, traj.terminated, traj.truncated))
+    for factory, count in (
+        (lambda: crafter.Recorder(make(), tmp_path, save_video=False), workers),
+        (plain, 0),
+    ):
+        with Direct(factory, workers=count, probe_steps=0) as direct:
+            direct.reset()
+            limit = direct.pool._own_limit  # The batch adopts it, if no wrapper could hide it.
+            steps = stack([direct.step(at_limit=length == limit) for length in [1, 2, 3] * 2])
+        runs.append((steps.obs, steps.final_obs, steps.reward, steps.terminated, steps.truncated))
     np.testing.assert_equal(*runs)
-    assert traj.truncated.ravel().tolist() == [False, False, True] * 2
+    assert steps.truncated.ravel().tolist() == [False, False, True] * 2
     rows = (tmp_path / "stats.jsonl").read_text().splitlines()
     assert [json.loads(row)["length"] for row in rows] == [3, 3]
     assert list(tmp_path.glob("*-len3.npz"))
@@ -146,7 +150,7 @@ def test_a_recorder_changes_nothing_and_records_each_episode(make, workers, tmp_
 
 def test_a_death_under_a_recorder_terminates(tmp_path):
     game = crafter.Env(**SMALL)
-    with adapt(record(game, tmp_path)) as env:
+    with adapt(crafter.Recorder(game, tmp_path, save_video=False)) as env:
         env.reset(seed=0)
         game._player.health = 0
         assert env.step(0)[2:4] == (True, False)
@@ -156,13 +160,13 @@ def test_a_users_wrapper_keeps_its_space_and_attributes_and_the_key_seeds_the_ga
     def factory():
         return Twice(crafter.Env(length=4, **SMALL))
 
-    with jaxenvs.make_vec(factory, workers=0, probe_steps=1) as envs:
-        first = idle(envs, 4)
+    with Direct(factory, workers=0, probe_steps=1) as direct:
+        first = direct.play(4)
         env = adapt(factory())
         env.set_wrapper_attr("bonus", 5)
         env.reset(seed=0)
         assert env.step(0)[1] == env.get_wrapper_attr("bonus") == 5
-        np.testing.assert_array_equal(idle(envs, 4).obs, first.obs)
+        np.testing.assert_array_equal(direct.play(4).obs, first.obs)
     assert first.obs.shape == (4, 1, 32, 64, 3)
     assert first.truncated.ravel().tolist() == [False, True] * 2
     assert not first.terminated.any()

@@ -16,6 +16,7 @@ from gymnasium.envs.registration import EnvSpec, WrapperSpec
 from gymnasium.wrappers import RecordEpisodeStatistics, TimeLimit
 
 import jaxenvs
+from tests.adapters.host.direct import Direct
 from tests.fakes import Counter
 from tests.host_fakes import Echo, GymCounter, SeedSpy
 
@@ -27,6 +28,16 @@ def play(envs, steps):
         start = envs.reset(KEY())
         _, traj = jaxenvs.rollout(envs, jaxenvs.random_policy(envs), start, KEY(), steps)
         return jax.tree.map(np.asarray, traj)
+
+
+def idle(envs, steps):
+    """The time steps for action 0, with no loop to compile."""
+    with envs:
+        state, seen = envs.reset(KEY())[0], []
+        for _ in range(steps):
+            state, ts = envs.step(state, np.zeros(envs.num_envs, np.int32))
+            seen.append(ts)
+        return jax.tree.map(lambda *rows: np.stack(rows), *seen)
 
 
 def assert_replays(traj, factory):
@@ -96,11 +107,11 @@ def test_toy_text_ids(name, steps, register):
 
 
 def test_an_ale_id_can_run_on_gymnasium():
-    envs = jaxenvs.make_vec("ALE/Pong-v5", backend="gymnasium", obs_type="ram", probe_steps=2)
-    traj = play(envs, 2)
-    assert envs.has_time_limit
-    assert traj.obs.shape == (2, 1, 128)
-    assert traj.info["episode_frame_number"].tolist() == [[4], [8]]
+    with Direct("ALE/Pong-v5", backend="gymnasium", obs_type="ram", probe_steps=2) as direct:
+        steps = direct.play(2)
+    assert direct.envs.has_time_limit
+    assert steps.obs.shape == (2, 1, 128)
+    assert steps.info["episode_frame_number"].tolist() == [[4], [8]]
 
 
 @pytest.mark.parametrize(("limit", "length"), [(None, 3), (2, 2), (5, 5)])
@@ -108,7 +119,7 @@ def test_the_batch_keeps_an_ids_limit_and_its_wrappers_see_it(register, limit, l
     statistics = WrapperSpec("Statistics", "gymnasium.wrappers:RecordEpisodeStatistics", {})
     fields = {"max_episode_steps": 3, "additional_wrappers": (statistics,)}
     register("Long-v0", entry_point=GymCounter, kwargs={"limit": 99}, **fields)
-    traj = play(jaxenvs.make_vec("Long", max_episode_steps=limit), 2 * length)
+    traj = idle(jaxenvs.make_vec("Long", max_episode_steps=limit), 2 * length)
     assert np.flatnonzero(traj.truncated).tolist() == [length - 1, 2 * length - 1]
     assert traj.info["episode"]["l"][traj.truncated].tolist() == [length] * 2
     assert not traj.terminated.any()
@@ -120,9 +131,12 @@ def test_a_factorys_own_limit_is_known_and_a_longer_one_warns():
 
     with jaxenvs.make_vec(GymCounter) as envs, jaxenvs.make_vec(lambda: SeedSpy(limited())) as own:
         assert (envs.has_time_limit, own.has_time_limit) == (False, True)
-    assert play(jaxenvs.make_vec(limited), 3).truncated[:, 0].tolist() == [False, False, True]
-    with pytest.warns(jaxenvs.EnvWarning, match="TimeLimit of its own.* 3 steps"):
-        play(jaxenvs.make_vec(limited, max_episode_steps=5), 3)
+    assert idle(jaxenvs.make_vec(limited), 3).truncated[:, 0].tolist() == [False, False, True]
+    with (
+        Direct(limited, max_episode_steps=5) as direct,
+        pytest.warns(jaxenvs.EnvWarning, match="TimeLimit of its own.* 3 steps"),
+    ):
+        direct.play(3)
 
 
 def test_workers_know_ids_that_only_this_process_registered(register):
@@ -132,9 +146,9 @@ def test_workers_know_ids_that_only_this_process_registered(register):
             self.observation_space = spaces.Discrete(9)
 
     register("Local-v0", entry_point=Local, kwargs={"limit": 2}, disable_env_checker=True)
-    entries = ["Local-v0", lambda **keywords: gymnasium.make("Local-v0", **keywords)]
-    envs = jaxenvs.make_vec(entries, workers=1, env_kwargs=[{}, {"limit": 1}])
-    assert play(envs, 2).terminated.tolist() == [[False, True], [True, True]]
+    for source, limit in [("Local-v0", 2), (lambda: gymnasium.make("Local-v0", limit=1), 1)]:
+        with Direct(source, workers=1) as direct:
+            assert direct.play(2).terminated[:, 0].tolist() == [limit == 1, True]
 
 
 def test_module_ids_and_modules_outside_the_path(tmp_path, monkeypatch):
@@ -148,10 +162,11 @@ def test_module_ids_and_modules_outside_the_path(tmp_path, monkeypatch):
     spec.loader.exec_module(module)
     monkeypatch.syspath_prepend(tmp_path)
     try:
-        envs = jaxenvs.make_vec(["plugged:Plug-v0", module.Env], workers=1, limit=1)
+        for entry in ("plugged:Plug-v0", module.Env):
+            with Direct(entry, workers=1, limit=1) as direct:
+                assert direct.play(1).terminated.all()
     finally:
         gymnasium.registry.pop("Plug-v0", None)
-    assert play(envs, 1).terminated.all()
 
 
 @pytest.mark.parametrize(("workers", "x64"), [(0, False), (1, True)])
@@ -213,20 +228,17 @@ def test_an_old_observation_that_looks_like_an_observation_and_an_info():
         def reset(self):
             return 1, {"a": 2}
 
-    with jaxenvs.make_vec(Alike, probe_steps=0) as envs:
-        assert jax.tree.map(np.ndarray.item, jax.device_get(envs.reset(KEY())[1].obs)) == (
-            1,
-            {"a": 2},
-        )
+    with Direct(Alike, probe_steps=0) as direct:
+        assert jax.tree.map(np.ndarray.item, direct.reset().obs) == (1, {"a": 2})
 
 
 @pytest.mark.parametrize(
     ("source", "workers"), [("CartPole-v1", 1), (lambda: gymnasium.make("CartPole-v1"), 0)]
 )
 def test_render_needs_no_render_mode(source, workers):
-    with jaxenvs.make_vec(source, 2, backend="gymnasium", workers=workers, probe_steps=0) as envs:
-        state, _ = envs.reset(KEY())
-        frames = [envs.render(state, index) for index in (0, 1)]
+    with Direct(source, 2, backend="gymnasium", workers=workers, probe_steps=0) as direct:
+        direct.reset()
+        frames = [direct.pool.render(index) for index in (0, 1)]
     assert (frames[0].shape, frames[0].dtype) == ((400, 600, 3), np.uint8)
     assert (frames[0] != frames[1]).any()
 

@@ -1,27 +1,12 @@
 """Seeding envs of either API: the key decides the episodes, or a warning says why not."""
 
 import gymnasium
-import jax
 import numpy as np
 import pytest
 
 import jaxenvs
-
-
-class Dice:
-    """The old API, with no way to seed it."""
-
-    observation_space = gymnasium.spaces.Box(0, 1, (1,))
-    action_space = gymnasium.spaces.Discrete(2)
-
-    def __init__(self):
-        self.rng = np.random.default_rng()
-
-    def reset(self):
-        return self.rng.random(1, np.float32)
-
-    def step(self, action):
-        return self.rng.random(1, np.float32), 0.0, False, {}
+from tests.adapters.host.direct import Direct
+from tests.host_fakes import Dice
 
 
 class Seedable(Dice):
@@ -98,8 +83,8 @@ class ResetsTwice(gymnasium.Wrapper):
 
 
 def starts(factory, workers=0):
-    with jaxenvs.make_vec(factory, 2, workers=workers, probe_steps=0) as envs:
-        return [np.asarray(envs.reset(jax.random.key(key))[1].obs).tolist() for key in (0, 1, 0)]
+    with Direct(factory, 2, workers=workers, probe_steps=0) as direct:
+        return [direct.reset(seed).obs.tolist() for seed in (0, 1, 0)]
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
 import jaxenvs
-from jaxenvs.adapters.host import callback as bridge
+from jaxenvs.adapters.host import callback as host_callback
 from tests.host_fakes import FRAGILE, Fragile, Noise
 
 driver, key = ctypes.CDLL("libcuda.so.1"), jax.random.key(0)
@@ -64,7 +64,7 @@ with jaxenvs.make_vec(Fragile, 2, workers=0, **FRAGILE) as envs:
 with (
     mock.patch.object(jax, "default_backend", return_value="gpu"),
     mock.patch.object(jax.lax, "platform_dependent", lambda *x, cuda, **_: cuda(*x)),
-    mock.patch.object(bridge, "_find_buffer_callback", return_value=as_on_a_gpu),
+    mock.patch.object(host_callback, "_find_buffer_callback", return_value=as_on_a_gpu),
 ):
     with jaxenvs.make_vec(Fragile, 2, workers=0, **FRAGILE) as envs:
         try:

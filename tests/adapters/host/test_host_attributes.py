@@ -10,39 +10,19 @@ import pytest
 
 import jaxenvs
 from jaxenvs import wrappers
+from tests.adapters.host.direct import Direct
 from tests.fakes import Counter
-from tests.host_fakes import GymCounter
+from tests.host_fakes import GymCounter, scaled
 
-KEY = jax.random.key(0)
-ZEROS = np.zeros(2, np.int32)
 INFOS = {"info_spec": {"start": 0, "action": 0}, "probe_steps": 0}
-
-
-class Scaled(gymnasium.Wrapper):
-    scale = 1.0
-
-    def step(self, action):
-        if action == 1:
-            raise RuntimeError("broken")
-        obs, reward, *rest = super().step(action)
-        return obs, reward * self.scale, *rest
-
-    def times(self, value, plus=0):
-        return self.scale * value + plus
-
-    def faulty(self):
-        return self.no_such_thing
-
-
-def make():
-    return gymnasium.Wrapper(Scaled(GymCounter(9)))
 
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_they_reach_through_wrappers_as_gymnasiums_do(workers):
-    peer = gymnasium.vector.SyncVectorEnv([make] * 2)
-    with wrappers.FrameStack(jaxenvs.make_vec(make, 2, workers=workers, **INFOS), 2) as envs:
-        state, _ = envs.reset(KEY)
+    peer = gymnasium.vector.SyncVectorEnv([scaled] * 2)
+    with Direct(scaled, 2, workers=workers, **INFOS) as direct:
+        envs = wrappers.FrameStack(direct.envs, 2)
+        direct.reset()
         for values in (2.0, [3.0, 4.0]):
             envs.set_attr("scale", values)
             peer.set_attr("scale", values)
@@ -61,17 +41,17 @@ def test_they_reach_through_wrappers_as_gymnasiums_do(workers):
         if workers:
             with pytest.raises(jaxenvs.UsageError, match="cannot be sent to a worker"):
                 envs.set_attr("scale", threading.Lock())
-        assert envs.step(state, ZEROS)[1].reward.tolist() == [3, 4]
+        assert direct.step().reward.tolist() == [3, 4]
 
 
 def test_an_env_that_replaces_a_failed_one_gets_what_was_set():
-    with jaxenvs.make_vec(make, 3, workers=1, on_error="restart", **INFOS) as whole:
-        whole.set_attr("scale", [2.0, 3.0, 4.0])
-        envs, state = whole.take(whole.reset(KEY)[0], [2, 0])
-        with envs:
-            with pytest.warns(jaxenvs.EnvWarning, match="Restarted"):
-                state, _ = jax.block_until_ready(envs.step(state, ZEROS + 1))
-            assert envs.step(state, ZEROS)[1].reward.tolist() == [4, 2]
+    with Direct(scaled, 3, workers=1, on_error="restart", **INFOS) as direct:
+        direct.envs.set_attr("scale", [2.0, 3.0, 4.0])
+        direct.reset()
+        direct.take([2, 0])
+        with pytest.warns(jaxenvs.EnvWarning, match="Restarted"):
+            direct.step(1)
+        assert direct.step().reward.tolist() == [4, 2]
 
 
 def test_a_native_envs_fields_are_read_and_not_set():

@@ -56,10 +56,12 @@ def test_from_a_gpu_a_step_is_one_copy_each_way_and_one_for_each_run_of_endings(
     library = tmp_path / "libcuda.so.1"
     command = ["cc", "-shared", "-fPIC", HERE / "driver.c", f"-Wl,-soname,{library.name}"]
     subprocess.run([*command, "-o", library], check=True)
+    variables = {"LD_LIBRARY_PATH": str(tmp_path), "JAX_PLATFORMS": "cpu"}
+    variables["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
     done = subprocess.run(
         [sys.executable, "-m", "tests.adapters.host.pinned_program"],
         cwd=HERE.parents[2],
-        env=os.environ | {"LD_LIBRARY_PATH": str(tmp_path), "JAX_PLATFORMS": "cpu"},
+        env=os.environ | variables,
         capture_output=True,
         text=True,
     )

@@ -1,6 +1,5 @@
 """What `import jaxenvs` loads, in this process and in a worker."""
 
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -9,16 +8,13 @@ import jaxenvs
 from tests.host_fakes import GymCounter
 
 
-def test_the_package_is_lazy_and_no_public_name_starts_a_backend():
+def test_the_package_is_lazy():
     script = """
-import sys, jaxenvs, jaxenvs.adapters, jaxenvs.core.errors
-assert "jax" not in sys.modules
-assert jaxenvs.wrappers.Wrapper and jaxenvs.her.Buffer and jaxenvs.adapters.HostEnvs
-from jaxenvs import *
+import sys, jaxenvs
+assert jaxenvs.EnvError and jaxenvs.adapters.make_crafter and "jax" not in sys.modules
+assert {"adapters", "her", "numerics", "replay", "wrappers"} < set(dir(jaxenvs))
 """
-    # An array made at import would be a tracer if the first use were under jit.
-    environment = os.environ | {"JAX_PLATFORMS": "no-such-platform"}
-    subprocess.run([sys.executable, "-c", script], env=environment, check=True)
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_a_worker_imports_this_copy_of_the_package_and_no_jax(tmp_path, monkeypatch):

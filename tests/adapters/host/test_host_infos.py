@@ -12,23 +12,31 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete
 
 import jaxenvs
-from jaxenvs.adapters.host import infos as spills
+from jaxenvs.adapters.host import infos as host_infos
+from tests.adapters.host.direct import Direct
 from tests.host_fakes import GymCounter, Scripted, Showing
 
 KEY = functools.partial(jax.random.key, 0)
 
 
-def play(factory, steps, num_envs=1, workers=0, **options):
-    """A trajectory, the spills, and the warnings."""
+def play(factory, steps, num_envs=1, **options):
+    """The pool's results for each step, the spills, and the warnings."""
     with (
-        jaxenvs.make_vec(factory, num_envs, workers=workers, **options) as envs,
+        Direct(factory, num_envs, **{"workers": 0} | options) as direct,
         warnings.catch_warnings(record=True) as caught,
     ):
         warnings.simplefilter("always", jaxenvs.EnvWarning)
+        results = direct.play(steps)
+    return results, direct.envs.spilled_infos(), [str(warning.message) for warning in caught]
+
+
+def roll_out(factory, steps, num_envs=1, **options):
+    """A trajectory, for what must survive the way to the device. Nothing may spill."""
+    with jaxenvs.make_vec(factory, num_envs, **{"workers": 0} | options) as envs:
         actions = np.zeros(num_envs, np.int32)
         _, traj = jaxenvs.rollout(envs, lambda key, ts: actions, envs.reset(KEY()), KEY(), steps)
-        traj = jax.tree.map(np.asarray, traj)
-    return traj, envs.spilled_infos(), [str(warning.message) for warning in caught]
+        assert not envs.spilled_infos()
+    return jax.device_get(traj)
 
 
 def first_env(info):
@@ -36,16 +44,14 @@ def first_env(info):
 
 
 def test_keys_that_come_and_go_are_masked_and_zeroed():
-    traj, spilled, warned = play(lambda: Scripted([{"a": 1}, {"a": 2, "b": 0.5}, {"c": 7}]), 4)
+    traj = roll_out(lambda: Scripted([{"a": 1}, {"a": 2, "b": 0.5}, {"c": 7}]), 4)
     assert first_env(traj.reset_info) == [{"a": 1}, {}] * 2
     assert first_env(traj.info) == [{"a": 2, "b": 0.5}, {"c": 7}] * 2
     assert traj.info["b"][:, 0].tolist() == [0.5, 0, 0.5, 0]
     assert [traj.info[key].dtype for key in "abc"] == [np.int32, np.float32, np.int32]
-    assert not spilled + warned
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-def test_every_kind_of_value_comes_back(workers):
+def test_every_kind_of_value_comes_back():
     steps = [
         {"n": 1, "word": "one", "hits": [1, 2, 3], "deep": {"er": {"on": True}, "tag": "é"}},
         {"n": 0.5, "word": np.str_("two"), "hits": [], "grid": np.ones((2, 1), np.uint8)},
@@ -57,15 +63,14 @@ def test_every_kind_of_value_comes_back(workers):
             "grid": np.eye(2, dtype="u1"),
         },
     ]
-    traj, spilled, warned = play(
-        lambda: Scripted([{"word": "go", "n": None}, *steps]), 6, 2, workers
-    )
+    make = functools.partial(Scripted, [{"word": "go", "n": None}, *steps])
+    traj = roll_out(make, 6, 2, workers=1)
     np.testing.assert_equal(first_env(traj.info), steps * 2)
     assert first_env(traj.reset_info)[3] == {"word": "go"}
     assert traj.info["hits"][:3, 1].tolist() == [[1, 2, 3], [0, 0, 0], [4, 0, 0]]
     assert traj.info["hits"].dtype == np.int32
     assert traj.info["deep"]["er"].mask["on"][:3, 0].tolist() == [True, False, False]
-    assert not spilled + warned
+    np.testing.assert_equal(first_env(play(make, 6)[0].info), steps * 2)
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -87,7 +92,7 @@ def test_what_does_not_fit_spills_unchanged_with_one_warning(workers):
     fits = {"long": np.arange(2), "big": 2**31 - 1, "count": 2.0}
     infos = [{"nest": {"a": {"b": "x"}}}, fits, misfits]
     traj, spilled, warned = play(
-        lambda: Scripted(infos), 4, 2, workers, probe_steps=0, info_spec=spec
+        lambda: Scripted(infos), 4, 2, workers=workers, probe_steps=0, info_spec=spec
     )
     np.testing.assert_equal(first_env(traj.info), [fits, {}] * 2)
     assert not traj.info["big"][1].any()
@@ -122,8 +127,7 @@ def test_info_spec_is_merged_with_the_probe():
 def test_with_x64_large_values_fit():
     infos = [{}, {"big": 2**40, "fine": 0.1}]
     with jax.enable_x64():
-        traj, spilled, _ = play(lambda: Scripted(infos), 1)
-    assert (first_env(traj.info), spilled) == (infos[1:], [])
+        assert first_env(roll_out(lambda: Scripted(infos), 1).info) == infos[1:]
 
 
 def test_spills_are_snapshots_and_any_object_or_key_will_do():
@@ -140,7 +144,7 @@ def test_spills_are_snapshots_and_any_object_or_key_will_do():
 
 def test_spills_strings_and_warnings_are_bounded(monkeypatch):
     for name, bound in {"MOST_SPILLS": 6, "MOST_STRINGS": 3, "MOST_WARNINGS": 4}.items():
-        monkeypatch.setattr(spills, name, bound)
+        monkeypatch.setattr(host_infos, name, bound)
     infos = [{}, *({"name": f"name {t}", f"key {t}": t} for t in range(1, 11))]
     traj, spilled, warned = play(lambda: Scripted(infos), 10, probe_steps=0, info_spec={"name": ""})
     assert first_env(traj.info) == [{"name": f"name {t}"} for t in (1, 2, 3)] + [{}] * 7
@@ -149,7 +153,7 @@ def test_spills_strings_and_warnings_are_bounded(monkeypatch):
     assert "distinct strings" in warned[3]
     assert "oldest spilled infos" in warned[4]
 
-    monkeypatch.setattr(spills, "MOST_SPILLED_BYTES", 2500)
+    monkeypatch.setattr(host_infos, "MOST_SPILLED_BYTES", 2500)
     _, spilled, _ = play(lambda: Scripted([{}, {"blob": bytes(1000)}]), 5)
     assert [spill.episode for spill in spilled] == [3, 4]
 
@@ -166,7 +170,7 @@ def test_spills_follow_their_envs_through_a_mix_and_a_take():
         assert envs.spilled_infos() == [(1, 0, 1, "x", {1}), (1, 0, 2, "x", {2})]
 
 
-def test_the_default_probe_reaches_a_late_ending_and_0_builds_no_spare():
+def test_the_default_probe_reaches_a_late_ending_and_0_builds_no_extra_env():
     assert "score" in play(lambda: GymCounter(1000), 1)[0].info
     assert "score" not in play(lambda: GymCounter(1000), 1, probe_steps=999)[0].info
     built = []
@@ -182,7 +186,7 @@ def test_dict_observations_are_padded_and_undeclared_keys_move_to_info():
         {"b": {}},
         {"a": 8},
     ]
-    traj, spilled, _ = play(lambda: Showing(space, shown, info={"clash": 0}), 4)
+    traj = roll_out(lambda: Showing(space, shown, info={"clash": 0}), 4, workers=1)
     assert traj.obs["a"][:, 0].tolist() == [1, 2, 0, 1]
     assert traj.obs_mask["a"][:, 0].tolist() == [True, True, False, True]
     assert traj.obs["b"]["c"][:, 0].tolist() == [[0, 0], [3, 4], [0, 0], [0, 0]]
@@ -190,7 +194,6 @@ def test_dict_observations_are_padded_and_undeclared_keys_move_to_info():
     assert traj.next_obs["a"][:, 0].tolist() == [2, 0, 8, 2]
     assert first_env(traj.reset_info)[0] == {"extra": 5}
     assert first_env(traj.info)[0] == {"clash": 0, "obs/clash": 7, "b": {"more": 6}}
-    assert not spilled
 
 
 @pytest.mark.parametrize(
@@ -204,7 +207,7 @@ def test_dict_observations_are_padded_and_undeclared_keys_move_to_info():
 )
 def test_an_observation_is_never_wrapped_cut_or_broadcast(space, bad, message):
     good = np.zeros(space.shape, space.dtype)
-    with pytest.raises(jax.errors.JaxRuntimeError, match=rf"(?s)env 0 .*obs\['x'\] .*{message}"):
+    with pytest.raises(jaxenvs.EnvError, match=rf"(?s)env 0 .*obs\['x'\] .*{message}"):
         play(lambda: Showing(Dict(x=space), [{"x": good}, {"x": bad}]), 1, probe_steps=0)
 
 

@@ -3,6 +3,7 @@
 import functools
 import gc
 import os
+import pickle
 import threading
 import time
 
@@ -14,6 +15,8 @@ import pytest
 
 import jaxenvs
 from jaxenvs.adapters.host import cores
+from jaxenvs.adapters.host.stepper import Call, Stepper
+from tests.adapters.host.direct import Direct
 from tests.host_fakes import FRAGILE, Fragile, GymCounter, Walk
 
 KEY = functools.partial(jax.random.key, 0)
@@ -37,13 +40,13 @@ def shared_files():
 
 @pytest.fixture(scope="module")
 def fragile():
-    with jaxenvs.make_vec(Fragile, 4, workers=2, timeout=4, **FRAGILE) as envs:
-        yield envs
+    with Direct(Fragile, 4, workers=2, timeout=2, **FRAGILE) as direct:
+        yield direct
 
 
 @pytest.fixture(scope="module")
 def restarting():
-    with jaxenvs.make_vec(Fragile, 4, workers=2, timeout=4, on_error="restart", **FRAGILE) as envs:
+    with jaxenvs.make_vec(Fragile, 4, workers=2, timeout=2, on_error="restart", **FRAGILE) as envs:
         yield envs
 
 
@@ -62,7 +65,7 @@ def test_an_envs_stream_depends_on_the_key_and_its_index_alone():
 
 
 def test_workers_hold_several_envs_and_no_jax(fragile):
-    _, ts = fragile.reset(KEY())
+    ts = fragile.reset()
     first, _, second, _ = pids(ts)
     assert pids(ts) == [first, first, second, second]
     assert len({first, second, os.getpid()}) == 3
@@ -75,33 +78,38 @@ def test_workers_hold_several_envs_and_no_jax(fragile):
     [
         (Fragile.RAISE, r"(?s)env 3 of Fragile failed.*host_fakes.py.*ValueError: the fragile"),
         (Fragile.EXIT, r"env 3 of Fragile died with exit code 7. It also ran env 2"),
-        (Fragile.HANG, r"env 3 of Fragile hung past timeout=4 seconds"),
+        (Fragile.HANG, r"env 3 of Fragile hung past timeout=2 seconds"),
     ],
 )
 def test_a_failure_names_the_env_and_reset_recovers(fragile, action, message):
-    state, before = fragile.reset(KEY())
-    with pytest.raises(CallbackError, match=message):
-        jax.block_until_ready(fragile.step(state, doing(action, 3)))
-    state, after = fragile.reset(KEY())
+    before = fragile.reset()
+    with pytest.raises(jaxenvs.EnvError, match=message):
+        fragile.step(doing(action, 3))
+    after = fragile.reset()
     chex.assert_trees_all_equal(before.reset_info["draw"], after.reset_info["draw"])
     assert pids(after)[0] == pids(before)[0]
-    assert fragile.step(state, FINE)[1].obs.tolist() == [1, 1, 1, 1]
+    assert fragile.step().obs.tolist() == [1, 1, 1, 1]
 
 
 def test_reset_discards_steps_in_flight_even_a_hung_one(fragile):
-    state, _ = fragile.reset(KEY())
-    jax.block_until_ready(fragile.send(state, doing(Fragile.HANG, 0), np.arange(4)))
-    state, _ = fragile.reset(KEY())
-    assert fragile.step(state, FINE)[1].obs.tolist() == [1, 1, 1, 1]
+    fragile.reset()
+    fragile.send(doing(Fragile.HANG, 0), range(4))
+    fragile.reset()
+    assert fragile.step().obs.tolist() == [1, 1, 1, 1]
+
+
+def test_a_call_that_ctrl_c_cut_short_does_not_answer_the_next(fragile):
+    fragile.reset()
+    fragile.pool.workers[0].post(pickle.dumps(Call(Stepper.drop, [])), patience=1)
+    assert fragile.envs.get_attr("limit") == (100,) * 4
 
 
 def test_recv_does_not_wait_for_other_workers(fragile):
-    state, _ = fragile.reset(KEY())
-    state = fragile.send(state, doing(Fragile.EXIT, 3), np.arange(4))
-    state, ts, ids = fragile.recv(state, 2)
-    assert (ids.tolist(), ts.obs.tolist()) == ([0, 1], [1, 1])
-    with pytest.raises(CallbackError, match="exit code 7"):
-        jax.block_until_ready(fragile.recv(state, 2))
+    fragile.reset()
+    fragile.send(doing(Fragile.EXIT, 3), range(4))
+    assert fragile.recv([0, 1]).obs[:2].tolist() == [1, 1]
+    with pytest.raises(jaxenvs.EnvError, match="exit code 7"):
+        fragile.recv([2, 3])
 
 
 @pytest.mark.parametrize(
@@ -146,36 +154,47 @@ def test_restarts_that_keep_failing_stop_the_run():
             assert not Doomed.is_broken, "no way back"
             return super().reset(**arguments)
 
-    with jaxenvs.make_vec(Doomed, 4, workers=0, on_error="restart", **FRAGILE) as envs:
-        state, _ = jax.block_until_ready(envs.reset(KEY()))
+    with Direct(Doomed, 4, workers=0, on_error="restart", **FRAGILE) as direct:
+        direct.reset()
         Doomed.is_broken = True
-        with pytest.raises(CallbackError, match=r"(?s)3 restarts in a row.*env 2.*no way back"):
-            jax.block_until_ready(envs.step(state, doing(Fragile.RAISE, 2)))
+        with pytest.raises(jaxenvs.EnvError, match=r"(?s)3 restarts in a row.*env 2.*no way back"):
+            direct.step(doing(Fragile.RAISE, 2))
 
 
-def test_a_spare_that_crashes_only_ends_the_probe():
+def test_a_probe_env_that_crashes_only_ends_the_probe():
     class Crashing(Fragile):
         def step(self, action):
             return super().step(Fragile.EXIT if self.n == 2 else Fragile.FINE)
 
-    with jaxenvs.make_vec(Crashing, 1, workers=1) as envs:
-        assert envs.reset(KEY())[1].reset_info.mask["pid"].all()
+    with Direct(Crashing, 1, workers=1) as direct:
+        assert direct.reset().reset_info.mask["pid"].all()
 
 
 def test_many_separate_sends_do_not_fill_the_socket():
-    count = 800
-    with jaxenvs.make_vec(GymCounter, count, workers=1, probe_steps=3) as envs:
-
-        def send(state, env):
-            return envs.send(state, np.zeros(1, np.int32), env[None]), None
-
-        state, _ = jax.lax.scan(send, envs.reset(KEY())[0], np.arange(count, dtype=np.int32))
-        assert envs.recv(state, count)[1].obs.tolist() == [1] * count
+    with Direct(GymCounter, 800, workers=1, probe_steps=3) as direct:
+        direct.reset()
+        for env in range(800):
+            direct.send(0, env)
+        assert direct.recv(range(800)).obs.tolist() == [1] * 800
 
 
-@pytest.mark.parametrize("workers", [0, 3])
-def test_take_hands_over_the_live_envs(workers):
-    envs = jaxenvs.make_vec(Fragile, 4, workers=workers, **FRAGILE)
+def test_take_keeps_only_the_workers_of_the_envs_that_it_keeps():
+    with Direct(Fragile, 4, workers=3, **FRAGILE) as direct:
+        start = direct.reset()
+        direct.step(active=np.arange(4) == 1)
+        direct.take([3, 1])
+        assert list(map(psutil.pid_exists, pids(start))) == [True, True, False, True]
+        results = direct.step(active=[False, True])
+        assert results.obs.tolist() == [0, 2]
+        assert results.reset_info["draw"][0] == start.reset_info["draw"][3]
+        assert pids(direct.reset()) == [pids(start)[3], pids(start)[1]]
+        direct.take([])
+        assert direct.step().obs.shape == (0,)
+        assert not any(map(psutil.pid_exists, pids(start)))
+
+
+def test_take_hands_over_the_live_envs():
+    envs = jaxenvs.make_vec(Fragile, 4, workers=0, **FRAGILE)
     state, start = envs.reset(KEY())
     state, _ = envs.step(state, FINE, active=np.arange(4) == 1)
     old_state = state
@@ -186,7 +205,6 @@ def test_take_hands_over_the_live_envs(workers):
     envs.close()
     del envs
     gc.collect()
-    assert psutil.pid_exists(pids(start)[2]) == (workers == 0)
 
     state, ts = kept.step(state, FINE[:2], active=np.array([False, True]))
     assert ts.obs.tolist() == [0, 2]
@@ -197,7 +215,6 @@ def test_take_hands_over_the_live_envs(workers):
 
     nothing, state = kept.take(state, [])
     assert nothing.step(state, FINE[:0])[1].obs.shape == (0,)
-    assert any(map(psutil.pid_exists, pids(start))) == (workers == 0)
     nothing.close()
 
 
@@ -216,14 +233,16 @@ def test_shutdown_closes_the_envs_and_leaves_nothing(ending, tmp_path):
 
     before = shared_files()
     envs = jaxenvs.make_vec(Tidy, 4, workers=1, **FRAGILE)
-    _, traj = jaxenvs.rollout(envs, lambda key, ts: FINE, envs.reset(KEY()), KEY(), 2)
+    start = jax.block_until_ready(envs.reset(KEY()))
+    if ending == "collection":  # The compiled loop must not keep the batch alive.
+        jax.block_until_ready(jaxenvs.rollout(envs, lambda key, ts: FINE, start, KEY(), 2))
     assert shared_files() > before
     if ending == "close":
         envs.close()
     else:
         del envs
         gc.collect()
-    assert not psutil.pid_exists(int(traj.reset_info["pid"][0, 0]))
+    assert not psutil.pid_exists(pids(start[1])[0])
     assert shared_files() == before
     assert len(list(tmp_path.iterdir())) == 4
 
@@ -260,11 +279,11 @@ def test_the_default_follows_the_cost_of_a_step_and_the_cores(monkeypatch):
 
     lock = threading.Lock()
     monkeypatch.setattr(cores, "usable_cores", lambda: 2)
-    with jaxenvs.make_vec(Slow, 2, probe_steps=3) as envs:
-        assert len({*pids(envs.reset(KEY())[1]), os.getpid()}) == 3
+    with Direct(Slow, 2, probe_steps=3) as direct:
+        assert len({*pids(direct.reset()), os.getpid()}) == 3
     with pytest.warns(jaxenvs.EnvWarning, match="cannot be pickled"):
-        envs = jaxenvs.make_vec(lambda: lock and Slow(), 2, probe_steps=3)
-    with envs:
-        assert set(pids(envs.reset(KEY())[1])) == {os.getpid()}
+        direct = Direct(lambda: lock and Slow(), 2, probe_steps=3)
+    with direct:
+        assert set(pids(direct.reset())) == {os.getpid()}
     with pytest.raises(jaxenvs.UsageError, match=r"cannot be sent to a worker.*workers=0"):
         jaxenvs.make_vec(lambda: lock and Slow(), 2, workers=1)

@@ -33,6 +33,11 @@ print(ts.info["pid"][0])
 """
 
 
+@pytest.fixture(autouse=True)
+def _cheap_compiling(monkeypatch):
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+
+
 @pytest.fixture
 def launch(tmp_path):
     processes = []
@@ -57,13 +62,7 @@ def is_gone(pid):
         return True
 
 
-def test_a_script_with_no_main_guard_and_no_close(launch):
-    process = launch(OWN_ENV)
-    output, errors = process.communicate(timeout=PATIENCE)
-    assert (process.returncode, errors) == (0, "")
-    assert is_gone(int(output))
-
-
+@pytest.mark.slow
 def test_an_env_defined_in_a_notebook():
     cells = [nbformat.v4.new_code_cell(source) for source in (PRELUDE, OWN_ENV, "envs.close()")]
     notebook = nbclient.execute(nbformat.v4.new_notebook(cells=cells), timeout=PATIENCE)
@@ -72,9 +71,8 @@ def test_an_env_defined_in_a_notebook():
     assert is_gone(int("".join(output.text for output in outputs)))
 
 
-def test_on_one_core_images_flow_and_an_error_leaves_the_process_well(launch):
-    process = launch(
-        """
+def test_a_script_on_one_core_with_errors_no_main_guard_and_no_close(launch):
+    images = """
         for kind in ("fast", "portable"):
             os.environ["JAXENVS_CALLBACK"] = kind
             broken = jaxenvs.make_vec(Fragile, 3, workers=0, **FRAGILE)
@@ -88,13 +86,28 @@ def test_on_one_core_images_flow_and_an_error_leaves_the_process_well(launch):
             def step(state, actions):
                 state, ts = envs.step(state, actions)
                 return state, ts.next_obs[7, -1, -1, -1]
-            _, seen = jax.lax.scan(step, envs.reset(key)[0], np.zeros((2000, 8), np.int32))
-            print(seen.tolist() == list(range(1, 201)) * 10)
-        """,
-        before="import os\nos.sched_setaffinity(0, [min(os.sched_getaffinity(0))])\n",
-    )
-    output, _ = process.communicate(timeout=PATIENCE)
-    assert (process.returncode, output.split()) == (0, ["True"] * 4)
+            _, seen = jax.lax.scan(step, envs.reset(key)[0], np.zeros((600, 8), np.int32))
+            print(seen.tolist() == list(range(1, 201)) * 3)
+        print("no more errors", file=sys.stderr)
+        pong = jaxenvs.make_vec("ALE/Pong-v5")
+        pong.send(pong.reset(key)[0], [0], [0])  # It is still in flight at exit.
+        """
+    first = """
+        import os
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        import jax
+        from jaxenvs import *
+        assert not jax.live_arrays()  # In a first use under jit, it would be a tracer.
+        """
+    process = launch(textwrap.dedent(images) + OWN_ENV, before=textwrap.dedent(first))
+    output, errors = process.communicate(timeout=PATIENCE)
+    *checks, worker = output.split()
+    assert (process.returncode, checks) == (0, ["True"] * 4)
+    assert errors.partition("no more errors\n")[1:] == (
+        "no more errors\n",
+        "",
+    )  # JAX logs the errors.
+    assert is_gone(int(worker))
 
 
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])

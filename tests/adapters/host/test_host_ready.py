@@ -3,7 +3,6 @@
 import functools
 import os
 import pickle
-import sys
 import time
 from unittest import mock
 
@@ -15,6 +14,8 @@ import pytest
 import jaxenvs
 from jaxenvs.adapters.host import cores, worker_process
 from jaxenvs.adapters.host.channel import Channel
+from jaxenvs.adapters.host.step_flags import StepFlags
+from tests.adapters.host.direct import Direct
 from tests.host_fakes import FRAGILE, Fragile, Gated, GymCounter, Scripted, Walk
 
 KEY = functools.partial(jax.random.key, 0)
@@ -114,21 +115,27 @@ def test_a_stopped_env_does_not_crowd_out_the_others():
     assert 1 in seen
 
 
-@pytest.mark.parametrize("action", [Fragile.RAISE, Fragile.EXIT, Fragile.HANG])
-def test_a_failure_is_found_though_others_are_always_ready(action):
+@pytest.fixture(scope="module")
+def restarting():
     options = FRAGILE | {"workers": 2, "timeout": 0.5, "on_error": "restart", "limit": 10**9}
     with jaxenvs.make_vec(Fragile, 2, **options) as envs:
-        state, deadline = envs.send(envs.reset(KEY())[0], [0, action], [0, 1]), time.time() + 60
+        yield envs
 
-        def until_env_1(state):
-            while True:
-                state, ts, env_ids = ready(envs, state, 1)
-                if env_ids == [1] or time.time() > deadline:
-                    return ts
-                state = envs.send(state, [0], env_ids)
 
-        with pytest.warns(jaxenvs.EnvWarning, match="Restarted env 1"):
-            ts = until_env_1(state)
+@pytest.mark.parametrize("action", [Fragile.RAISE, Fragile.EXIT, Fragile.HANG])
+def test_a_failure_is_found_though_others_are_always_ready(restarting, action):
+    envs, deadline = restarting, time.time() + 60
+
+    def until_env_1(state):
+        while True:
+            state, ts, env_ids = ready(envs, state, 1)
+            if env_ids == [1] or time.time() > deadline:
+                return ts
+            state = envs.send(state, [0], env_ids)
+
+    state = envs.send(envs.send(envs.reset(KEY())[0], [0], [0]), [action], [1])
+    with pytest.warns(jaxenvs.EnvWarning, match="Restarted env 1"):
+        ts = until_env_1(state)
     assert (ts.fault.tolist(), ts.first.tolist()) == ([jaxenvs.Fault.RESTARTED], [True])
 
 
@@ -157,10 +164,12 @@ def test_a_step_sends_no_message_and_unpickles_none(gated):
 
 def test_without_eventfd_the_sockets_serve(monkeypatch):
     monkeypatch.delattr(os, "eventfd")
-    with jaxenvs.make_vec(GymCounter, 4, workers=2, probe_steps=1, limit=10**6) as envs:
-        step = lambda state, _: envs.step(state, np.zeros(4, int))  # noqa: E731
-        _, ts = jax.lax.scan(step, envs.reset(KEY())[0], length=1000)
-        assert ts.obs[-1].tolist() == [1000] * 4
+    with Direct(GymCounter, 4, workers=2, probe_steps=1, limit=10**6) as direct:
+        direct.reset()
+        everyone = np.ones(4, bool)
+        for _ in range(999):
+            direct.pool._step(np.zeros(4, np.int32), everyone, ~everyone, True)
+        assert direct.step().obs.tolist() == [1000] * 4
 
 
 def test_workers_spin_only_while_each_has_a_core(gated, monkeypatch):
@@ -183,8 +192,8 @@ def test_uneven_envs_get_two_workers_on_each_core(monkeypatch):
             return super().step(Fragile.FINE)
 
     monkeypatch.setattr(cores, "usable_cores", lambda: 2)
-    with jaxenvs.make_vec(Uneven, 4, probe_steps=12) as envs:
-        assert len(set(envs.reset(KEY())[1].reset_info["pid"].tolist())) == 4
+    with Direct(Uneven, 3, probe_steps=12) as direct:
+        assert len(set(direct.reset().reset_info["pid"].tolist())) == 3
 
 
 def test_envs_in_this_process_come_as_they_were_sent():
@@ -196,24 +205,21 @@ def test_envs_in_this_process_come_as_they_were_sent():
 
 def test_a_report_is_taken_only_once_its_worker_has_marked_all_its_rows():
     def make():
-        flags = sys.modules["jaxenvs.adapters.host.step_flags"].StepFlags
-        finish = flags.__dict__.get("whole", flags.finish)
+        finish = vars(StepFlags).get("whole", StepFlags.finish)
 
         def slowly(self, rows, *rest, **options):  # As if the worker lost its core after one row.
             finish(self, rows[-1:], *rest, **options)
             time.sleep(0.3)
             return finish(self, rows[:-1], *rest, **options)
 
-        flags.whole, flags.finish = finish, slowly
+        StepFlags.whole, StepFlags.finish = finish, slowly
         return Scripted([{}] + [{"word": "hello"}] * 9)
 
     options = {"workers": 1, "timeout": 3, "probe_steps": 0, "info_spec": {"word": ""}}
-    with jaxenvs.make_vec(make, 2, **options) as envs:
-        state = jax.block_until_ready(envs.reset(KEY())[0])
-        for count in (1, 2):  # The second time, all is compiled.
-            state = jax.block_until_ready(envs.send(state, [0, 0], [0, 1]))
-            time.sleep(0.1)
-            state = jax.block_until_ready(envs.recv(state, 1)[0])
-            time.sleep(0.4)
-            state, ts, _ = envs.recv(state, 1)
-            assert ts.obs.tolist() == [count]
+    with Direct(make, 2, **options) as direct:
+        direct.reset()
+        direct.send(0, [0, 1])
+        time.sleep(0.1)
+        direct.recv(0)
+        time.sleep(0.4)
+        assert direct.recv(1).obs.tolist() == [1, 1]

@@ -15,6 +15,7 @@ import jaxenvs
 import jaxenvs.adapters
 from jaxenvs import Fault
 from jaxenvs.adapters.host import worker_process
+from tests.adapters.host.direct import Direct
 from tests.host_fakes import FRAGILE, Fragile, GymCounter, Scripted
 
 KEY = jax.random.key(0)
@@ -22,8 +23,11 @@ restarts = pytest.mark.filterwarnings("ignore:Restarted:jaxenvs.EnvWarning")
 
 
 def play(envs, steps):
-    policy = lambda key, ts: np.zeros(envs.num_envs, np.int32)  # noqa: E731
-    return jax.device_get(jaxenvs.rollout(envs, policy, envs.reset(KEY), KEY, steps)[1])
+    state, seen = envs.reset(KEY)[0], []
+    for _ in range(steps):
+        state, ts = envs.step(state, np.zeros(envs.num_envs, np.int32))
+        seen.append(ts)
+    return jax.tree.map(lambda *rows: np.stack(rows), *seen)
 
 
 def test_a_factory_that_names_the_adapters_module_can_go_to_a_worker():
@@ -85,6 +89,6 @@ def test_a_limit_that_grows_is_followed():
 
 def test_an_empty_list_fits_a_column_of_any_rank():
     make = functools.partial(Scripted, [{"hits": []}, {"hits": [[1, 2]]}, {"hits": []}])
-    with jaxenvs.make_vec(make, workers=0) as envs:
-        (some,), (none,) = play(envs, 2).info.to_list()
+    with Direct(make, workers=0) as direct:
+        (some,), (none,) = direct.play(2).info.to_list()
     assert (some["hits"].tolist(), none["hits"].tolist()) == ([[1, 2]], [])

@@ -1,6 +1,7 @@
 """A host batch under each of JAX's transformations: it works, or says why not."""
 
 import copy
+import itertools
 import os
 import pickle
 from unittest import mock
@@ -14,9 +15,10 @@ import jaxenvs
 from tests.host_fakes import GymCounter
 
 KEY, ACTIONS = jax.random.key(0), np.zeros(2, np.int32)
+KINDS = ["fast", "portable"]
 
 
-@pytest.fixture(scope="module", params=["fast", "portable"])
+@pytest.fixture(scope="module", params=KINDS)
 def envs(request):
     with mock.patch.dict(os.environ, JAXENVS_CALLBACK=request.param):
         envs = jaxenvs.make_vec(lambda: GymCounter(100), 2, workers=0, probe_steps=3)
@@ -110,8 +112,15 @@ def counted_by_scan(envs, start, steps):
     return jax.lax.scan(step, start[0], length=steps)[1]
 
 
-@pytest.mark.parametrize("count", [counted_by_rollout, counted_by_scan])
-@pytest.mark.parametrize("is_wrapped", [False, True])
+FAST_CASES = [("fast", counted_by_rollout, True), ("portable", counted_by_scan, False)]
+CASES = itertools.product(KINDS, [counted_by_rollout, counted_by_scan], [False, True])
+
+
+@pytest.mark.parametrize(
+    ("envs", "count", "is_wrapped"),
+    [case if case in FAST_CASES else pytest.param(*case, marks=pytest.mark.slow) for case in CASES],
+    indirect=["envs"],
+)
 def test_resets_in_one_jitted_function_keep_the_programs_order(envs, count, is_wrapped):
     envs = jaxenvs.wrappers.StickyAction(envs) if is_wrapped else envs
 

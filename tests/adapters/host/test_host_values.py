@@ -12,15 +12,15 @@ from gymnasium import spaces
 import jaxenvs
 from jaxenvs.adapters.gym import probe
 from jaxenvs.adapters.host import writing
+from tests.adapters.host.direct import Direct
 from tests.host_fakes import Echo, GymCounter, Scripted, Showing
 
 KEY = jax.random.key(0)
 spills_quietly = pytest.mark.filterwarnings("ignore:The info .* does not fit")
 
 
-def step_once(envs):
-    state, first = envs.reset(KEY)
-    return first, envs.step(state, np.zeros(envs.num_envs, int))[1]
+def step_once(direct):
+    return direct.reset(), direct.step()
 
 
 @pytest.mark.parametrize("probe_steps", [0, None])
@@ -40,12 +40,12 @@ def test_parts_with_no_array_form_go_to_the_infos_with_one_warning(probe_steps):
         {"pair": ("b", 2), "mission": "stop", "more": {"map": {2}}},
     ]
     with pytest.warns(jaxenvs.EnvWarning, match=r"'mission' \(Mission\)") as caught:
-        envs = jaxenvs.make_vec(lambda: Showing(space, shown), 2, probe_steps=probe_steps)
-    with envs:
-        first, ts = step_once(envs)
+        direct = Direct(lambda: Showing(space, shown), 2, probe_steps=probe_steps)
+    with direct:
+        envs, (first, ts) = direct.envs, step_once(direct)
     assert len(caught) == 1
     assert list(envs.single_observation_space) == ["pair"]
-    assert (first.obs["pair"][1].tolist(), ts.next_obs["pair"][1].tolist()) == ([1, 1], [2, 2])
+    assert (first.obs["pair"][1].tolist(), ts.final_obs["pair"][1].tolist()) == ([1, 1], [2, 2])
     texts = [info.to_list()[1] for info in (first.reset_info, ts.info)]
     assert [(one["mission"], one["pair"]["0"]) for one in texts] == [("go", ""), ("stop", "b")]
     kept = [(spill.key, spill.value) for spill in envs.spilled_infos() if spill.env == 1]
@@ -80,12 +80,13 @@ def test_flags_in_containers_are_read_or_refused():
         def step(self, action):
             return Decimal(2), Fraction(1, 4), self.flag, np.zeros(1), {}
 
-    with jaxenvs.make_vec(Boxed, workers=0) as envs:
-        _, ts = step_once(envs)
-        assert (ts.obs.item(), ts.reward.item(), ts.done.item()) == (2, 0.25, False)
-        envs.set_attr("flag", {"agent": False})
-        with pytest.raises(jax.errors.JaxRuntimeError, match=r"(?s)env 0 .*terminated is \{"):
-            jax.block_until_ready(step_once(envs))
+    with Direct(Boxed, workers=0) as direct:
+        _, ts = step_once(direct)
+        assert (ts.obs.item(), ts.reward.item()) == (2, 0.25)
+        assert not (ts.terminated | ts.truncated).any()
+        direct.envs.set_attr("flag", {"agent": False})
+        with pytest.raises(jaxenvs.EnvError, match=r"(?s)env 0 .*terminated is \{"):
+            step_once(direct)
 
 
 def test_a_value_on_a_float64_bound_stays_inside_both_ways():
@@ -114,10 +115,10 @@ def test_tangled_infos_spill_and_the_rest_get_columns():
     gaps = np.ma.array([1, 2], mask=[False, True])
     info = {"cycle": cycle, "knot": knot, "deep": deep, "lattice": lattice, "wide": wide}
     info |= {"gaps": gaps, "plain": 2}
-    with jaxenvs.make_vec(lambda: Scripted([{}, info]), workers=0, probe_steps=2) as envs:
-        _, ts = step_once(envs)
+    with Direct(lambda: Scripted([{}, info]), workers=0, probe_steps=2) as direct:
+        _, ts = step_once(direct)
     assert (ts.info["plain"].item(), ts.info["cycle"]["x"].item()) == (2, 1)
-    kept = {spill.key: spill.value for spill in envs.spilled_infos()}
+    kept = {spill.key: spill.value for spill in direct.envs.spilled_infos()}
     assert kept["cycle/left"]["right"]["x"] == 1
     assert kept["knot"][0] is kept["knot"]
     assert (kept["wide"], kept["gaps"].mask.tolist()) == (wide, [False, True])
@@ -137,6 +138,6 @@ def test_made_up_keys_and_huge_arrays_get_no_columns(monkeypatch):
             names = {f"id {name}": 0 for name in self.np_random.integers(2**60, size=50)}
             return *results, names | info | {"map": np.zeros(1_000)}
 
-    with jaxenvs.make_vec(Chatty, workers=0) as envs:
-        assert sorted(step_once(envs)[1].info) == ["action", "score", "start"]
-        assert envs.spilled_infos()[-1].value.shape == (1_000,)
+    with Direct(Chatty, workers=0) as direct:
+        assert sorted(step_once(direct)[1].info) == ["action", "score", "start"]
+        assert direct.envs.spilled_infos()[-1].value.shape == (1_000,)

@@ -7,15 +7,13 @@ import sys
 import time
 from pathlib import Path
 
-import jax
-import numpy as np
 import pytest
 
 import jaxenvs
 from jaxenvs.adapters.host import cores
+from tests.adapters.host.direct import Direct
 from tests.host_fakes import FRAGILE, Fragile, Gated
 
-KEY = jax.random.key(0)
 LONG = 100_000
 
 
@@ -42,33 +40,33 @@ def test_a_restart_with_long_messages_both_ways():
 
     keys = {"k" * LONG: 0} | FRAGILE["info_spec"]  # They go out in "attach", which is next.
     options = {"workers": 1, "on_error": "restart", "probe_steps": 0, "info_spec": keys}
-    with jaxenvs.make_vec(Wordy, 1, **options) as envs:
-        envs.set_attr("notes", "y" * LONG)
-        state, _ = envs.reset(KEY)
+    with Direct(Wordy, 1, **options) as direct:
+        direct.envs.set_attr("notes", "y" * LONG)
+        direct.reset()
         with pytest.warns(jaxenvs.EnvWarning, match="Restarted env 0"):
-            state, _ = jax.block_until_ready(envs.step(state, [Fragile.EXIT]))
-        assert envs.step(state, [Fragile.FINE])[1].obs.tolist() == [1]
-        assert list(envs.get_attr("notes")) == ["y" * LONG]
+            direct.step(Fragile.EXIT)
+        assert direct.step().obs.tolist() == [1]
+        assert list(direct.envs.get_attr("notes")) == ["y" * LONG]
 
 
 def test_timeout_holds_while_calls_queue_up_for_a_worker_that_does_not_read():
-    with jaxenvs.make_vec(Fragile, 60, workers=1, timeout=1, **FRAGILE) as envs:
-        state, _ = envs.reset(KEY)
+    with Direct(Fragile, 60, workers=1, timeout=1, **FRAGILE) as direct:
+        direct.reset()
         for env in range(60):
-            state = envs.send(state, [Fragile.FINE if env else Fragile.HANG], [env])
-        with pytest.raises(jax.errors.JaxRuntimeError, match="env 0 of Fragile hung past timeout"):
-            jax.block_until_ready(envs.recv(state, 60))
+            direct.send(Fragile.FINE if env else Fragile.HANG, env)
+        with pytest.raises(jaxenvs.EnvError, match="env 0 of Fragile hung past timeout"):
+            direct.recv(range(60))
 
 
 def test_a_worker_is_still_woken_after_its_socket_was_full(tmp_path):
-    with jaxenvs.make_vec(lambda: Gated(tmp_path), 120, workers=2, timeout=5, **FRAGILE) as envs:
-        state, _ = envs.reset(KEY)
+    with Direct(lambda: Gated(tmp_path), 120, workers=2, timeout=5, **FRAGILE) as direct:
+        direct.reset()
         for env in range(60):
-            state = envs.send(state, [0 if env else 4], [env])
-        jax.block_until_ready(state)
+            direct.send(0 if env else 4, env)
         (tmp_path / "4").touch()
-        state = envs.recv(state, 60)[0]
-        assert envs.recv(envs.send(state, [0], [0]), 1)[1].obs.tolist() == [2]
+        direct.recv(range(60))
+        direct.send(0, 0)
+        assert direct.recv(0).obs[0] == 2
 
 
 def test_half_a_reply_from_a_dead_worker_whose_child_holds_the_socket():
@@ -84,10 +82,10 @@ def test_half_a_reply_from_a_dead_worker_whose_child_holds_the_socket():
                 time.sleep(600)
             os._exit(7)
 
-    with jaxenvs.make_vec(CutShort, 1, workers=1, **FRAGILE) as envs:
-        state, _ = envs.reset(KEY)
-        with pytest.raises(jax.errors.JaxRuntimeError, match="died with exit code 7"):
-            jax.block_until_ready(envs.step(state, np.zeros(1, np.int32)))
+    with Direct(CutShort, 1, workers=1, **FRAGILE) as direct:
+        direct.reset()
+        with pytest.raises(jaxenvs.EnvError, match="died with exit code 7"):
+            direct.step()
 
 
 V2 = "30 25 0:26 / /sys/fs/cgroup rw shared:4 - cgroup2 cgroup2 rw"

@@ -4,15 +4,13 @@ import os
 import random
 import warnings
 
-import jax
 import numpy as np
 import pytest
 from gymnasium.spaces import Box
 
 import jaxenvs
+from tests.adapters.host.direct import Direct
 from tests.host_fakes import GymCounter
-
-KEY, OTHER_KEY = jax.random.key(0), jax.random.key(1)
 
 
 @pytest.fixture(autouse=True)
@@ -40,25 +38,22 @@ def dice(draw):
     return Dice
 
 
-def play(envs, key, steps=4):
-    state, seen = envs.reset(key)[0], []
-    for _ in range(steps):
-        state, ts = envs.step(state, np.zeros(envs.num_envs, int))
-        seen.append(ts.next_obs)
-    return np.array(seen)
+def play(direct, seed):
+    steps = direct.play(4, seed)
+    return np.where(steps.terminated[..., None], steps.final_obs, steps.obs)
 
 
 def test_global_draws_follow_the_key_wherever_the_env_runs():
     factory = dice(lambda: [np.random.randn(), random.random()])
     np.random.randn()  # The generator now holds a second normal in reserve.
     before = str((np.random.get_state(), random.getstate()))
-    with jaxenvs.make_vec(factory, 3, workers=0) as envs:
-        first = play(envs, KEY)
-        assert len(np.unique([first, play(envs, OTHER_KEY)])) == 2 * first.size
-        np.testing.assert_array_equal(play(envs, KEY), first)
+    with Direct(factory, 3, workers=0) as direct:
+        first = play(direct, 0)
+        assert len(np.unique([first, play(direct, 1)])) == 2 * first.size
+        np.testing.assert_array_equal(play(direct, 0), first)
     for options in ({"workers": 0, "probe_steps": 0}, {"workers": 2, "probe_steps": 0}):
-        with jaxenvs.make_vec(factory, 3, **options) as envs:
-            np.testing.assert_array_equal(play(envs, KEY), first)
+        with Direct(factory, 3, **options) as direct:
+            np.testing.assert_array_equal(play(direct, 0), first)
     assert str((np.random.get_state(), random.getstate())) == before
 
 
@@ -66,8 +61,8 @@ def test_torchs_global_generator_follows_the_key_too():
     import torch
 
     before = torch.get_rng_state()
-    with jaxenvs.make_vec(dice(lambda: torch.rand(2).tolist()), 2, workers=0) as envs:
-        np.testing.assert_array_equal(play(envs, KEY), play(envs, KEY))
+    with Direct(dice(lambda: torch.rand(2).tolist()), 2, workers=0) as direct:
+        np.testing.assert_array_equal(play(direct, 0), play(direct, 0))
     assert torch.equal(torch.get_rng_state(), before)
 
 
@@ -79,8 +74,8 @@ def test_an_env_that_seeds_the_global_generator_gets_that_stream():
                 random.seed(seed)
             return super().reset(seed=seed)
 
-    with jaxenvs.make_vec(Seeding, 2, workers=0) as envs:
-        seen = play(envs, KEY)[..., 0]
+    with Direct(Seeding, 2, workers=0) as direct:
+        seen = play(direct, 0)[..., 0]
     assert seen.T.tolist() == [np.random.RandomState(7).randn(4).astype("f4").tolist()] * 2
 
 
@@ -89,8 +84,8 @@ def test_a_constructor_draws_from_the_users_stream_wherever_it_runs():
     found = []
     for workers in (0, 2):
         np.random.seed(0)
-        with jaxenvs.make_vec(lambda: GymCounter(np.random.rand()), 3, workers=workers) as envs:
-            found.append(envs.get_attr("limit"))
+        with Direct(lambda: GymCounter(np.random.rand()), 3, workers=workers) as direct:
+            found.append(direct.envs.get_attr("limit"))
         assert [found[-1][0], np.random.rand()] == plain
     assert found[0] == found[1]
     assert len(set(found[0])) == 3
@@ -102,11 +97,11 @@ def test_a_draw_that_is_seen_too_late_warns_and_later_runs_repeat():
             obs, *rest = super().step(action)
             return obs + (np.random.rand() if self.limit == 9 else 0), *rest
 
-    with jaxenvs.make_vec(Late, 2, workers=0, probe_steps=0) as envs:
-        envs.set_attr("limit", [3, 9])
+    with Direct(Late, 2, workers=0, probe_steps=0) as direct:
+        direct.envs.set_attr("limit", [3, 9])
         with pytest.warns(jaxenvs.EnvWarning, match="np.random.*may not repeat"):
-            play(envs, KEY)
-        np.testing.assert_array_equal(play(envs, KEY), play(envs, KEY))
+            play(direct, 0)
+        np.testing.assert_array_equal(play(direct, 0), play(direct, 0))
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -123,11 +118,11 @@ def test_an_env_has_the_users_folder_variables_filters_and_float_errors(
 
     spec = {"start": 0, "action": 0}
     with np.errstate(divide="raise"):
-        envs = jaxenvs.make_vec(Nosy, workers=workers, probe_steps=0, info_spec=spec)
-    with envs:
+        direct = Direct(Nosy, workers=workers, probe_steps=0, info_spec=spec)
+    with direct:
         monkeypatch.chdir(tmp_path)
         monkeypatch.setenv("LEVEL", "2")
-        state, _ = envs.reset(KEY)
-        assert envs.call("look") == ((str(tmp_path), "2", "raise"),)
+        direct.reset()
+        assert direct.envs.call("look") == ((str(tmp_path), "2", "raise"),)
         with pytest.warns(DeprecationWarning, match="old gears"):
-            jax.block_until_ready(envs.step(state, [0]))
+            direct.step()
