@@ -2,8 +2,4 @@
 
 import lazy_loader
 
-from jaxenvs import moved
-
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
-
-moved.keep_importable(__name__)

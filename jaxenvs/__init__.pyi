@@ -4,6 +4,7 @@ from . import adapters as adapters  # type: ignore[attr-defined]
 from . import her as her
 from . import numerics as numerics
 from . import replay as replay
+from . import upgrade as upgrade
 from . import wrappers as wrappers
 from .check import check_env as check_env
 from .core.backend import Task as Task

@@ -23,6 +23,7 @@ PUBLIC_MODULES = [
     "jaxenvs.her",
     "jaxenvs.replay",
     "jaxenvs.numerics",
+    "jaxenvs.upgrade",
     "jaxenvs.adapters",
     "jaxenvs.envs.classic",
     "jaxenvs.envs.toy_text",

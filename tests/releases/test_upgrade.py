@@ -37,9 +37,10 @@ def test_orbax_alone_refuses_an_old_raw_state(release_0_2):
         by_orbax(release_0_2 / "masks" / "raw.orbax", template(run_of("masks").envs))
 
 
-def test_pickle_alone_refuses_a_state_of_release_0_1_or_gives_the_same():
+def test_pickle_alone_refuses_a_state_of_release_0_1():
     path = FIXTURES / "release-0.1" / "checkpoint.pickle"
-    assert_same(pickle.loads(path.read_bytes()), load_pickle(path))
+    with pytest.raises((ImportError, AttributeError), match=r"jaxenvs\.vector"):
+        pickle.loads(path.read_bytes())
 
 
 def test_a_new_checkpoint_opens_as_it_is(release_0_2, tmp_path):

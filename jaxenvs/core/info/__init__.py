@@ -9,6 +9,7 @@ import numpy as np
 from flax import serialization, struct
 from jaxtyping import Array, ArrayLike, Bool
 
+from jaxenvs.core import old_formats
 from jaxenvs.core.errors import suggest
 from jaxenvs.core.indexing import index_leading
 from jaxenvs.core.info import strings
@@ -140,9 +141,8 @@ def _parts(info: Info) -> dict[str, Any]:
 
 
 def _from_flax(like: Info, saved: Any) -> Info:
-    if isinstance(saved, Info):  # Release 0.1 left it as it was, in a dict that pickle could hold.
-        return saved
-    return Info.tree_unflatten(None, serialization.from_state_dict(_parts(like), saved).values())
+    parts = serialization.from_state_dict(_parts(like), old_formats.info(saved))
+    return Info.tree_unflatten(None, parts.values())
 
 
 serialization.register_serialization_state(
