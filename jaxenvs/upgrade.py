@@ -14,6 +14,7 @@ from jaxtyping import PyTree
 
 from jaxenvs.core.backend import Stamped
 from jaxenvs.core.errors import UsageError
+from jaxenvs.numerics.threefry import is_key
 from jaxenvs.vector.episode_stats import EpisodeStats
 from jaxenvs.vector.native.state import NativeState, Slot
 from jaxenvs.vector.state import BatchState
@@ -86,8 +87,13 @@ def restore(checkpointer: Any, folder: str | os.PathLike[str], like: PyTree) -> 
         elif isinstance(node, Rows) and ("rejected",) not in own:
             node = _fields(node, "memory faults stopped shown", "action_mask acting finished")
         # Orbax would silently drop an array where the template has None.
-        if odd := arrays ^ _by_path(node).keys():
+        wanted = _by_path(node)
+        if odd := arrays ^ wanted.keys():
             raise _misfit(folder, f"only one of them has {'.'.join(at + min(odd))}")
+        for name, leaf in wanted.items():  # Orbax would log a traceback for each array.
+            shape = own[name].shape[: -1 if is_key(leaf) else None]
+            if tuple(shape) != leaf.shape:
+                raise _misfit(folder, f"{'.'.join(at + name)} has the shape {tuple(shape)}")
         return node
 
     def as_new(node: Any, restored: Any) -> Any:
@@ -134,13 +140,17 @@ def _old_batch_state(state: BatchState, has_lives: bool) -> dict[str, Any]:
 
 
 def _old_stats(stats: EpisodeStats, has_lives: bool) -> dict[str, Any]:
-    old = _fields(stats, "first episode_return episode_length faults stopped", "extras finished")
-    old["mid_game"] = stats.first if has_lives else None
+    old = _fields(stats, "episode_return episode_length faults stopped", "extras finished")
+    old["first"] = _in_dtype(stats.phase, bool)
+    old["mid_game"] = old["first"] if has_lives else None
     if stats.finished is not None:
-        like: Any = stats.residue
-        is_abstract = isinstance(like, jax.ShapeDtypeStruct)
-        old["residues"] = like.update(dtype=np.int32) if is_abstract else like.astype(np.int32)
+        old["residues"] = _in_dtype(stats.residue, np.int32)
     return old
+
+
+def _in_dtype(like: Any, dtype: type) -> Any:
+    is_abstract = isinstance(like, jax.ShapeDtypeStruct)
+    return like.update(dtype=dtype) if is_abstract else like.astype(dtype)
 
 
 def _old_backend(state: PyTree) -> PyTree:

@@ -65,12 +65,11 @@ def episode_stats(old: Fields, like: Any) -> Fields:
     is_restored = (word & _RESTORED) != 0
     is_resumed = is_restored & ~first
     if old.get("mid_game") is not None:
-        is_resumed |= old["mid_game"]
+        is_resumed |= old["mid_game"] & first
     residues = word if old.get("residues") is None else old["residues"]  # One for each agent.
     kept = ("episode_return", "episode_length", "stopped", "extras", "finished")
     return {name: old.get(name) for name in kept} | {
-        "first": first | is_restored,
-        "is_resumed": is_resumed,
+        "phase": (first | is_restored).astype(np.int8) + is_resumed.astype(np.int8),
         "residue": (residues & _RESIDUE).view(np.float32),
         "faults": word & _FLAGS,
     }
@@ -96,7 +95,7 @@ def native_state(old: Fields, like: Any) -> Fields:
 
 def saved_envs(old: Fields, like: Any) -> Fields:
     """For what a backend wrote in a state dict of format 2. `like` is that backend's state."""
-    if getattr(like, "has_restored_fields", None) is None:
+    if not hasattr(like, "has_restored_fields"):  # That of host envs.
         return old
     episode, has_restored_fields = _split_episode(old["episode"])
     return old | {"episode": episode, "has_restored_fields": has_restored_fields}

@@ -158,7 +158,7 @@ class Batch(VecEnv):
 
     def _idle_state(self, inner: PyTree, stats: EpisodeStats) -> BatchState:
         able = self._backend.capabilities
-        queue = overlap.Queue.empty(len(stats.first)) if able.can_overlap else None
+        queue = overlap.Queue.empty(len(stats.phase)) if able.can_overlap else None
         return (HostBatchState if able.is_on_host else BatchState)(inner, stats, queue)
 
     def reset_where(
@@ -413,7 +413,7 @@ class Batch(VecEnv):
                 f"Expected the state of {self!r}, not a {type(state).__name__}. "
                 "reset and step return a pair: state, ts = envs.reset(key)."
             )
-        shape = state.stats.first.shape
+        shape = state.stats.phase.shape
         if shape != (self.num_envs,) or (state.stats.stopped is None) != self.autoreset:
             raise UsageError(
                 f"This state, for envs of shape {shape}, was not made by {self!r} with "

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 
 from jaxenvs.core import old_formats, trees
@@ -12,13 +13,16 @@ from jaxenvs.core.faults import Fault, flag, has
 from jaxenvs.core.timestep import VecTimeStep
 from jaxenvs.numerics.columns import all_finite
 
+# How an env came to its observation. After a lost life or a `restore` it is resumed: it shows as
+# `first`, but its totals go on.
+_STEPPED, _STARTED, _RESUMED = np.arange(3, dtype=np.int8)
+
 
 @old_formats.converted_by(old_formats.episode_stats)
 class EpisodeStats(struct.PyTreeNode):
     """What a batch remembers of each env's episode. Fields that it does not need are None."""
 
-    first: jax.Array
-    is_resumed: jax.Array  # `first` marks a new life or a restored episode, so the totals go on.
+    phase: jax.Array  # One of the three above. Two flags would add two kernels to a step.
     episode_return: jax.Array  # As last reported: final totals stay until the env next steps.
     residue: jax.Array  # What rounding has dropped from the return.
     episode_length: jax.Array
@@ -32,8 +36,7 @@ class EpisodeStats(struct.PyTreeNode):
         """The statistics of envs that are about to be reset. `rows` is the shape of a reward."""
         no, zero = jnp.zeros(rows[0], bool), jnp.zeros(rows[0], jnp.int32)
         return cls(
-            first=no,
-            is_resumed=no,
+            phase=jnp.full(rows[0], _STEPPED),
             episode_return=jnp.zeros(rows, jnp.float32),
             residue=jnp.zeros(rows, jnp.float32),
             episode_length=zero,
@@ -42,6 +45,11 @@ class EpisodeStats(struct.PyTreeNode):
             extras=None,
             finished=jnp.zeros(rows, bool) if rows[1:] else None,
         )
+
+    @property
+    def first(self) -> jax.Array:
+        """As in a time step."""
+        return self.phase != _STEPPED
 
     @property
     def tracks_stops(self) -> bool:
@@ -69,18 +77,19 @@ class EpisodeStats(struct.PyTreeNode):
     def totals_so_far(self) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The return, its residue, and the length that the next step adds to."""
         totals = self.episode_return, self.residue, self.episode_length
-        return trees.zero_unless(~self.first | self.is_resumed, totals)
+        return trees.zero_unless(self.phase != _STARTED, totals)
 
     def resume(self, mask: jax.Array, **saved: Any) -> "EpisodeStats":
         """Go on with other episodes in `mask`, given the values of their fields."""
-        yes = jnp.ones_like(self.first)
-        return trees.where(mask, self.replace(first=yes, is_resumed=yes, **saved), self)
+        phase = jnp.full_like(self.phase, _RESUMED)
+        return trees.where(mask, self.replace(phase=phase, **saved), self)
 
     def restart(self, mask: jax.Array, extras: Extras) -> "EpisodeStats":
         """Open a new episode for the envs in `mask`."""
         cleared = trees.zero_unless(~mask, self)
         extras = extras if self.extras is None else trees.where(mask, extras, self.extras)
-        return cleared.replace(first=self.first | mask, faults=self.faults, extras=extras)
+        phase = jnp.where(mask, _STARTED, self.phase)
+        return cleared.replace(phase=phase, faults=self.faults, extras=extras)
 
 
 @jax.named_scope("episode_stats")
@@ -153,9 +162,9 @@ def record_step(
         agent_terminated = is_over & ~finished & valid[:, None]
         finished |= agent_terminated
         extras = extras | {"acting": extras["acting"] & ~finished}
+    begun = _STARTED if outcome.life_lost is None else jnp.where(episode_done, _STARTED, _RESUMED)
     stepped = EpisodeStats(
-        first=done if autoreset else jnp.zeros_like(done),
-        is_resumed=done & ~episode_done & autoreset,
+        phase=jnp.where(done & autoreset, begun, _STEPPED),
         episode_return=episode_return,
         residue=residue,
         episode_length=episode_length + 1,

@@ -27,7 +27,7 @@ class HostBatchState(BatchState, Seeded):
     """The state of a batch with host envs. It only stands for those, and does not hold them."""
 
     def __post_init__(self) -> None:
-        reset_order.note(self.backend, getattr(self.stats, "first", None))
+        reset_order.note(self.backend, getattr(self.stats, "phase", None))
 
     def reseeded(self, draw_like: object) -> NoReturn:
         raise UsageError(

@@ -331,21 +331,20 @@ class NativeBackend(Snapshots):
         return Slot(env, obs, saved["reset_info"], drawn, extras), fixed
 
     def save(self, state: NativeState) -> dict[str, PyTree]:
-        saved = self.snapshot(state)
+        saved, has = self.snapshot(state), self._own(state).has_restored_fields
         saved["state"] = saved.pop("env")
         return saved | {
             "extras": state.slots.extras,
             "seed": jnp.stack(state.seed, -1),
             "episode": state.next_episode - 1,
-            "has_restored_fields": self._own(state).has_restored_fields,
+            "has_restored_fields": jnp.zeros_like(state.next_episode, bool) if has is None else has,
         }
 
     def load(self, saved: dict[str, PyTree]) -> NativeState:
         slots, fixed = self._from_saved(saved["state"], saved, saved["extras"])
         state = self._in_episode(tuple(saved["seed"].T), slots, saved["episode"])
-        return state.replace(
-            restored_fields=fixed, has_restored_fields=saved["has_restored_fields"]
-        )
+        has = saved["has_restored_fields"] if fixed else None
+        return state.replace(restored_fields=fixed, has_restored_fields=has)
 
     def fields(self) -> Mapping[str, PyTree]:
         return {name: getattr(self.env, name) for name in self.env.__dataclass_fields__}
