@@ -31,9 +31,12 @@ test-slow: .venv/.dev
 	$(BIN)/python $(PYTEST) -m slow --only unoptimized --old-emitters
 	$(BIN)/python -m pytest -q -m '' --optimize tests/vector/native/test_native.py
 
-# The other JAX suites compile slowly and have pins of their own. A process takes several GB.
+# The other JAX suites compile slowly and have pins of their own. Each process takes some GB.
+SUITE_TESTS := .venv-suites/bin/python -m pytest -q -n 2 --dist worksteal -m suites
+SWEEP := tests/adapters/suites/test_sweep.py
 test-suites: .venv-suites/.installed
-	.venv-suites/bin/python -m pytest -q -n 2 --dist worksteal -m suites tests/adapters/suites
+	$(SUITE_TESTS) tests/adapters/suites --ignore $(SWEEP)
+	$(SUITE_TESTS) --old-emitters $(SWEEP)
 
 # The core on the newest JAX, which needs a newer Python than 3.11.
 NEWER_PYTHON ?= python3.12

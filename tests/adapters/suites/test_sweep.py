@@ -41,7 +41,7 @@ def test_each_id_passes_or_fails_as_recorded(suite, part):
     for env_id in sorted(suites.ids_of(suite))[part::PARTS]:
         start, found = time.process_time(), verdict(env_id)
         print(f"{env_id} ({time.process_time() - start:.0f} s): {found[:1000]}", flush=True)
-        executables.free_if_many()
+        executables.free()  # An id that is only traced takes few maps, but much memory.
         if not re.search(expected(env_id), found):
             surprises[env_id] = found
     assert not surprises
