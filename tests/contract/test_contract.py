@@ -48,6 +48,7 @@ def test_every_call_gives_the_same_types(envs):
     assert ts.obs_mask is None
 
 
+@on_each_backend
 def test_there_are_no_filler_steps(envs):
     ts = scan(envs, 12)
     assert ts.valid.all()
