@@ -98,6 +98,7 @@ nav:
           - jaxenvs.replay: reference/api/replay.md
           - jaxenvs.her: reference/api/her.md
           - jaxenvs.numerics: reference/api/numerics.md
+          - jaxenvs.upgrade: reference/api/upgrade.md
           - jaxenvs.adapters: reference/api/adapters.md
           - jaxenvs.envs: reference/api/envs.md
   - Design:
