@@ -161,7 +161,9 @@ def _held_by(values: Iterable[Any], depth: int) -> list[Any]:
 def _globals_of(values: Iterable[Any]) -> list[Any]:
     functions = (value for value in values if type(value) is types.FunctionType)
     modules = _distinct(function.__globals__ for function in functions)
-    return [value for module in modules for value in list(module.values())]
+    # Importing MuJoCo adds numbers to `__builtins__`, and a warning adds `__warningregistry__`.
+    items = (item for module in modules for item in list(module.items()))
+    return [value for name, value in items if not name.startswith("__")]
 
 
 def _distinct(values: Iterable[Any]) -> Iterable[Any]:

@@ -6,6 +6,7 @@ import functools
 import itertools
 import sys
 import types
+import warnings
 
 import pytest
 
@@ -54,6 +55,12 @@ def test_a_variable_that_a_call_changes_is_a_counter(source):
 def test_what_a_call_leaves_alone_is_no_counter():
     idle = "itertools.count(), iter([1]), (n for n in [1]), sys.stdout, [1], 3, {}"
     script = module_with(f"a, b, c, d, e, f, cache = {idle}\ndef make(): cache['model'] = [1]")
+    assert not seems_to_count(script.make)
+
+
+@pytest.mark.parametrize("call", ["__builtins__['_address'] = 1", "warnings.warn('old')"])
+def test_what_python_keeps_in_a_module_is_no_counter(call, recwarn):
+    script = module_with(f"def make(): {call}", warnings=warnings, __builtins__={})
     assert not seems_to_count(script.make)
 
 
