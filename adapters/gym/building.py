@@ -4,7 +4,6 @@ import contextlib
 import functools
 import os
 import warnings
-from typing import Any
 
 import cloudpickle
 import gymnasium
@@ -17,12 +16,10 @@ from ..host.info_writing import Form, Path
 from ..host.local_envs import LocalEnvs
 from ..host.pool import Pool
 from ..host.pool_context import PoolContext
-from ..host.runners import LocalRunner, Runner
 from ..host.stepper import PROBE_ROW, Call, Stepper
 from ..host.worker_pool import WorkerPool
 from . import probe
 from .probe import InfoProbe
-from .probe_env import ProbeEnv
 from .sources import Source, Traits
 from .stepper import GymStepper, in_worker
 
@@ -103,13 +100,7 @@ class Builder:
             )
 
     def _probe(self, steps: int | None) -> InfoProbe:
-        def to_call(first: Any, *rest: Any) -> Call:
-            if isinstance(first, str):
-                return Call(GymStepper.probe, getattr(ProbeEnv, first), *rest)
-            return Call(Stepper.drop, first)
-
-        runner = (LocalRunner if isinstance(self.pool, LocalEnvs) else Runner)(self.pool, to_call)
-        found = probe.probe(runner, runner, steps, self._source.max_episode_steps)
+        found = probe.run(self.pool, steps, self._source.max_episode_steps)
         self.forms += found.forms
         return found
 

@@ -1,1 +1,0 @@
-from .sources import access  # noqa: F401

@@ -1,1 +1,0 @@
-from .runners import WorkerLostError  # noqa: F401
