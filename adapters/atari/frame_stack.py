@@ -99,16 +99,16 @@ class StackingBackend(CallbackBackend):
         done = state.replace(stamp=stamp, orders=state.orders.at[env_ids].set(_PAUSED))
         return _stepped(done, outcome, env_ids, state.orders[env_ids])
 
-    def refuse(self, state: Stacks, culprits: jax.Array, why: Callable[[int], str]) -> Stacks:
-        stamp = super().refuse(self._stamp_of(state), culprits, why)
+    def refuse(self, state: Stacks, bad_rows: jax.Array, message: Callable[[int], str]) -> Stacks:
+        stamp = super().refuse(self._stamp_of(state), bad_rows, message)
         return state.replace(stamp=stamp)
 
     def load(self, saved: dict[str, jax.Array]) -> Stacks:
         return self._blank(super().load(saved))
 
     def take(self, state: Stacks, indices: np.ndarray) -> tuple[Self, Stacks]:
-        heir, stamp = super().take(state, indices)
-        return heir, trees.rows(state.replace(stamp=None), indices).replace(stamp=stamp)
+        smaller, stamp = super().take(state, indices)
+        return smaller, trees.rows(state.replace(stamp=None), indices).replace(stamp=stamp)
 
     def _stamp_of(self, state: Stacks) -> jax.Array:
         if not isinstance(state, Stacks):

@@ -47,10 +47,10 @@ class GymnasiumBackend(CallbackBackend):
     """A pool of Gymnasium envs.
 
     Attributes:
-        make_spare: builds one more env in this process, as the workers do. The caller closes it.
+        make_probe_env: builds one more env in this process. The caller closes it.
     """
 
-    make_spare: Callable[[], gymnasium.Env[Any, Any]]
+    make_probe_env: Callable[[], gymnasium.Env[Any, Any]]
 
 
 def make_backend(
@@ -105,8 +105,10 @@ def make_backend(
         if traits.agents is None:
             backend = GymnasiumBackend(task, envs)
             logs = {path for one in builder.everyone for path in one.logs}
-            backend.make_spare = functools.partial(sources.build_spare, resolved.factory, logs)
-            backend.goals = host_goals(task.observation_space, backend.make_spare)
+            backend.make_probe_env = functools.partial(
+                sources.build_probe_env, resolved.factory, logs
+            )
+            backend.goals = host_goals(task.observation_space, backend.make_probe_env)
         else:
             names, turn_based, ends_by_itself = traits.agents
             task = dataclasses.replace(task, ends_by_itself=ends_by_itself)

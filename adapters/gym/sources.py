@@ -74,7 +74,7 @@ def build(factory: Callable[[], Any]) -> Any:
     return crafter_env.adapt(env)
 
 
-def build_spare(factory: Callable[[], Any], logs: Iterable[str]) -> Any:
+def build_probe_env(factory: Callable[[], Any], logs: Iterable[str]) -> Any:
     """One more env, which records nothing and leaves the real envs' logs as they are."""
     with muting.preserved(logs):
         return muting.silence(build(factory))

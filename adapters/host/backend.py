@@ -29,12 +29,12 @@ from .session import STAMP, FirstReady, Session
 _RESUMED = np.uint32(1)  # Parts the seeds of a resumed run from those of a native env's episodes.
 
 
-class _Vetted(NamedTuple):
+class _PendingCheck(NamedTuple):
     """A stamp, and what the callback must check first. A branch in XLA would wait for a GPU."""
 
     stamp: jax.Array
-    culprit: jax.Array  # One more than an index, or 0 if the call may go ahead.
-    why: Callable[[int], str]
+    bad_row: jax.Array  # One more than an index, or 0 if the call may go ahead.
+    message: Callable[[int], str]
 
 
 class CallbackBackend(Overlap):
@@ -139,9 +139,9 @@ class CallbackBackend(Overlap):
     def _stamp_of(self, state: PyTree) -> jax.Array:
         return state
 
-    def refuse(self, state: PyTree, culprits: jax.Array, why: Callable[[int], str]) -> PyTree:
-        numbers = jnp.arange(1, len(culprits) + 1, dtype=jnp.uint32)
-        return _Vetted(state, numbers.max(where=culprits, initial=0), why)
+    def refuse(self, state: PyTree, bad_rows: jax.Array, message: Callable[[int], str]) -> PyTree:
+        numbers = jnp.arange(1, len(bad_rows) + 1, dtype=jnp.uint32)
+        return _PendingCheck(state, numbers.max(where=bad_rows, initial=0), message)
 
     def save(self, state: PyTree) -> dict[str, jax.Array]:
         stamp, like = (
@@ -190,24 +190,26 @@ class CallbackBackend(Overlap):
     def _call(
         self,
         fn: HostFunction,
-        state: jax.Array | _Vetted,
+        state: jax.Array | _PendingCheck,
         blocks: list[jax.Array],
         like: Sequence[jax.ShapeDtypeStruct] = (),
         rare: Sequence[int] = (),
     ) -> list[jax.Array]:
         """The next stamp, and the results' blocks."""
-        stamp, culprit, why = state if isinstance(state, _Vetted) else (state, jnp.uint32(0), str)
-        admitted = functools.partial(self._session.admit, fn, why)
+        stamp, bad_row, message = (
+            state if isinstance(state, _PendingCheck) else (state, jnp.uint32(0), str)
+        )
+        checked = functools.partial(self._session.check_and_run, fn, message)
         with jax.named_scope(self.tasks[0].name):
-            inputs = [jnp.append(stamp, culprit), *blocks]
-            return self._bridge.call(admitted, inputs, [STAMP, *like], rare)
+            inputs = [jnp.append(stamp, bad_row), *blocks]
+            return self._bridge.call(checked, inputs, [STAMP, *like], rare)
 
     def take(self, state: PyTree, indices: np.ndarray) -> tuple[Self, PyTree]:
         stamp = np.asarray(self._stamp_of(state))
         kept, seeds = self._session.take(stamp, np.asarray(indices, np.intp))
-        heir = copy.copy(self)
-        heir._adopt(kept)
-        return heir, jnp.asarray(heir._session.adopt(seeds))
+        smaller = copy.copy(self)
+        smaller._adopt(kept)
+        return smaller, jnp.asarray(smaller._session.adopt(seeds))
 
     def render(self, state: PyTree, index: int) -> np.ndarray:
         return self._session.render(np.asarray(self._stamp_of(state)), index)

@@ -167,15 +167,15 @@ class Spills:
 
     def take(self, new_rows: dict[int, int]) -> "Spills":
         """A store with the values of these rows, renumbered. It repeats no warning."""
-        heir = copy.copy(self)
+        smaller = copy.copy(self)
         kept = (spill for spill in self._kept if spill.env in new_rows)
-        heir._kept = collections.deque(spill._replace(env=new_rows[spill.env]) for spill in kept)
-        heir._bytes = sum(len(spill.pickled) for spill in heir._kept)
-        heir._last_ids, heir._last_dropped = (
+        smaller._kept = collections.deque(spill._replace(env=new_rows[spill.env]) for spill in kept)
+        smaller._bytes = sum(len(spill.pickled) for spill in smaller._kept)
+        smaller._last_ids, smaller._last_dropped = (
             {new: ids[old] for old, new in new_rows.items() if old in ids}
             for ids in (self._last_ids, self._last_dropped)
         )
-        return heir
+        return smaller
 
 
 def _remedy(path: Path, form: Form) -> str:

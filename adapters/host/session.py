@@ -1,4 +1,4 @@
-"""The host's side of a batch: it admits only the latest state, and one call at a time."""
+"""The host's side of a batch: it accepts only the latest state, and one call at a time."""
 
 import contextlib
 import os
@@ -78,16 +78,16 @@ class Session:
             self._advance(outputs, self.envs.reset, seeds, *_read_options(options, inputs))
             self._report(outputs)
 
-    def admit(
-        self, fn: HostFunction, why: Callable[[int], str], inputs: Arrays, outputs: Arrays
+    def check_and_run(
+        self, fn: HostFunction, message: Callable[[int], str], inputs: Arrays, outputs: Arrays
     ) -> Spans | None:
-        """Run one of the next five, if the stamp is live and the word after it names no culprit."""
+        """Run a host function, if the stamp is live and the word after it names no bad row."""
         with self._lock:
             listener.check()
-            *stamp, culprit = inputs[0].tolist()
+            *stamp, bad_row = inputs[0].tolist()
             self._check_live(stamp)
-            if culprit:
-                raise UsageError(why(culprit - 1))
+            if bad_row:
+                raise UsageError(message(bad_row - 1))
             return fn(inputs, outputs)
 
     def reset_where(self, options: Packing | None, inputs: Arrays, outputs: Arrays) -> None:

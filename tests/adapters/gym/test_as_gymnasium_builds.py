@@ -120,9 +120,9 @@ def test_a_monitor_logs_only_the_batchs_episodes(tmp_path):
 def test_a_later_probe_env_leaves_a_monitors_file_whole(tmp_path):
     with Direct(lambda: Monitor(GymCounter(), str(tmp_path)), workers=0) as direct:
         direct.play(3)
-        with direct.envs._backend.make_spare() as spare:  # As hindsight replay does.
-            spare.reset()
-            assert [spare.step(0)[2] for _ in range(3)][-1]
+        with direct.envs._backend.make_probe_env() as probe_env:  # As hindsight replay does.
+            probe_env.reset()
+            assert [probe_env.step(0)[2] for _ in range(3)][-1]
         for _ in range(3):
             direct.step()
     assert lengths_in(tmp_path / "monitor.csv") == [3, 3]
