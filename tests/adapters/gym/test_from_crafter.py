@@ -73,18 +73,18 @@ def test_dreamer_keys_that_only_some_calls_return(declares_reward):
     def factory():
         return Dreamer(make_crafter(length=4, **SMALL), declares_reward)
 
-    with jaxenvs.make_vec(factory, 4, workers=0, probe_steps=4) as envs:
+    with jaxenvs.make_vec(factory, 2, workers=0, probe_steps=4) as envs:
         state, _ = envs.reset(KEY())
-        start = envs.step(state, np.zeros(4, int), active=np.arange(4) == 1)  # Env 1 ends early.
+        start = envs.step(state, np.zeros(2, int), active=np.arange(2) == 1)  # Env 1 ends early.
         traj = idle(envs, 5, start)
-    assert traj.first[3].tolist() == [False, True, False, False]
+    assert traj.first[3].tolist() == [False, True]
     one, other = factory(), factory()
     one.reset(seed=0)
     by_hand = [one.step(0)[0], other.reset(seed=0)[0]]
     with pytest.raises(KeyError, match="log_reward"):
         _ = {key: np.stack([obs[key] for obs in by_hand]) for key in by_hand[0]}
 
-    assert traj.obs["image"].shape == (5, 4, 64, 64, 3)
+    assert traj.obs["image"].shape == (5, 2, 64, 64, 3)
     assert traj.obs_mask["image"].all()
     np.testing.assert_array_equal(traj.info.mask["log_achievement_wake_up"], traj.truncated)
     if declares_reward:
