@@ -56,6 +56,7 @@ def check(ts, shown):
 
 @pytest.mark.slow
 def test_every_episode_is_right_and_nothing_leaks():
+    jaxenvs.make_vec(Fragile, probe_steps=0).close()  # The first opens files to listen for Ctrl-C.
     me, rng = psutil.Process(), np.random.default_rng(0)
     others, files, mappings = set(me.children()), me.num_fds(), shared_files()
     options = {"workers": WORKERS, "timeout": 1, "on_error": "restart", "probe_steps": 0}
@@ -104,4 +105,4 @@ def test_every_episode_is_right_and_nothing_leaks():
     assert restarts >= ROUNDS * 4 * COUNT // WORKERS
     assert (np.subtract(sizes[-1], sizes[len(sizes) // 4]) <= (20e6, 0, 0)).all()
     assert (set(me.children()), shared_files()) == (others, mappings)
-    assert me.num_fds() <= files + 2  # The pipe that hears Ctrl-C.
+    assert me.num_fds() == files

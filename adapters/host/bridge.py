@@ -1,1 +1,0 @@
-from .callback import Bridge  # noqa: F401
