@@ -10,6 +10,7 @@ from .check import check_env as check_env
 from .core.backend import Task as Task
 from .core.capabilities import Capabilities as Capabilities
 from .core.env import Env as Env
+from .core.env import MultiAgentEnv as MultiAgentEnv
 from .core.env import static as static
 from .core.errors import EnvError as EnvError
 from .core.errors import EnvWarning as EnvWarning
@@ -23,7 +24,6 @@ from .core.info import Info as Info
 from .core.info import when as when
 from .core.info.stacking import stack_infos as stack_infos
 from .core.keys import rekey as rekey
-from .core.multi_agent import MultiAgentEnv as MultiAgentEnv
 from .core.snapshot import Snapshot as Snapshot
 from .core.spaces import contains as contains
 from .core.spaces import sample as sample

@@ -19,7 +19,7 @@ from jaxenvs.core.trees import Tree
 from jaxenvs.core.vec_env import VecEnv, check_one_agent, jit_for
 from jaxenvs.numerics import placement
 from jaxenvs.vector import guards
-from jaxenvs.vector.legal_actions import Rules
+from jaxenvs.vector.action_masks import Rules
 from jaxenvs.wrappers.moments import keep_statistics
 
 from . import batches

@@ -13,7 +13,7 @@ from jaxenvs.core import spaces, trees
 from jaxenvs.core.agents import Agents, stack_padded, unpadded
 from jaxenvs.core.backend import Command, Extras, Outcome, Task
 from jaxenvs.core.info import Info, bundles
-from jaxenvs.vector.legal_actions import as_flags
+from jaxenvs.vector.action_masks import as_flags
 
 from ..host.backend import CallbackBackend
 from ..host.protocol import HostEnvs

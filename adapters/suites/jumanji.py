@@ -12,10 +12,9 @@ import numpy as np
 from gymnasium import spaces
 from jaxtyping import Array, PRNGKeyArray, PyTree, UInt8
 
-from jaxenvs.core.env import Env, static
+from jaxenvs.core.env import Env, MultiAgentEnv, static
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.keys import as_key
-from jaxenvs.core.multi_agent import MultiAgentEnv
 from jaxenvs.core.timestep import TimeStep
 from jaxenvs.core.trees import fresh_containers
 from jaxenvs.numerics.threefry import is_key

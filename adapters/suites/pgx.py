@@ -9,10 +9,9 @@ import numpy as np
 from gymnasium import spaces
 from jaxtyping import Array, Int, PRNGKeyArray, UInt8
 
-from jaxenvs.core.env import Env, static
+from jaxenvs.core.env import Env, MultiAgentEnv, static
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.keys import as_key
-from jaxenvs.core.multi_agent import MultiAgentEnv
 from jaxenvs.core.timestep import TimeStep
 
 from .drawing import rasterize

@@ -11,15 +11,14 @@ from gymnasium.spaces import Space
 from jaxtyping import Array, PyTree
 
 from jaxenvs.core import spaces
-from jaxenvs.core.env import Env
+from jaxenvs.core.env import Env, MultiAgentEnv
 from jaxenvs.core.errors import Error, locate
 from jaxenvs.core.info import padding
 from jaxenvs.core.info.stacking import from_dict
-from jaxenvs.core.multi_agent import MultiAgentEnv
 from jaxenvs.core.timestep import TimeStep
 from jaxenvs.core.trees import fresh_containers
 from jaxenvs.numerics.threefry import is_key
-from jaxenvs.vector.native import agent_steps, signature
+from jaxenvs.vector.native import signature
 
 
 class _Problems(list[str]):
@@ -48,7 +47,7 @@ def contract_problems(env: Env) -> list[str]:
     reset = _check_call(env, "reset", (key,), observation_space, problems)
     if reset is None or "action_space" not in found:
         return problems
-    agents = agent_steps.read_agents(env) if len(found) == 2 else None
+    agents = signature.read_agents(env) if len(found) == 2 else None
     action = spaces.sample(agents.joint_action_space() if agents else found["action_space"], key)
     step = _check_call(env, "step", (reset[0], action), observation_space, problems)
     if step is None:
@@ -83,13 +82,13 @@ def _check_call(
         return None
 
     ts = result[1]
-    agents = None if observation_space is None else agent_steps.read_agents(env)
+    agents = None if observation_space is None else signature.read_agents(env)
     if observation_space is not None:
         with problems.catching(where):
             if agents is None:
                 signature.conform_obs(ts.obs, observation_space, where)
             else:
-                agent_steps.conform_time_step(ts, agents, where)
+                signature.conform_agents_step(ts, agents, where)
     for field in () if isinstance(env, MultiAgentEnv) else ("reward", "terminated", "truncated"):
         with problems.catching(where):
             signature.conform_scalar(ts, field, where)

@@ -12,15 +12,14 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from jaxenvs.check.goals import goal_problems
 from jaxenvs.core import faults, spaces, trees
-from jaxenvs.core.env import Env, State
+from jaxenvs.core.env import Env, MultiAgentEnv, State
 from jaxenvs.core.faults import Fault
 from jaxenvs.core.goal import GoalEnv
-from jaxenvs.core.multi_agent import MultiAgentEnv
 from jaxenvs.core.timestep import TimeStep, Transition
 from jaxenvs.loops.policies import random_policy
 from jaxenvs.loops.rollout import rollout
 from jaxenvs.registry.make_vec import make_vec
-from jaxenvs.vector.native import agent_steps
+from jaxenvs.vector.native import signature
 
 _ENVS, _STEPS = 8, 256
 _FINITE_ADVICE = (
@@ -74,8 +73,8 @@ class _ExposedAgents(_Exposed[State], MultiAgentEnv[State]):
         return self.env.action_spaces
 
     def _expose(self, state: State, ts: TimeStep) -> tuple[State, TimeStep]:
-        agents: Any = agent_steps.read_agents(self.env)
-        return super()._expose(state, agent_steps.stacked(ts, agents, type(self.env).__name__))
+        agents: Any = signature.read_agents(self.env)
+        return super()._expose(state, signature.stacked(ts, agents, type(self.env).__name__))
 
 
 def play(env: Env, max_episode_steps: int | None) -> Transition:

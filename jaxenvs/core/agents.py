@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete, Space
 from jaxtyping import PyTree
 
-from jaxenvs.core import covers, spaces, trees
+from jaxenvs.core import spaces, trees
 from jaxenvs.core.errors import EnvError
 
 
@@ -56,24 +56,24 @@ class Agents:
     @functools.cached_property
     def observation_space(self) -> Space[Any]:
         """One agent's, padded."""
-        return covers.cover(self.observation_spaces)
+        return spaces.cover(self.observation_spaces)
 
     @functools.cached_property
     def action_space(self) -> Space[Any]:
         """One agent's, padded."""
-        return covers.cover(self.action_spaces)
+        return spaces.cover(self.action_spaces)
 
     def joint_action_space(self, *axes: int) -> Space[Any]:
         """That of all the agents' actions, each with its own bounds. `axes` go in front."""
         rows = (*axes, len(self))
         if all(space == self.action_space for space in self.action_spaces):
             return spaces.batched(self.action_space, rows)
-        return covers.stack(self.action_spaces, np.broadcast_to(np.arange(len(self)), rows))
+        return spaces.stack(self.action_spaces, np.broadcast_to(np.arange(len(self)), rows))
 
     @functools.cached_property
     def action_mask(self) -> np.ndarray | None:
         """If their `Discrete` spaces differ, the actions that each agent has at all."""
-        widths = covers.widths(self.action_spaces)
+        widths = spaces.widths(self.action_spaces)
         return None if widths is None or widths.all() else widths
 
     def obs_mask(self, *axes: int) -> PyTree | None:

@@ -1,6 +1,7 @@
 """Goal-conditioned envs: what an author writes for one pair of goals, and its batched form."""
 
 import abc
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -10,15 +11,14 @@ import numpy as np
 from gymnasium.spaces import Dict, Space
 from jaxtyping import Array, ArrayLike, Bool, PyTree, Real
 
-from jaxenvs.core import conform, spaces
+from jaxenvs.core import conform, spaces, trees
 from jaxenvs.core.attributes import Access
 from jaxenvs.core.env import Env, State
 from jaxenvs.core.errors import EnvError, UsageError, explaining
-from jaxenvs.core.goal_tracing import step_returns
 from jaxenvs.core.info import Info
 from jaxenvs.core.info.stacking import stack_infos
 from jaxenvs.core.trees import Tree, describe, detached
-from jaxenvs.numerics.jaxprs import inputs_read
+from jaxenvs.numerics.jaxprs import hoist, inputs_read
 from jaxenvs.numerics.placement import vmap_over
 
 # `(achieved_goal, desired_goal, info) -> scalar`, for one pair.
@@ -276,3 +276,39 @@ def _as_info(info: object, axes: tuple[int, ...], path: str = "info") -> Info:
 
     columns = {key: column(key, value) for key, value in (info or {}).items()}
     return Info(columns, dict.fromkeys(columns, np.ones(axes, bool)), np.zeros(axes, bool))
+
+
+def step_returns(env: Env, field: str) -> bool:
+    """Whether `step` takes this field, untouched, from `compute_<field>` of its goals and info.
+
+    False means only that the trace does not show it.
+    """
+    function = getattr(env, f"compute_{field}")
+    calls: list[tuple[Any, Any]] = []
+    verdicts: list[bool] = []
+
+    def watch(*args: Any, **keywords: Any) -> Any:
+        calls.append((function(*args, **keywords), hoist(lambda: function(*args, **keywords))))
+        return calls[-1][0]
+
+    def step(state: Any, action: Any) -> None:
+        _, ts = _with_method(env, f"compute_{field}", watch).step(state, action)
+        goals = ts.obs["achieved_goal"], ts.obs["desired_goal"]
+        program, inputs = hoist(lambda: function(*goals, ts.info))
+        verdicts.extend(
+            result is getattr(ts, field) and made == program and trees.is_same(read, inputs)
+            for result, (made, read) in calls
+        )
+
+    try:
+        state = jax.eval_shape(lambda: env.reset(jax.random.key(0))[0])
+        jax.eval_shape(step, state, spaces.layout(env.action_space))
+    except Exception:  # The caller then compares real steps, and reports what fails there.
+        return False
+    return any(verdicts)
+
+
+def _with_method(env: Env, name: str, method: Callable[..., Any]) -> Env:
+    twin = copy.copy(env)
+    object.__setattr__(twin, name, method)  # An env is frozen.
+    return twin

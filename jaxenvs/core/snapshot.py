@@ -8,8 +8,8 @@ from jaxtyping import Array, Bool, Float32, Int32, PyTree
 
 from jaxenvs.core import trees
 from jaxenvs.core.errors import UsageError
-from jaxenvs.core.indexing import index_leading
 from jaxenvs.core.keys import serializing_keys
+from jaxenvs.core.trees import index_leading
 
 
 class WrapperRows(struct.PyTreeNode):

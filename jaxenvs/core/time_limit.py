@@ -9,10 +9,9 @@ from flax import struct
 from gymnasium import Space
 from jaxtyping import Array, ArrayLike, Int32, PRNGKeyArray, PyTree
 
-from jaxenvs.core.env import Env, check_fields, static
+from jaxenvs.core.env import Env, MultiAgentEnv, check_fields, static
 from jaxenvs.core.goal import GoalEnv
 from jaxenvs.core.keys import serializing_keys
-from jaxenvs.core.multi_agent import MultiAgentEnv
 from jaxenvs.core.timestep import TimeStep
 
 

@@ -9,10 +9,9 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, ArrayLike, Bool, Float32, Int32, PyTree, Real, Shaped
 
-from jaxenvs.core.indexing import index_leading
 from jaxenvs.core.info import Info
-from jaxenvs.core.nodes import Node, optional
-from jaxenvs.core.trees import detached, summarize
+from jaxenvs.core.records import Node, optional
+from jaxenvs.core.trees import detached, index_leading, summarize
 
 # The fields that say where an env stands, whatever the last call did, and so come before an action.
 STANDING = ("obs", "obs_mask", "first", "reset_info", "action_mask", "acting", "global_obs")

@@ -6,7 +6,7 @@ from flax import struct
 from jaxtyping import Array, Bool, Float32, Int, Int32, PyTree, Shaped
 
 from jaxenvs.core.info import Info
-from jaxenvs.core.nodes import Node, optional
+from jaxenvs.core.records import Node, optional
 from jaxenvs.core.trees import check_concrete, describe, is_traced
 from jaxenvs.render.video import Video
 

@@ -21,7 +21,7 @@ from jaxenvs.core.trees import describe, same_shapes
 from jaxenvs.core.vec_env import VecEnv, row_shape
 from jaxenvs.numerics import jaxprs, varying
 from jaxenvs.vector import guards
-from jaxenvs.vector.legal_actions import Rules, masked_space
+from jaxenvs.vector.action_masks import Rules, masked_space
 
 Policy = Callable[..., Any]
 

@@ -11,8 +11,8 @@ from jaxtyping import Array, Bool, Float32, PyTree
 
 from jaxenvs.core import trees
 from jaxenvs.core.errors import UsageError
-from jaxenvs.core.indexing import index_leading
 from jaxenvs.core.timestep import Transition
+from jaxenvs.core.trees import index_leading
 from jaxenvs.replay import transitions
 from jaxenvs.replay.episodes import usable_rows
 from jaxenvs.replay.rows import as_bits

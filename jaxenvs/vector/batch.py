@@ -37,13 +37,13 @@ from jaxenvs.numerics import placement, threefry, varying
 from jaxenvs.vector import (
     checkpoints,
     guards,
-    joined_spaces,
+    mixed,
     overlap,
     reset_order,
     snapshots,
 )
+from jaxenvs.vector.action_masks import MaskSources
 from jaxenvs.vector.episode_stats import EpisodeStats, merge_repeats, record_reset, record_step
-from jaxenvs.vector.mask_sources import MaskSources
 from jaxenvs.vector.native import sharding
 from jaxenvs.vector.options import BatchOptions, as_level
 from jaxenvs.vector.state import BatchState, HostBatchState
@@ -67,7 +67,7 @@ class Batch(VecEnv):
         self.task_ids, self.task_names = backend.task_ids, tuple(task.name for task in tasks)
         self.agents = tasks[0].agents.names if tasks[0].agents else None
         self.single_observation_space = backend.observation_space
-        self.single_action_space = joined_spaces.shared_action_space(tasks)
+        self.single_action_space = mixed.shared_action_space(tasks)
         self._masks = MaskSources(backend, spec.options.get("action_masks"))
 
         # A step holds the old state and the new, and two observations.
@@ -123,11 +123,11 @@ class Batch(VecEnv):
 
     @functools.cached_property
     def action_space(self) -> Space[Any]:  # type: ignore[override]
-        return joined_spaces.batched_action_space(self._backend.tasks, self.task_ids)
+        return mixed.batched_action_space(self._backend.tasks, self.task_ids)
 
     @functools.cached_property
     def action_mask(self) -> np.ndarray | None:  # type: ignore[override]
-        return joined_spaces.action_mask(self._backend.tasks, self.task_ids)
+        return mixed.action_mask(self._backend.tasks, self.task_ids)
 
     def __repr__(self) -> str:
         counts = np.bincount(self.task_ids, minlength=len(self.task_names))

@@ -19,7 +19,7 @@ from jaxenvs.core.conform import as_array, checked
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.vec_env import VecEnv, layers, row_shape
 from jaxenvs.numerics import choices, fusion
-from jaxenvs.vector.legal_actions import Rules
+from jaxenvs.vector.action_masks import Rules
 
 
 def space_of(envs: VecEnv) -> Space[Any]:

@@ -11,7 +11,7 @@ from jaxenvs.core import trees
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.timestep import VecTimeStep
 from jaxenvs.wrappers.changes import MASKS
-from jaxenvs.wrappers.protocol import Memory, Transformation
+from jaxenvs.wrappers.hooks import Memory, Transformation
 
 # The fields of a single-agent time step that have an axis over agents where there are several.
 BY_AGENT = ("obs", "next_obs", "obs_mask", "reward", "episode_return", *MASKS)

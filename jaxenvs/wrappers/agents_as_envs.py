@@ -11,7 +11,7 @@ from flax import struct
 from gymnasium import Space
 from jaxtyping import PyTree
 
-from jaxenvs.core import covers, faults, spaces, trees
+from jaxenvs.core import faults, spaces, trees
 from jaxenvs.core.attributes import Access
 from jaxenvs.core.errors import FaultError, UsageError, whole_number
 from jaxenvs.core.faults import Fault
@@ -78,7 +78,7 @@ class AgentsAsEnvs(AgentView):
     def action_space(self) -> Space[Any]:  # type: ignore[override]
         if self.single_action_space is not None:
             return spaces.batched(self.single_action_space, (self.num_envs,))
-        return covers.stack(self._spaces, np.arange(self.num_envs) % self._count)
+        return spaces.stack(self._spaces, np.arange(self.num_envs) % self._count)
 
     @functools.cached_property
     def action_mask(self) -> np.ndarray | None:  # type: ignore[override]

@@ -12,7 +12,7 @@ from jaxenvs.core import spaces
 from jaxenvs.core.capabilities import Capabilities
 from jaxenvs.core.timestep import VecTimeStep
 from jaxenvs.core.vec_env import VecEnv
-from jaxenvs.wrappers.protocol import Transformation
+from jaxenvs.wrappers.hooks import Transformation
 from jaxenvs.wrappers.wrapper import Wrapper
 
 

@@ -13,7 +13,7 @@ from jaxenvs.core.memory import check_fits, size_of
 from jaxenvs.core.spaces import map_leaves
 from jaxenvs.core.timestep import VecTimeStep
 from jaxenvs.core.vec_env import VecEnv, row_shape
-from jaxenvs.wrappers.protocol import Memory, Transformation
+from jaxenvs.wrappers.hooks import Memory, Transformation
 from jaxenvs.wrappers.wrapper import Wrapper
 
 

@@ -23,9 +23,9 @@ from jaxenvs.core.vec_env import VecEnv
 from jaxenvs.numerics import placement, threefry, varying
 from jaxenvs.numerics.columns import all_finite
 from jaxenvs.vector import guards, snapshots
-from jaxenvs.vector.legal_actions import Rules
-from jaxenvs.wrappers import changes, rules
-from jaxenvs.wrappers.protocol import Memory, Transformation
+from jaxenvs.vector.action_masks import Rules
+from jaxenvs.wrappers import changes
+from jaxenvs.wrappers.hooks import Memory, Transformation
 
 
 @old_formats.converted_by(old_formats.wrapper_rows)
@@ -194,13 +194,13 @@ class Runner:
                 alive = old.replace(terminated=old.terminated & old.episode_done)
                 ends_game = own.on_timesteps(before, alive, moved)[1].terminated & old.terminated
                 ts = ts.replace(episode_done=ts.episode_done | ends_game)
-            ts, fault, added = rules.settle_endings(old, ts)
-            ts, rows = _raise(fault, rules.settle_agents(old, ts, rows.finished), rows)
+            ts, fault, added = changes.settle_endings(old, ts)
+            ts, rows = _raise(fault, changes.settle_agents(old, ts, rows.finished), rows)
         if rows.finished is not None and ts.agent_terminated is not None:
             finished = trees.zero_unless(~(moved & ts.first), rows.finished | ts.agent_terminated)
             rows = rows.replace(finished=finished)
         if changed.keys() & changes.INFOS:
-            ts = rules.settle_infos(ts, moved)
+            ts = changes.settle_infos(ts, moved)
         if ts.action_mask is not None:
             ts, rows = self._keep_mask(ts, rows, moved, "action_mask" in changed)
 
@@ -234,7 +234,7 @@ class Runner:
                 )
             return ts, rows
         Rules.of(self.wrapper, ts.action_mask)  # It refuses a shape that does not fit.
-        ts = rules.settle_masks(ts, rows.action_mask, moved)
+        ts = changes.settle_masks(ts, rows.action_mask, moved)
         stopped = ts.done if rows.stopped is None and not self.wrapper.autoreset else rows.stopped
         return ts, rows.replace(action_mask=ts.action_mask, stopped=stopped)
 

@@ -14,10 +14,10 @@ from jaxenvs.core.keys import Seeded
 from jaxenvs.core.timestep import VecTimeStep
 from jaxenvs.core.vec_env import VecEnv, check_one_agent
 from jaxenvs.numerics import threefry
+from jaxenvs.vector.action_masks import Rules
 from jaxenvs.vector.guards import shape_of, space_of
-from jaxenvs.vector.legal_actions import Rules
 from jaxenvs.wrappers.arguments import real_number
-from jaxenvs.wrappers.protocol import Memory, Transformation
+from jaxenvs.wrappers.hooks import Memory, Transformation
 from jaxenvs.wrappers.wrapper import Wrapper
 
 

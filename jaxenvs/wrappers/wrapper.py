@@ -37,7 +37,7 @@ from jaxenvs.vector import checkpoints, guards, snapshots
 from jaxenvs.vector.options import given
 from jaxenvs.vector.take import as_indices
 from jaxenvs.wrappers import agent_axis, endings, hooks, overrides
-from jaxenvs.wrappers.protocol import Transformation
+from jaxenvs.wrappers.hooks import Transformation
 from jaxenvs.wrappers.runner import Runner, WrapperState
 
 # The function of the protocol that each hook becomes.

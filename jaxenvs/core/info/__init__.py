@@ -11,9 +11,8 @@ from jaxtyping import Array, ArrayLike, Bool
 
 from jaxenvs.core import old_formats
 from jaxenvs.core.errors import suggest
-from jaxenvs.core.indexing import index_leading
 from jaxenvs.core.info import strings
-from jaxenvs.core.trees import check_concrete, describe
+from jaxenvs.core.trees import check_concrete, describe, index_leading
 
 
 class When(struct.PyTreeNode):

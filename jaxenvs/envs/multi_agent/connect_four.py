@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete
 from jaxtyping import Array, Int, Int32, PRNGKeyArray, UInt8
 
-from jaxenvs.core.multi_agent import MultiAgentEnv
+from jaxenvs.core.env import MultiAgentEnv
 from jaxenvs.core.timestep import TimeStep
 from jaxenvs.envs.multi_agent import bitboard
 from jaxenvs.envs.multi_agent.bitboard import COLUMNS, ROWS, Cells

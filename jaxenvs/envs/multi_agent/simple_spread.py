@@ -8,9 +8,8 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete
 from jaxtyping import Array, Float, PRNGKeyArray, Real, UInt8
 
-from jaxenvs.core.env import static
+from jaxenvs.core.env import MultiAgentEnv, static
 from jaxenvs.core.errors import UsageError, whole_number
-from jaxenvs.core.multi_agent import MultiAgentEnv
 from jaxenvs.core.timestep import TimeStep
 from jaxenvs.core.trees import is_traced
 from jaxenvs.envs.multi_agent.short_axes import fold

@@ -19,14 +19,12 @@ from jaxenvs.core.errors import EnvError, UsageError, check_choice
 from jaxenvs.core.goal import GoalEnv, NativeGoals, has_goals
 from jaxenvs.core.info import bundles, padding
 from jaxenvs.core.time_limit import split_limit
+from jaxenvs.core.trees import is_traced
 from jaxenvs.numerics import choices, columns, fusion, jaxprs, threads, threefry, varying
 from jaxenvs.vector.native import (
-    agent_steps,
-    finite_obs,
-    paused_gradients,
     resets,
-    shared_obs,
     signature,
+    stored_obs,
     variation,
 )
 from jaxenvs.vector.native.state import NativeState, Origin, Slot
@@ -59,7 +57,7 @@ class NativeBackend(Snapshots):
                 signature.read_space(self.env, "observation_space"),
                 signature.read_space(self.env, "action_space"),
                 limit,
-                agents=agent_steps.read_agents(self.env),
+                agents=signature.read_agents(self.env),
             ),
         )
         self._agents = self.tasks[0].agents
@@ -100,13 +98,13 @@ class NativeBackend(Snapshots):
         )
         step, (state, ts) = trace_step(*jax.tree.leaves(self._state_layout))
         calls = (traced.jaxpr, first.state, first.obs), (step.jaxpr, state, ts.obs)
-        self._is_finite = all(finite_obs.is_always_finite(*call) for call in calls)
+        self._is_finite = all(stored_obs.is_always_finite(*call) for call in calls)
         signature.check_extras(first.extras, ts.extras, self._class_name)
         self.extras_template = ts.extras
         self.info_template = padding.unite([first.reset_info or ts.info, ts.info])
         size = sum(leaf.size for leaf in jax.tree.leaves(first))
         copies = self._find_copies(key, fixed) if size <= resets.LARGE_STATE else set()
-        self._shared_obs = shared_obs.SharedObs(first.obs, self._state_layout, copies)
+        self._shared_obs = stored_obs.SharedObs(first.obs, self._state_layout, copies)
 
         check_choice("reset_strategy", reset_strategy, ["auto", *resets.STRATEGIES])
         if reset_strategy == "auto":
@@ -145,8 +143,8 @@ class NativeBackend(Snapshots):
             )
         except Exception:  # The env needs some field to be concrete. Nothing is then shared.
             return set()
-        at_reset = shared_obs.find_copies(reset, first.state, first.obs)
-        return at_reset & shared_obs.find_copies(step, state, ts.obs)
+        at_reset = stored_obs.find_copies(reset, first.state, first.obs)
+        return at_reset & stored_obs.find_copies(step, state, ts.obs)
 
     def with_env(self, env: Env) -> Self:
         """This backend with other values, of the same types, for the env's fields."""
@@ -212,7 +210,7 @@ class NativeBackend(Snapshots):
                 raise EnvError(
                     f"{where} gives no acting, but the env is turn_based. Name the mover."
                 )
-            ts = agent_steps.conform_time_step(raw, self._agents, where)
+            ts = signature.conform_agents_step(raw, self._agents, where)
         return state, ts.replace(obs=columns.split(ts.obs))
 
     def _reset_one(self, key: jax.Array, fixed: dict[str, PyTree], chosen: Any = None) -> Start:
@@ -231,8 +229,8 @@ class NativeBackend(Snapshots):
         return self._call("step", fields, state, action)
 
     def _step_row(self, active: jax.Array, *inputs: PyTree) -> tuple[PyTree, signature.Conformed]:
-        backend = self.with_env(paused_gradients.gate_small(active, self.env))
-        return backend._step_one(*paused_gradients.gate(active, inputs))
+        backend = self.with_env(_gate_small(active, self.env))
+        return backend._step_one(*_gate(active, inputs))
 
     def _start(self, origin: Origin, episode: jax.Array) -> Start:
         """The start of one env's given episode. It depends on nothing else."""
@@ -399,3 +397,28 @@ class NativeBackend(Snapshots):
         state = self._own(state)
         inner, fields = trees.rows((state.slots.state, self._running_fields(state)), index)
         return np.asarray(self._with(fields).render(inner))
+
+
+_LARGEST_FIELD = 16  # Gating copies a shared field for each env, if XLA does not see through it.
+
+
+def _gate(active: jax.Array, tree: PyTree) -> PyTree:
+    """One env's `tree`, with the same values, but with no gradient unless it is active.
+
+    A paused env's step is computed and thrown away. Past an ending that step may divide by zero,
+    and a NaN in a discarded branch still reaches the gradient, unless it is stopped on the way in.
+    """
+
+    def gate_leaf(leaf: Any) -> Any:
+        if not is_traced(leaf) or not jnp.issubdtype(leaf.dtype, jnp.inexact):
+            return leaf
+        return jnp.where(active, leaf, jax.lax.stop_gradient(leaf))
+
+    return jax.tree.map(gate_leaf, tree)
+
+
+def _gate_small(active: jax.Array, env: PyTree) -> PyTree:
+    """`_gate`, for the small ones among the fields that all envs share."""
+    return jax.tree.map(
+        lambda x: _gate(active, x) if is_traced(x) and x.size <= _LARGEST_FIELD else x, env
+    )

@@ -11,10 +11,9 @@ from jaxtyping import Array, ArrayLike, PyTree
 
 from jaxenvs.core import conform
 from jaxenvs.core.attributes import Access
-from jaxenvs.core.env import Env, check_field_names, static_field_names
+from jaxenvs.core.env import Env, MultiAgentEnv, check_field_names, static_field_names
 from jaxenvs.core.errors import EnvError, UsageError, suggest
 from jaxenvs.core.goal import GoalEnv
-from jaxenvs.core.multi_agent import MultiAgentEnv
 from jaxenvs.core.state_dicts import Settings, in_words
 from jaxenvs.core.trees import describe, detached, flatten, is_traced, same_structure, with_axes
 from jaxenvs.vector.native.signature import read_space

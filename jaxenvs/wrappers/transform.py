@@ -1,4 +1,4 @@
-"""`TransformObservation`: a caller's function of one env's observation."""
+"""`TransformObservation` and `TransformReward`: a caller's function of one env's value."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from gymnasium.spaces import Box, Dict, Space, Tuple
-from jaxtyping import PyTree
+from jaxtyping import Array, ArrayLike, Float32, PyTree
 
 from jaxenvs.core import spaces, trees
 from jaxenvs.core.capabilities import Capabilities
@@ -18,7 +18,7 @@ from jaxenvs.core.vec_env import VecEnv
 from jaxenvs.numerics import jaxprs
 from jaxenvs.wrappers import changes
 from jaxenvs.wrappers.arguments import try_out
-from jaxenvs.wrappers.protocol import Memory, Transformation
+from jaxenvs.wrappers.hooks import Memory, Transformation
 from jaxenvs.wrappers.wrapper import Wrapper
 
 _GOAL_KEYS = ("achieved_goal", "desired_goal")
@@ -115,3 +115,28 @@ def _trace_padding(apply: Callable[[PyTree], PyTree], obs: PyTree, mask: PyTree)
 
     results = jax.vmap(apply)(jax.tree.map(variants, jax.lax.stop_gradient(obs), mask))
     return jax.tree.map(lambda x: (x[1] == x[0]) | (x[2] != x[0]), results)
+
+
+class TransformReward(Wrapper):
+    """Applies `fn` to each real reward. The totals stay raw.
+
+    Args:
+        envs: the batch.
+        fn: a JAX function of one scalar, such as `jnp.sign`.
+    """
+
+    per_agent = True
+
+    def __init__(self, envs: VecEnv, fn: Callable[[Float32[Array, ""]], ArrayLike]) -> None:
+        super().__init__(envs)
+        self._fn = fn
+        try_out("TransformReward", fn, self._apply, jax.ShapeDtypeStruct((), np.float32))
+
+    def derive_capabilities(self, inner: Capabilities) -> Capabilities:
+        return inner.with_other_rewards(type(self).__name__)
+
+    def _apply(self, reward: jax.Array) -> jax.Array:
+        return changes.as_reward(self._fn(reward), reward, "TransformReward's fn")
+
+    def on_timestep(self, memory: PyTree, ts: VecTimeStep) -> tuple[PyTree, VecTimeStep]:
+        return memory, ts.replace(reward=self._apply(ts.reward))

@@ -1,7 +1,7 @@
-"""Speed trick: store no part of an observation that is a copy of part of the state.
+"""Speed tricks for the observation that a batch keeps for each env, to show while it is paused.
 
-A batch keeps each env's observation, for the steps on which it is paused. Many envs show their
-state as it is, and keeping both would double the work of every reset and step.
+Many envs show their state as it is, and storing both would double the work of every reset and
+step. Others only cast integers, and on a grid's planes a check for NaN costs more than the step.
 """
 
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.extend
+import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from jaxenvs.core.trees import flatten
@@ -73,3 +74,26 @@ class SharedObs:
         return self._structure.unflatten(
             leaves[self._sources[i]] if leaf is None else leaf for i, leaf in enumerate(stripped)
         )
+
+
+# These give only values that they were given.
+_MOVES = {"broadcast_in_dim", "concatenate", "reshape", "select_n", "slice", "squeeze", "stack"}
+_MOVES |= {"convert_element_type", "stop_gradient", "transpose"}
+
+
+def is_always_finite(jaxpr: jax.extend.core.Jaxpr, state: PyTree, obs: PyTree) -> bool:
+    """Whether `obs` is only cast from bools or integers. The arguments are `find_copies`'s."""
+    makers = {var: equation for equation in jaxpr.eqns for var in equation.outvars}
+    first = len(jax.tree.leaves(state))
+    pending, seen = list(jaxpr.outvars[first : first + len(jax.tree.leaves(obs))]), set()
+    while pending:
+        var: Any = pending.pop()
+        if not jnp.issubdtype(var.aval.dtype, jnp.inexact):
+            continue
+        equation = None if isinstance(var, jax.extend.core.Literal) else makers.get(var)
+        # Any integer fits a float32, and no float has a way in but from an integer.
+        if equation is None or equation.primitive.name not in _MOVES or var.aval.dtype.itemsize < 4:
+            return False
+        pending += [] if var in seen else equation.invars
+        seen.add(var)
+    return True
