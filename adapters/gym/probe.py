@@ -66,11 +66,6 @@ def run(pool: Pool, steps: int | None, limit: int | None) -> InfoProbe:
     return InfoProbe(_worth_columns(forms), statistics.median(costs), spread)
 
 
-def probe(runner: Any, _: object, steps: int | None, limit: int | None) -> InfoProbe:
-    """`run`, as `building.py` still calls it. This goes with `host/runners.py`."""
-    return run(runner._pool, steps, limit)
-
-
 def _call(pool: Pool, call: Call, patience: int) -> Any:
     """The result, or None if the env raised."""
     result, failures = pool.call(0, call, patience)

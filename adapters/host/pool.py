@@ -420,6 +420,3 @@ def _summary(failed: Causes, most: int = 3) -> str:
     causes = list(dict.fromkeys(failed.values()))
     rest = [f"and {len(causes) - most} more failed."] if len(causes) > most else []
     return "\n".join(causes[:most] + rest)
-
-
-WorkerPool = Pool  # It goes once tests/loops/test_groups.py names `Pool`.

@@ -97,12 +97,6 @@ def tracer_errors() -> tuple[type[Exception], ...]:
     )
 
 
-def __getattr__(name: str) -> Any:
-    if name != "TRACER_ERRORS":  # It goes once `signature.py` calls `tracer_errors`.
-        raise AttributeError(name)
-    return tracer_errors()
-
-
 @contextlib.contextmanager
 def explaining(where: str, kind: type[Error] = EnvError, advice: str = "") -> Iterator[None]:
     """Turn JAX's errors about traced values into advice for the author of `where`."""

@@ -96,7 +96,7 @@ def make_vec(
         timeout: Gymnasium: the seconds after which a worker counts as hung.
         on_error: Gymnasium: "raise" (the default), or "restart" to replace an env that fails.
         info_spec: Gymnasium: `{"key": example}` for info keys that probing misses.
-        probe_steps: Gymnasium: steps of a spare env, to find the info keys. 0 builds none.
+        probe_steps: Gymnasium: steps of a probe env, to find the info keys. 0 builds none.
         reset_options: Gymnasium: the `options` of every reset, automatic ones too.
         action_masks: True takes masks from `info["action_mask"]`, `obs["action_mask"]` or the
             env's `action_masks()`, and "auto" does so if there are any. By default only those of

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxenvs
-from jaxenvs.adapters.host.pool import WorkerPool
+from jaxenvs.adapters.host.pool import Pool
 from tests.host_fakes import GymCounter, Walk
 
 KEY = functools.partial(jax.random.key, 0)
@@ -59,13 +59,13 @@ def test_random_actions_repeat_and_keep_sees_whole_steps(envs):
 def test_one_group_is_in_flight_while_the_policy_acts_for_the_other(monkeypatch):
     calls = []
     for name, at in (("send", 1), ("recv", 0)):
-        method = getattr(WorkerPool, name)
+        method = getattr(Pool, name)
 
         def spy(self, *arguments, name=name, at=at, method=method):
             calls.append((name, *np.flatnonzero(arguments[at]).tolist()))
             method(self, *arguments)
 
-        monkeypatch.setattr(WorkerPool, name, spy)
+        monkeypatch.setattr(Pool, name, spy)
     with jaxenvs.make_vec(GymCounter, 4, workers=0) as envs:
         policy = lambda key, ts: jax.random.bernoulli(key, shape=(2,)).astype(int)  # noqa: E731
         jaxenvs.rollout(envs, policy, envs.reset(KEY()), KEY(), 2, groups=2)

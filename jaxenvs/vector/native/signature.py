@@ -36,7 +36,7 @@ def read_space(env: Env, attribute: str) -> Space[Any]:
     try:
         with jax.ensure_compile_time_eval():  # A space may be built with jnp.
             space = getattr(env, attribute)
-    except (*errors.TRACER_ERRORS, TypeError, ValueError) as error:
+    except (TypeError, ValueError, jax.errors.NonConcreteBooleanIndexError) as error:
         if not is_traced(env):
             raise
         raise EnvError(

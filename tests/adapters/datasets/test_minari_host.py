@@ -104,7 +104,7 @@ def test_spills_are_placed_through_a_mix_a_wrapper_and_a_take():
 
 
 def test_a_step_whose_spills_the_batch_has_dropped_is_warned_of(monkeypatch):
-    monkeypatch.setattr("jaxenvs.adapters.host.spills.MOST_SPILLS", 4)
+    monkeypatch.setattr("jaxenvs.adapters.host.infos.MOST_SPILLS", 4)
     with jaxenvs.make_vec(Numbered, 1, workers=0, probe_steps=0) as envs:
         with pytest.warns(jaxenvs.EnvWarning, match="being dropped"):
             (traj,) = chunks(envs, 3, 1)

@@ -1,5 +1,0 @@
-import sys
-
-from . import infos
-
-sys.modules[__name__] = infos
