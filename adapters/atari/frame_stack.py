@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from jaxenvs.core import trees
-from jaxenvs.core.backend import Command, Level, Outcome, Stamped, Task, View
+from jaxenvs.core.backend import Command, Observed, Outcome, ResetArguments, Stamped, Task
 from jaxenvs.core.errors import UsageError
 
 from ..host.backend import CallbackBackend
@@ -71,15 +71,17 @@ class StackingBackend(CallbackBackend):
         self.tasks = (dataclasses.replace(task, observation_space=stacked),)
         self.capabilities = self.capabilities.replace(stacked_frames=depth)
 
-    def reset(self, seeds: jax.Array, level: Level | None = None) -> tuple[Stacks, View]:
-        stamp, view = super().reset(seeds)
-        return _started(self._blank(stamp), view, jnp.ones(self.num_envs, bool))
+    def reset(
+        self, seeds: jax.Array, asked: ResetArguments | None = None
+    ) -> tuple[Stacks, Observed]:
+        stamp, observed = super().reset(seeds)
+        return _started(self._blank(stamp), observed, jnp.ones(self.num_envs, bool))
 
     def reset_where(
-        self, state: Stacks, mask: jax.Array, level: Level | None = None
-    ) -> tuple[Stacks, View]:
-        stamp, view = super().reset_where(state.stamp, mask)
-        return _started(state.replace(stamp=stamp), view, mask)
+        self, state: Stacks, mask: jax.Array, asked: ResetArguments | None = None
+    ) -> tuple[Stacks, Observed]:
+        stamp, observed = super().reset_where(state.stamp, mask)
+        return _started(state.replace(stamp=stamp), observed, mask)
 
     def step(self, state: Stacks, command: Command) -> tuple[Stacks, Outcome]:
         stamp, outcome = super().step(state.stamp, command)
@@ -127,9 +129,9 @@ def _orders(command: Command) -> jax.Array:
     return command.active.astype(np.int32) * (_STEPS_AND_RESETS if command.autoreset else _STEPS)
 
 
-def _started(state: Stacks, view: View, mask: jax.Array) -> tuple[Stacks, View]:
-    state = state.pushed(_EVERYONE, view.obs, mask, mask)
-    return state, view.replace(obs=state.read(_EVERYONE, state.filled))
+def _started(state: Stacks, observed: Observed, mask: jax.Array) -> tuple[Stacks, Observed]:
+    state = state.pushed(_EVERYONE, observed.obs, mask, mask)
+    return state, observed.replace(obs=state.read(_EVERYONE, state.filled))
 
 
 def _stepped(
@@ -138,9 +140,9 @@ def _stepped(
     starts_game = (orders == _STEPS_AND_RESETS) & (outcome.terminated | outcome.truncated)
     if outcome.life_lost is not None:
         starts_game &= ~outcome.life_lost
-    state = before.pushed(env_ids, outcome.view.obs, orders != _PAUSED, starts_game)
-    view = outcome.view.replace(obs=state.read(env_ids, state.filled[env_ids]))
+    state = before.pushed(env_ids, outcome.observed.obs, orders != _PAUSED, starts_game)
+    observed = outcome.observed.replace(obs=state.read(env_ids, state.filled[env_ids]))
     # A new game's first frame took the oldest slot, so the others still hold the last game's.
     earlier = state.read(env_ids, before.filled[env_ids] + 1)[:, :-1]
     next_obs = jnp.concatenate([earlier, outcome.next_obs], axis=1)
-    return state, outcome.replace(view=view, next_obs=next_obs)
+    return state, outcome.replace(observed=observed, next_obs=next_obs)

@@ -12,11 +12,12 @@ from gymnasium.vector import AutoresetMode
 from jaxtyping import Array, ArrayLike, Bool, PyTree
 
 from jaxenvs.core import faults, spaces
+from jaxenvs.core.compiles import jit_for
 from jaxenvs.core.errors import EnvError, UsageError
 from jaxenvs.core.faults import Fault
-from jaxenvs.core.timestep import STANDING, VecTimeStep
+from jaxenvs.core.timestep import OBS_FIELDS, VecTimeStep
 from jaxenvs.core.trees import Tree
-from jaxenvs.core.vec_env import VecEnv, check_one_agent, jit_for
+from jaxenvs.core.vec_env import VecEnv, check_one_agent
 from jaxenvs.numerics import placement
 from jaxenvs.vector import guards
 from jaxenvs.vector.action_masks import Rules
@@ -255,7 +256,7 @@ def _advance(
         return state, ts
     due = ts.done if mode == AutoresetMode.SAME_STEP else waiting & ~begun
     state, after = envs.reset_where(state, due & ~ts.first)
-    starts = {name: getattr(after, name) for name in STANDING}
+    starts = {name: getattr(after, name) for name in OBS_FIELDS}
     return state, ts.replace(**starts, fault=ts.fault | after.fault)
 
 

@@ -11,8 +11,9 @@ from jaxtyping import Array, Bool, PyTree, UInt32
 
 from jaxenvs.core import faults
 from jaxenvs.core.attributes import Access
+from jaxenvs.core.compiles import jit_for
 from jaxenvs.core.errors import UsageError
-from jaxenvs.core.vec_env import VecEnv, jit_for
+from jaxenvs.core.vec_env import VecEnv
 from jaxenvs.numerics import threefry
 from jaxenvs.vector.native.state import NativeState
 

@@ -22,11 +22,12 @@ from jaxtyping import PyTree
 
 from jaxenvs.core import trees
 from jaxenvs.core.attributes import Access
+from jaxenvs.core.compiles import jit_for
 from jaxenvs.core.env import Env
 from jaxenvs.core.errors import Error, UsageError
 from jaxenvs.core.info import Info
 from jaxenvs.core.info.stacking import stack_infos
-from jaxenvs.core.vec_env import VecEnv, jit_for
+from jaxenvs.core.vec_env import VecEnv
 from jaxenvs.registry.backends import BACKENDS
 from jaxenvs.registry.builtin import BUILTIN
 from jaxenvs.registry.make_vec import make_vec

@@ -11,7 +11,7 @@ from jaxtyping import PyTree
 
 from jaxenvs.core import spaces, trees
 from jaxenvs.core.agents import Agents, stack_padded, unpadded
-from jaxenvs.core.backend import Command, Extras, Outcome, Task
+from jaxenvs.core.backend import Command, ObsExtras, Outcome, Task
 from jaxenvs.core.info import Info, bundles
 from jaxenvs.vector.action_masks import as_flags
 
@@ -60,12 +60,12 @@ class AgentsBackend(CallbackBackend):
 
     def _decode(self, results: dict[str, Any]) -> Outcome:
         outcome = super()._decode(results)
-        view, (each, rewards, _, finished, *_) = outcome.view, outcome.next_obs
+        observed, (each, rewards, _, finished, *_) = outcome.observed, outcome.next_obs
         return outcome.replace(
-            view=view.replace(
-                obs=stack_padded(view.obs[0], axis=1),
+            observed=observed.replace(
+                obs=stack_padded(observed.obs[0], axis=1),
                 obs_mask=self._agents.obs_mask(len(rewards)),
-                extras=self._extras(view.obs, view.reset_info),
+                extras=self._extras(observed.obs, observed.reset_info),
             ),
             next_obs=stack_padded(each, axis=1),
             reward=rewards,
@@ -73,7 +73,7 @@ class AgentsBackend(CallbackBackend):
             agent_terminated=finished,
         )
 
-    def _extras(self, packed: PyTree, info: Info) -> Extras:
+    def _extras(self, packed: PyTree, info: Info) -> ObsExtras:
         each, _, acting, _, *state = packed
         extras = {"acting": acting} | ({"global_obs": state[0]} if state else {})
         info = bundles.as_info(info)

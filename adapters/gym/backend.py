@@ -113,7 +113,7 @@ def make_backend(
             names, turn_based, ends_by_itself = traits.agents
             task = dataclasses.replace(task, ends_by_itself=ends_by_itself)
             backend = AgentsBackend(task, envs, names, turn_based, action_masks is not False)
-        backend.level_parts = frozenset(["options"] * traits.takes_options)
+        backend.reset_keywords = frozenset(["options"] * traits.takes_options)
         context.warn()
         on_failure.pop_all()
     return backend

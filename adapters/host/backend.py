@@ -15,7 +15,7 @@ from jaxtyping import PyTree
 
 from jaxenvs.core import spaces, trees
 from jaxenvs.core.attributes import Access
-from jaxenvs.core.backend import Command, Level, Outcome, Overlap, Spill, Task, View
+from jaxenvs.core.backend import Command, Observed, Outcome, Overlap, ResetArguments, Spill, Task
 from jaxenvs.core.capabilities import Capabilities
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.info import spill_ids_of
@@ -84,25 +84,27 @@ class CallbackBackend(Overlap):
     def rows(self, rows: np.ndarray) -> None:
         self._session.envs.rows = rows
 
-    def reset(self, seeds: jax.Array, level: Level | None = None) -> tuple[PyTree, View]:
-        reporter, (packing, options) = self._session.reporter, self._pack_options(level)
+    def reset(
+        self, seeds: jax.Array, asked: ResetArguments | None = None
+    ) -> tuple[PyTree, Observed]:
+        reporter, (packing, options) = self._session.reporter, self._pack_options(asked)
         reset, like = functools.partial(self._session.reset, packing), [STAMP, *reporter.like()]
         stamp, *blocks = self._bridge.call(reset, [_as_block(seeds), *options], like, reporter.rare)
-        return stamp, self._decode(self._results.unpack(blocks)).view
+        return stamp, self._decode(self._results.unpack(blocks)).observed
 
     def reset_where(
-        self, state: PyTree, mask: jax.Array, level: Level | None = None
-    ) -> tuple[PyTree, View]:
-        packing, options = self._pack_options(level)
+        self, state: PyTree, mask: jax.Array, asked: ResetArguments | None = None
+    ) -> tuple[PyTree, Observed]:
+        packing, options = self._pack_options(asked)
         reset = functools.partial(self._session.reset_where, packing)
         stamp, outcome = self._fetch(reset, state, [*_blocks_of(mask), *options])
-        return stamp, outcome.view
+        return stamp, outcome.observed
 
-    def _pack_options(self, level: Level | None) -> tuple[Packing | None, list[jax.Array]]:
-        if level is None or level.options is None or "options" not in self.level_parts:
+    def _pack_options(self, asked: ResetArguments | None) -> tuple[Packing | None, list[jax.Array]]:
+        if asked is None or asked.options is None or "options" not in self.reset_keywords:
             return None, []
-        packing = Packing(trees.without_axes(level.options, 0))
-        return packing, packing.pack(level.options)
+        packing = Packing(trees.without_axes(asked.options, 0))
+        return packing, packing.pack(asked.options)
 
     def step(self, state: PyTree, command: Command) -> tuple[PyTree, Outcome]:
         step = functools.partial(self._session.step, command.autoreset)
@@ -168,7 +170,7 @@ class CallbackBackend(Overlap):
         obs, done = results["obs"], results["terminated"] | results["truncated"]
         mask = jax.tree.map(spread, results["obs_mask"], obs) if "obs_mask" in results else None
         return Outcome(
-            view=View(obs, results["reset_info"], mask, results.get("restarted")),
+            observed=Observed(obs, results["reset_info"], mask, results.get("restarted")),
             next_obs=trees.where(done, results["final_obs"], obs),
             reward=results["reward"],
             terminated=results["terminated"],

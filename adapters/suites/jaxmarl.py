@@ -181,7 +181,7 @@ class JaxMarlEnv(MultiAgentEnv[KeyedState]):
     def reset(self, key: PRNGKeyArray) -> tuple[KeyedState, TimeStep]:
         key = as_key(key)
         obs, inner = self.source.env.reset(key)
-        return KeyedState.start(inner, key), self._standing(obs, inner)
+        return KeyedState.start(inner, key), self._obs_fields(obs, inner)
 
     def step(self, state: KeyedState, actions: PyTree[Array]) -> tuple[KeyedState, TimeStep]:
         source = self.source
@@ -203,7 +203,7 @@ class JaxMarlEnv(MultiAgentEnv[KeyedState]):
             ending = dones if source.endless is source.stepped else step(source.endless)[3]
             terminated = jnp.asarray(ending["__all__"], bool)
             finished = self._stacked(ending).astype(bool)
-        ts = self._standing(obs, inner).replace(
+        ts = self._obs_fields(obs, inner).replace(
             reward=self._stacked(rewards),
             terminated=terminated,
             truncated=is_over & ~terminated,
@@ -215,7 +215,7 @@ class JaxMarlEnv(MultiAgentEnv[KeyedState]):
     def _stacked(self, values: Any) -> jax.Array:
         return jnp.stack([jnp.reshape(x, ()) for x in self.source.by_name(values).values()])
 
-    def _standing(self, obs: Any, inner: Any) -> TimeStep:
+    def _obs_fields(self, obs: Any, inner: Any) -> TimeStep:
         """What the agents act on."""
         acting = None
         if self.turn_based:

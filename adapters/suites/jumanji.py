@@ -113,7 +113,7 @@ class JumanjiEnv(Env[Any]):
 
     def reset(self, key: PRNGKeyArray) -> tuple[Any, TimeStep]:
         state, ts = self.source.env.reset(as_key(key))
-        return _with_typed_key(state), self._standing(ts)
+        return _with_typed_key(state), self._obs_fields(ts)
 
     def step(self, state: Any, action: PyTree[Array]) -> tuple[Any, TimeStep]:
         source = self.source
@@ -121,14 +121,14 @@ class JumanjiEnv(Env[Any]):
         # Most envs report a timeout as a termination, so ask one that never times out. The limit
         # may shape observations and rewards, so only the ending is read, and XLA drops the rest.
         ending = ts if source.endless is None else source.endless.step(state, action)[1]
-        result = self._standing(ts).replace(reward=ts.reward, **self._flags(ending))
+        result = self._obs_fields(ts).replace(reward=ts.reward, **self._flags(ending))
         return _with_typed_key(after), result
 
     def _flags(self, ts: Any) -> dict[str, jax.Array]:
         has_future = jnp.any(ts.discount != 0)
         return {"terminated": ts.last() & ~has_future, "truncated": ts.last() & has_future}
 
-    def _standing(self, ts: Any) -> TimeStep:
+    def _obs_fields(self, ts: Any) -> TimeStep:
         source = self.source
         obs = _to_dicts(ts.observation, source.observation_space)
         mask = _never_empty(obs["action_mask"], source.action_space) if source.gives_masks else None
@@ -179,8 +179,8 @@ class JumanjiAgentsEnv(JumanjiEnv, MultiAgentEnv[Any]):
         finished = jnp.broadcast_to(ts.discount == 0, self.count)
         return super()._flags(ts) | {"agent_terminated": finished}
 
-    def _standing(self, ts: Any) -> TimeStep:
-        joint = super()._standing(ts)
+    def _obs_fields(self, ts: Any) -> TimeStep:
+        joint = super()._obs_fields(ts)
         to_all = functools.partial(jax.tree.map, lambda x: jax.lax.broadcast(x, [self.count]))
         obs = {k: v if k in self.own_parts else to_all(v) for k, v in joint.obs.items()}
         return joint.replace(obs=obs)

@@ -25,7 +25,7 @@ from jaxenvs.core.goal import Goals
 from jaxenvs.core.info import Info
 
 # Optional arrays that go with an observation, by their names in a time step, as "action_mask".
-Extras: TypeAlias = dict[str, Any] | None
+ObsExtras: TypeAlias = dict[str, Any] | None
 
 _LEAST_ROW_BYTES = 24  # Of a batch's own tables.
 FEWER = "Make fewer envs."
@@ -63,14 +63,14 @@ class Command(struct.PyTreeNode):
     finished: jax.Array | None = None  # The agents whose part is over, if there are several.
 
 
-class Level(struct.PyTreeNode):
+class ResetArguments(struct.PyTreeNode):
     """What one call asks of the episodes that it starts, with a row for each env."""
 
     fields: dict[str, PyTree] | None = None  # For native envs, in place of `randomize`'s draws.
     options: dict[str, PyTree] | None = None  # For host envs' own `reset`.
 
 
-class View(struct.PyTreeNode):
+class Observed(struct.PyTreeNode):
     """Where every env now stands, whether or not this call touched it."""
 
     obs: PyTree
@@ -78,14 +78,14 @@ class View(struct.PyTreeNode):
     obs_mask: PyTree = None
     restarted: jax.Array | None = None  # The env failed, and its replacement has just started.
     overflowed: jax.Array | None = None  # In this call, an observation did not fit its dtype.
-    extras: Extras = None  # Of the env's latest reset, like `reset_info`.
+    extras: ObsExtras = None  # Of the env's latest reset, like `reset_info`.
     is_finite: bool = struct.field(pytree_node=False, default=False)  # As any of its env's is.
 
 
 class Outcome(struct.PyTreeNode):
-    """One step's results. For a paused env only `view` is read."""
+    """One step's results. For a paused env only `observed` is read."""
 
-    view: View
+    observed: Observed
     next_obs: PyTree  # Before any reset.
     reward: jax.Array
     terminated: jax.Array
@@ -93,7 +93,7 @@ class Outcome(struct.PyTreeNode):
     info: Info
     score: jax.Array | None = None  # The reward before clipping, if the backend clips.
     life_lost: jax.Array | None = None  # Done, but the game goes on. Needs `has_lives`.
-    next_extras: Extras = None
+    next_extras: ObsExtras = None
     agent_terminated: jax.Array | None = None  # It may stay true, and `terminated` implies it.
 
 
@@ -144,8 +144,8 @@ class Backend(abc.ABC):
     constants: PyTree = None  # Arrays with a row for each env, which a mesh shards.
     row_bytes = 0  # Of one env's state on the device.
     goals: Goals | None = None  # A goal env's `compute_reward` and `compute_terminated`.
-    extras_template: Extras = None  # The shapes and dtypes of one env's.
-    level_parts: frozenset[str] = frozenset()  # Those of a `Level` that it reads.
+    extras_template: ObsExtras = None  # The shapes and dtypes of one env's.
+    reset_keywords: frozenset[str] = frozenset()  # Those of a `ResetArguments` that it reads.
 
     def __init__(self, num_envs: int) -> None:
         memory.check_fits(f"num_envs={num_envs:_}", num_envs * _LEAST_ROW_BYTES, FEWER, host=True)
@@ -165,13 +165,15 @@ class Backend(abc.ABC):
         return [self]
 
     @abc.abstractmethod
-    def reset(self, seeds: jax.Array, level: Level | None = None) -> tuple[PyTree, View]:
+    def reset(
+        self, seeds: jax.Array, asked: ResetArguments | None = None
+    ) -> tuple[PyTree, Observed]:
         """Start every env afresh, from uint32 seeds `[N, 2]`."""
 
     @abc.abstractmethod
     def reset_where(
-        self, state: PyTree, mask: jax.Array, level: Level | None = None
-    ) -> tuple[PyTree, View]:
+        self, state: PyTree, mask: jax.Array, asked: ResetArguments | None = None
+    ) -> tuple[PyTree, Observed]:
         """Start the next episode of the envs in `mask`."""
 
     @abc.abstractmethod
@@ -231,7 +233,7 @@ class Snapshots(Backend):
     @abc.abstractmethod
     def restore(
         self, state: PyTree, saved: dict[str, PyTree], mask: jax.Array
-    ) -> tuple[PyTree, View]:
+    ) -> tuple[PyTree, Observed]:
         """Put what `snapshot` gave in place of the episodes in `mask`."""
 
 

@@ -1,7 +1,7 @@
-"""Dataclass pytrees with fields that are no part of the tree until they are used.
+"""The base of the public records that users store: time steps, trajectories and evaluations.
 
-Orbax and flax compare trees, so even a field that holds None would keep an older checkpoint from
-restoring.
+Their newer fields are no part of the tree until they are used. Orbax and flax compare trees, so
+even a field that holds None would keep an older file from restoring.
 """
 
 import dataclasses
@@ -19,7 +19,7 @@ def optional() -> Any:
     return dataclasses.field(default=None, kw_only=True, metadata={"optional": True})
 
 
-class Node(struct.PyTreeNode):
+class Record(struct.PyTreeNode):
     """A frozen dataclass and a pytree, which leaves out its `optional` fields that are None."""
 
     def __init_subclass__(cls, **options: Any) -> None:

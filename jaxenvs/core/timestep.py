@@ -10,14 +10,14 @@ from flax import struct
 from jaxtyping import Array, ArrayLike, Bool, Float32, Int32, PyTree, Real, Shaped
 
 from jaxenvs.core.info import Info
-from jaxenvs.core.records import Node, optional
+from jaxenvs.core.records import Record, optional
 from jaxenvs.core.trees import detached, index_leading, summarize
 
 # The fields that say where an env stands, whatever the last call did, and so come before an action.
-STANDING = ("obs", "obs_mask", "first", "reset_info", "action_mask", "acting", "global_obs")
+OBS_FIELDS = ("obs", "obs_mask", "first", "reset_info", "action_mask", "acting", "global_obs")
 
 
-class _Step(Node):
+class _Step(Record):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(repr=False, **kwargs)
 
@@ -177,5 +177,5 @@ class Transition(_Rows):
         names = (
             field.name for field in dataclasses.fields(VecTimeStep) if field.name != "was_reset"
         )
-        values = {name: getattr(ts if name in STANDING else next_ts, name) for name in names}
+        values = {name: getattr(ts if name in OBS_FIELDS else next_ts, name) for name in names}
         return cls(action=detached(action), **values)

@@ -2,9 +2,6 @@
 
 import abc
 import contextvars
-import functools
-import inspect
-import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
@@ -28,7 +25,7 @@ from jaxenvs.core import attributes
 from jaxenvs.core.attributes import Access
 from jaxenvs.core.backend import SpilledInfo
 from jaxenvs.core.capabilities import Capabilities
-from jaxenvs.core.compiles import Compiles
+from jaxenvs.core.compiles import Compiles, MarksBuilt
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.goal import Goals, InfoLike, compute_field
 from jaxenvs.core.snapshot import Snapshot
@@ -79,20 +76,7 @@ def _derived_capabilities(envs: object) -> Capabilities:
     return getattr(envs, "_capabilities", _UNKNOWN)
 
 
-class _MarksBuilt(abc.ABCMeta):
-    """Sets `_is_built` once the outermost `__init__` has returned."""
-
-    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        envs = super().__call__(*args, **kwargs)
-        vars(envs)["_is_built"] = True
-        return envs
-
-    @property
-    def __signature__(cls) -> inspect.Signature:  # Or `help` would show that of `__call__`.
-        return inspect.signature(functools.partial(cls.__init__, None))  # type: ignore[misc]
-
-
-class VecEnv(Compiles, metaclass=_MarksBuilt):
+class VecEnv(Compiles, metaclass=MarksBuilt):
     """A batch of envs: a plain object that jitted code closes over. Make one with `make_vec`.
 
     `reset`, `step` and `reset_where` return the same tree, shapes and dtypes, so any of them can
@@ -166,10 +150,6 @@ class VecEnv(Compiles, metaclass=_MarksBuilt):
 
     def _check_settable(self, name: str) -> None:
         """Refuse an attribute that would have no effect."""
-
-    def _attribute_values(self) -> object:
-        """What compiled code may have read from this layer, in a form that compares with `==`."""
-        return None
 
     @property
     def capabilities(self) -> Capabilities:
@@ -504,28 +484,3 @@ def layers(envs: VecEnv) -> list[VecEnv]:
     """A batch and those that it wraps, outermost first."""
     inner = getattr(envs, "envs", None)
     return [envs, *(layers(inner) if isinstance(inner, VecEnv) else ())]
-
-
-def jit_for(envs: VecEnv, fn: Callable[..., Any], *static: str, **options: Any) -> Any:
-    """`fn(envs, ...)`, jitted once for this batch and these options of the compiler.
-
-    The cache lives on the batch. As a static argument of a global `jit`, the batch and its
-    workers would be kept alive for good. It is jitted again if a wrapper's attribute changes.
-    """
-
-    def values() -> list[object]:
-        return [one._attribute_values() for one in layers(envs)]
-
-    cache, key = vars(envs).setdefault("_jit_cache", {}), (fn, *options.items())
-    if key not in cache or cache[key].values != values():
-        entry = cache[key] = types.SimpleNamespace(values=values())
-
-        @functools.wraps(functools.partial(fn, envs))
-        def traced(*args: Any, **kwargs: Any) -> Any:
-            result = fn(envs, *args, **kwargs)
-            entry.values = values()  # What the tracing itself set is no reason to trace again.
-            return result
-
-        traced.__name__ = fn.__name__  # A profile shows it.
-        entry.jitted = jax.jit(traced, static_argnames=static, compiler_options=options)
-    return cache[key].jitted

@@ -10,9 +10,10 @@ from jaxtyping import PyTree
 from jaxenvs import fused as kernels
 from jaxenvs import lean
 from jaxenvs.core import trees
+from jaxenvs.core.compiles import jit_for
 from jaxenvs.core.errors import UsageError, whole_number
 from jaxenvs.core.trees import Tree
-from jaxenvs.core.vec_env import VecEnv, jit_for
+from jaxenvs.core.vec_env import VecEnv
 from jaxenvs.lean import outermost
 
 

@@ -8,10 +8,11 @@ from jaxtyping import Array, ArrayLike, Bool, Int32, PRNGKeyArray, PyTree
 from tqdm import tqdm
 
 from jaxenvs.core import faults, memory, trees
+from jaxenvs.core.compiles import jit_for
 from jaxenvs.core.errors import UsageError, whole_number
 from jaxenvs.core.info import bundles
 from jaxenvs.core.keys import as_key
-from jaxenvs.core.vec_env import VecEnv, jit_for
+from jaxenvs.core.vec_env import VecEnv
 from jaxenvs.loops import policies
 from jaxenvs.loops.engine import Engine
 from jaxenvs.loops.episodes import (

@@ -6,12 +6,12 @@ from flax import struct
 from jaxtyping import Array, Bool, Float32, Int, Int32, PyTree, Shaped
 
 from jaxenvs.core.info import Info
-from jaxenvs.core.records import Node, optional
+from jaxenvs.core.records import Record, optional
 from jaxenvs.core.trees import check_concrete, describe, is_traced
 from jaxenvs.render.video import Video
 
 
-class Evaluation(Node):
+class Evaluation(Record):
     """The result of `evaluate`: one entry for each episode, ordered by env and then by time.
 
     Attributes:

@@ -10,11 +10,12 @@ import numpy as np
 from jaxtyping import PRNGKeyArray, PyTree
 
 from jaxenvs.core import faults, memory, trees
+from jaxenvs.core.compiles import jit_for
 from jaxenvs.core.errors import UsageError, whole_number
 from jaxenvs.core.info import bundles
 from jaxenvs.core.keys import as_key
 from jaxenvs.core.timestep import Transition, VecTimeStep
-from jaxenvs.core.vec_env import VecEnv, jit_for
+from jaxenvs.core.vec_env import VecEnv
 from jaxenvs.loops import policies
 from jaxenvs.loops.engine import Engine
 from jaxenvs.numerics import varying

@@ -160,13 +160,13 @@ def build(source: Env[Any] | Factory, fields: Mapping[str, Any]) -> Env[Any]:
 
 def _without_make_keywords(source: Env[Any] | Factory, fields: Mapping[str, Any]) -> dict[str, Any]:
     """`fields` less the keywords that any Gymnasium env takes, unless this env names them too."""
-    spare = fields.keys() & {"render_mode", "disable_env_checker"}
-    if spare:
+    ignored = fields.keys() & {"render_mode", "disable_env_checker"}
+    if ignored:
         creator = type(split_limit(source)[0]) if isinstance(source, Env) else source
-        spare -= inspect.signature(creator).parameters.keys()
-    if "render_mode" in spare and fields["render_mode"] not in RENDER_MODES:
+        ignored -= inspect.signature(creator).parameters.keys()
+    if "render_mode" in ignored and fields["render_mode"] not in RENDER_MODES:
         raise UsageError(
             f"A native env draws only arrays, and has no render_mode={fields['render_mode']!r}. "
             "Leave it out and call render, or pass backend='gymnasium' to make_vec."
         )
-    return {name: value for name, value in fields.items() if name not in spare}
+    return {name: value for name, value in fields.items() if name not in ignored}

@@ -64,10 +64,10 @@ def atari_keywords(spec: EnvSpec) -> dict[str, Any] | None:
 
 def for_ale(keywords: Mapping[str, Any]) -> dict[str, Any]:
     """`keywords` less those of `gymnasium.make` that the ALE backend does not need."""
-    spare = {"disable_env_checker"}
+    ignored = {"disable_env_checker"}
     if keywords.get("render_mode") in ids.RENDER_MODES:
-        spare.add("render_mode")
-    return {name: value for name, value in keywords.items() if name not in spare}
+        ignored.add("render_mode")
+    return {name: value for name, value in keywords.items() if name not in ignored}
 
 
 def _changes(

@@ -10,14 +10,14 @@ from jax import lax
 from jaxtyping import Array, Float32, Int32
 
 from jaxenvs.core import trees
-from jaxenvs.core.timestep import STANDING, Transition
+from jaxenvs.core.timestep import OBS_FIELDS, Transition
 from jaxenvs.numerics import threefry
 from jaxenvs.numerics.fusion import once, together
 from jaxenvs.replay import devices, priorities
 from jaxenvs.replay.frame_ring import FrameRing, ReplayState
 from jaxenvs.replay.ring import choose_rows
 
-_BEFORE_THE_ACTION = (*STANDING, "action", "aux")
+_BEFORE_THE_ACTION = (*OBS_FIELDS, "action", "aux")
 
 
 class Sample(Transition):

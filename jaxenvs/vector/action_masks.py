@@ -11,7 +11,7 @@ from gymnasium.spaces import Discrete, MultiDiscrete, Space
 from jaxtyping import PyTree
 
 from jaxenvs.core import spaces, trees
-from jaxenvs.core.backend import Backend, Extras, Outcome, Task, View
+from jaxenvs.core.backend import Backend, Observed, ObsExtras, Outcome, Task
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.info import Info, Text, bundles, columns_of
 from jaxenvs.core.vec_env import VecEnv, row_shape
@@ -182,20 +182,24 @@ class MaskSources:
     def __bool__(self) -> bool:
         return bool(self._sources) or self._by_agent is not None
 
-    def view(self, view: View, env_ids: Any = None) -> View:
+    def observed(self, observed: Observed, env_ids: Any = None) -> Observed:
         """With the masks of the envs' latest resets. `env_ids` gives the env of each row."""
         if not self:
-            return view
-        return view.replace(extras=self._read(view.extras, view.obs, view.reset_info, env_ids))
+            return observed
+        return observed.replace(
+            extras=self._read(observed.extras, observed.obs, observed.reset_info, env_ids)
+        )
 
     def outcome(self, outcome: Outcome, env_ids: Any = None) -> Outcome:
         """With the masks of the step too."""
         if not self:
             return outcome
         extras = self._read(outcome.next_extras, outcome.next_obs, outcome.info, env_ids)
-        return outcome.replace(view=self.view(outcome.view, env_ids), next_extras=extras)
+        return outcome.replace(
+            observed=self.observed(outcome.observed, env_ids), next_extras=extras
+        )
 
-    def _read(self, extras: Extras, obs: PyTree, info: Info, env_ids: Any) -> Extras:
+    def _read(self, extras: ObsExtras, obs: PyTree, info: Info, env_ids: Any) -> ObsExtras:
         def widened(values: jax.Array) -> jax.Array:
             return trees.pad_to(as_flags(values), self.shape or ())
 

@@ -17,9 +17,9 @@ from jaxenvs.core.backend import (
     FEWER,
     Backend,
     Command,
-    Level,
     Outcome,
     Overlap,
+    ResetArguments,
     Spill,
     SpilledInfo,
 )
@@ -45,7 +45,7 @@ from jaxenvs.vector import (
 from jaxenvs.vector.action_masks import MaskSources
 from jaxenvs.vector.episode_stats import EpisodeStats, merge_repeats, record_reset, record_step
 from jaxenvs.vector.native import sharding
-from jaxenvs.vector.options import BatchOptions, as_level
+from jaxenvs.vector.options import BatchOptions, as_reset_arguments
 from jaxenvs.vector.state import BatchState, HostBatchState
 from jaxenvs.vector.take import as_indices
 
@@ -75,9 +75,9 @@ class Batch(VecEnv):
         nbytes = 2 * self.num_envs * (backend.row_bytes + obs_bytes * len(self.agents or [0]))
         memory.check_fits(f"A batch of {self.num_envs:,} envs", nbytes, FEWER, mesh=self.mesh)
 
-        asked = options.max_episode_steps
-        asked = _NO_LIMIT if asked == -1 else asked  # As in Gymnasium.
-        limits = [asked or task.max_episode_steps or _NO_LIMIT for task in tasks]
+        limit = options.max_episode_steps
+        limit = _NO_LIMIT if limit == -1 else limit  # As in Gymnasium.
+        limits = [limit or task.max_episode_steps or _NO_LIMIT for task in tasks]
         self._limits_by_task = limits
         self._limits = np.int32(
             limits[0] if len(set(limits)) == 1 else np.take(limits, self.task_ids)
@@ -140,20 +140,20 @@ class Batch(VecEnv):
         taken = self._options.seed_ids
         ids = jnp.arange(self.num_envs) if taken is None else taken
         key = as_key(key)
-        level = as_level(self, self._backend, fields=fields, options=options)
+        asked = as_reset_arguments(self, self._backend, fields=fields, options=options)
         if self._capabilities.is_on_host:
             key = reset_order.after_earlier_steps(key)
-        return self._opened(self._jit_reset(key, ids, level))
+        return self._opened(self._jit_reset(key, ids, asked))
 
     def _reset(
-        self, backend: Backend, key: jax.Array, seed_ids: jax.Array, level: Level | None
+        self, backend: Backend, key: jax.Array, seed_ids: jax.Array, asked: ResetArguments | None
     ) -> tuple[BatchState, VecTimeStep]:
         # Threefry from here on, whatever the key: `rbg` draws would depend on the batch's size.
         seeds = jnp.stack(threefry.fold_in(*threefry.words(key), seed_ids), axis=-1)
-        inner, view = backend.reset(seeds, level)
+        inner, observed = backend.reset(seeds, asked)
         count = len(seed_ids)
         blank = EpisodeStats.blank(row_shape(self, count), autoreset=self.autoreset)
-        stats, ts = record_reset(blank, self._masks.view(view), jnp.ones(count, bool))
+        stats, ts = record_reset(blank, self._masks.observed(observed), jnp.ones(count, bool))
         return varying.alike((self._idle_state(inner, stats), ts), backend.fields())
 
     def _idle_state(self, inner: PyTree, stats: EpisodeStats) -> BatchState:
@@ -166,15 +166,15 @@ class Batch(VecEnv):
     ) -> tuple[BatchState, VecTimeStep]:
         self._check_state(state)
         mask = guards.as_mask("mask", mask, self.num_envs)
-        level = as_level(self, self._backend, fields=fields, options=options)
-        return self._opened(self._jit_reset_where(self._closed(state), mask, level))
+        asked = as_reset_arguments(self, self._backend, fields=fields, options=options)
+        return self._opened(self._jit_reset_where(self._closed(state), mask, asked))
 
     def _reset_where(
-        self, backend: Backend, state: BatchState, mask: jax.Array, level: Level | None
+        self, backend: Backend, state: BatchState, mask: jax.Array, asked: ResetArguments | None
     ) -> tuple[BatchState, VecTimeStep]:
         inner = self._unless_in_flight(state, "reset_where").backend
-        inner, view = backend.reset_where(inner, mask, level)
-        stats, ts = record_reset(state.stats, self._masks.view(view), mask)
+        inner, observed = backend.reset_where(inner, mask, asked)
+        stats, ts = record_reset(state.stats, self._masks.observed(observed), mask)
         return varying.alike((state.replace(backend=inner, stats=stats), ts))
 
     def snapshot(self, state: BatchState) -> Snapshot:
@@ -210,8 +210,8 @@ class Batch(VecEnv):
         mask = state.stats.action_mask
         to_read = (state.stats.stopped, state.stats.acting, actions, active, mask)
         if not trees.is_traced((state, actions, active)) and placement.is_local(to_read):
-            asked = True if active is None else np.asarray(active)
-            guards.refuse_invalid(self, actions, self._asked_to_act(state, asked), mask=mask)
+            chosen = True if active is None else np.asarray(active)
+            guards.refuse_invalid(self, actions, self._asked_to_act(state, chosen), mask=mask)
         state, ts = self._opened(self._jit_step(self._closed(state), actions, active))
         return state, noted(ts)
 
@@ -270,9 +270,9 @@ class Batch(VecEnv):
         """`state` for the backend's next call, which is refused if an env is in flight."""
         if state.queue is None:
             return state
-        why = self._busy_message(method)
+        message = self._busy_message(method)
         return state.replace(
-            backend=self._overlap.refuse(state.backend, state.queue.in_flight, why)
+            backend=self._overlap.refuse(state.backend, state.queue.in_flight, message)
         )
 
     def _busy_message(self, method: str) -> Callable[[int], str]:

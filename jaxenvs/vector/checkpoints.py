@@ -16,10 +16,11 @@ from gymnasium import Space
 from jaxtyping import PyTree
 
 from jaxenvs.core import old_formats, spaces, state_dicts, trees
+from jaxenvs.core.compiles import jit_for
 from jaxenvs.core.errors import UsageError, explaining
 from jaxenvs.core.state_dicts import Settings, StateDict
 from jaxenvs.core.timestep import VecTimeStep
-from jaxenvs.core.vec_env import VecEnv, jit_for, layers
+from jaxenvs.core.vec_env import VecEnv, layers
 from jaxenvs.numerics import placement
 from jaxenvs.vector import guards
 from jaxenvs.vector.state import BatchState

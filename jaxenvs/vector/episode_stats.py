@@ -8,7 +8,7 @@ import numpy as np
 from flax import struct
 
 from jaxenvs.core import old_formats, trees
-from jaxenvs.core.backend import Extras, Outcome, View
+from jaxenvs.core.backend import Observed, ObsExtras, Outcome
 from jaxenvs.core.faults import Fault, flag, has
 from jaxenvs.core.timestep import VecTimeStep
 from jaxenvs.numerics.columns import all_finite
@@ -28,7 +28,7 @@ class EpisodeStats(struct.PyTreeNode):
     episode_length: jax.Array
     faults: jax.Array  # Every flag since `reset`.
     stopped: jax.Array | None  # Without autoreset: ended, and waiting for `reset_where`.
-    extras: Extras  # Those that go with `obs`.
+    extras: ObsExtras  # Those that go with `obs`.
     finished: jax.Array | None  # With several agents: those whose part is over.
 
     @classmethod
@@ -84,7 +84,7 @@ class EpisodeStats(struct.PyTreeNode):
         phase = jnp.full_like(self.phase, _RESUMED)
         return trees.where(mask, self.replace(phase=phase, **saved), self)
 
-    def restart(self, mask: jax.Array, extras: Extras) -> "EpisodeStats":
+    def restart(self, mask: jax.Array, extras: ObsExtras) -> "EpisodeStats":
         """Open a new episode for the envs in `mask`."""
         cleared = trees.zero_unless(~mask, self)
         extras = extras if self.extras is None else trees.where(mask, extras, self.extras)
@@ -94,32 +94,32 @@ class EpisodeStats(struct.PyTreeNode):
 
 @jax.named_scope("episode_stats")
 def record_reset(
-    stats: EpisodeStats, view: View, mask: jax.Array
+    stats: EpisodeStats, observed: Observed, mask: jax.Array
 ) -> tuple[EpisodeStats, VecTimeStep]:
     """Account for a reset of the envs in `mask`."""
-    mask = mask if view.restarted is None else mask | view.restarted
-    fault = flag(Fault.NONFINITE_OBS, mask & ~all_finite(view.obs))
-    if view.overflowed is not None:
-        fault |= flag(Fault.OBS_OVERFLOW, view.overflowed)
-    if view.restarted is not None:
-        fault |= flag(Fault.RESTARTED, view.restarted)
-    stats = stats.restart(mask, view.extras).with_faults(fault)
-    return stats, without_step(stats, view, mask, fault)
+    mask = mask if observed.restarted is None else mask | observed.restarted
+    fault = flag(Fault.NONFINITE_OBS, mask & ~all_finite(observed.obs))
+    if observed.overflowed is not None:
+        fault |= flag(Fault.OBS_OVERFLOW, observed.overflowed)
+    if observed.restarted is not None:
+        fault |= flag(Fault.RESTARTED, observed.restarted)
+    stats = stats.restart(mask, observed.extras).with_faults(fault)
+    return stats, without_step(stats, observed, mask, fault)
 
 
 def without_step(
-    stats: EpisodeStats, view: View, was_reset: jax.Array, fault: jax.Array
+    stats: EpisodeStats, observed: Observed, was_reset: jax.Array, fault: jax.Array
 ) -> VecTimeStep:
     """The time step of a call that stepped no env."""
     no = jnp.zeros_like(was_reset)
     return VecTimeStep(
-        **_standing(stats, view),
+        **_obs_fields(stats, observed),
         **_as_next(stats.extras),
-        next_obs=view.obs,
+        next_obs=observed.obs,
         reward=jnp.zeros_like(stats.episode_return),
         terminated=no,
         truncated=no,
-        info=trees.zero_unless(was_reset, view.reset_info),
+        info=trees.zero_unless(was_reset, observed.reset_info),
         valid=no,
         episode_done=no,
         fault=fault,
@@ -132,7 +132,7 @@ def record_step(
     stats: EpisodeStats, outcome: Outcome, active: jax.Array, action_fault: jax.Array
 ) -> tuple[EpisodeStats, VecTimeStep]:
     """Account for one inner step of the envs in `active`, with the flags of their actions."""
-    restarted = outcome.view.restarted
+    restarted = outcome.observed.restarted
     valid = active if restarted is None else active & ~restarted
     reward, terminated, truncated, info = trees.zero_unless(
         valid, (outcome.reward, outcome.terminated, outcome.truncated, outcome.info)
@@ -140,16 +140,16 @@ def record_step(
     done = terminated | truncated
     episode_done = done if outcome.life_lost is None else done & ~outcome.life_lost
     obs_is_finite = jnp.ones_like(valid)
-    if not outcome.view.is_finite:
-        obs_is_finite = all_finite(outcome.next_obs) & all_finite(outcome.view.obs)
+    if not outcome.observed.is_finite:
+        obs_is_finite = all_finite(outcome.next_obs) & all_finite(outcome.observed.obs)
     fault = (
         jnp.where(active, action_fault, 0)
         | flag(Fault.NONFINITE_OBS, valid & ~obs_is_finite)
         | flag(Fault.NONFINITE_REWARD, ~all_finite(reward))
     )
 
-    if outcome.view.overflowed is not None:
-        fault |= flag(Fault.OBS_OVERFLOW, outcome.view.overflowed)
+    if outcome.observed.overflowed is not None:
+        fault |= flag(Fault.OBS_OVERFLOW, outcome.observed.overflowed)
 
     episode_return, residue, episode_length = stats.totals_so_far()
     score = reward if outcome.score is None else outcome.score
@@ -170,19 +170,19 @@ def record_step(
         episode_length=episode_length + 1,
         faults=stats.faults,
         stopped=None if autoreset else done,
-        extras=trees.where(done, outcome.view.extras, extras) if autoreset else extras,
+        extras=trees.where(done, outcome.observed.extras, extras) if autoreset else extras,
         finished=trees.zero_unless(~done, finished) if autoreset else finished,
     )
     stats = trees.where(valid, stepped, stats)
     if restarted is not None:
-        stats = stats.restart(restarted, outcome.view.extras)
+        stats = stats.restart(restarted, outcome.observed.extras)
         fault |= flag(Fault.RESTARTED, restarted)
     stats = stats.with_faults(fault)
 
     return stats, VecTimeStep(
-        **_standing(stats, outcome.view),
+        **_obs_fields(stats, outcome.observed),
         **_as_next(trees.where(valid, extras, stats.extras)),
-        next_obs=trees.where(valid, outcome.next_obs, outcome.view.obs),
+        next_obs=trees.where(valid, outcome.next_obs, outcome.observed.obs),
         reward=reward,
         terminated=terminated,
         truncated=truncated,
@@ -202,18 +202,18 @@ def _add(total: jax.Array, residue: jax.Array, term: jax.Array) -> tuple[jax.Arr
     return new_total, jax.lax.stop_gradient(residue)
 
 
-def _as_next(extras: Extras) -> dict[str, Any]:
+def _as_next(extras: ObsExtras) -> dict[str, Any]:
     return {f"next_{name}": value for name, value in (extras or {}).items()}
 
 
-def _standing(stats: EpisodeStats, view: View) -> dict[str, Any]:
+def _obs_fields(stats: EpisodeStats, observed: Observed) -> dict[str, Any]:
     """The fields that say where each env stands, whatever the call did."""
     return {
         **(stats.extras or {}),
-        "obs": view.obs,
-        "obs_mask": view.obs_mask,
+        "obs": observed.obs,
+        "obs_mask": observed.obs_mask,
         "first": stats.first,
-        "reset_info": trees.zero_unless(stats.first, view.reset_info),
+        "reset_info": trees.zero_unless(stats.first, observed.reset_info),
         "episode_return": stats.episode_return,
         "episode_length": stats.episode_length,
     }

@@ -18,14 +18,14 @@ from jaxenvs.core.attributes import Access
 from jaxenvs.core.backend import (
     Backend,
     Command,
-    Extras,
-    Level,
+    Observed,
+    ObsExtras,
     Outcome,
     Overlap,
+    ResetArguments,
     Snapshots,
     Spill,
     Task,
-    View,
 )
 from jaxenvs.core.capabilities import Capabilities
 from jaxenvs.core.errors import UsageError
@@ -70,10 +70,10 @@ class MixedBackend(Overlap, Snapshots):
             spaces.layout(task.observation_space) != self._obs_layout for task in self.tasks
         )
         self.info_template = self._unite_infos()
-        self.level_parts = frozenset().union(*(part.level_parts for part in parts))
+        self.reset_keywords = frozenset().union(*(part.reset_keywords for part in parts))
         hosts = [part for part in parts if part.capabilities.is_on_host]
-        if any("options" not in part.level_parts for part in hosts):  # It would drop its own.
-            self.level_parts -= {"options"}
+        if any("options" not in part.reset_keywords for part in hosts):  # It would drop its own.
+            self.reset_keywords -= {"options"}
         self.extras_template = _unite_extras(parts)
         for task, part in enumerate(parts):
             part.rows = np.flatnonzero(task_ids == task)
@@ -126,7 +126,7 @@ class MixedBackend(Overlap, Snapshots):
     def _pad_obs(self, obs: PyTree) -> PyTree:
         return jax.tree.map(lambda x, like: trees.pad_to(x, like.shape), obs, self._obs_layout)
 
-    def _pad_extras(self, extras: Extras, count: int) -> Extras:
+    def _pad_extras(self, extras: ObsExtras, count: int) -> ObsExtras:
         """Zeros for a part that has none: the batch knows which those are."""
         if self.extras_template is None:
             return None
@@ -136,54 +136,56 @@ class MixedBackend(Overlap, Snapshots):
             lambda x, like: trees.pad_to(x, like.shape), extras, self.extras_template
         )
 
-    def _join_views(self, views: Sequence[View]) -> View:
-        needs_mask = self._pads or any(view.obs_mask is not None for view in views)
+    def _join_observed(self, each: Sequence[Observed]) -> Observed:
+        needs_mask = self._pads or any(observed.obs_mask is not None for observed in each)
 
-        def pad(view: View) -> View:
-            mask = view.obs_mask
+        def pad(observed: Observed) -> Observed:
+            mask = observed.obs_mask
             if mask is None:
-                mask = jax.tree.map(lambda leaf: jnp.ones(leaf.shape, bool), view.obs)
-            no = jnp.zeros(len(jax.tree.leaves(view.reset_info)[0]), bool)
-            return _filled(view, views, restarted=no, overflowed=no).replace(
-                obs=self._pad_obs(view.obs),
-                reset_info=bundles.pad(view.reset_info, self.info_template),
+                mask = jax.tree.map(lambda leaf: jnp.ones(leaf.shape, bool), observed.obs)
+            no = jnp.zeros(len(jax.tree.leaves(observed.reset_info)[0]), bool)
+            return _filled(observed, each, restarted=no, overflowed=no).replace(
+                obs=self._pad_obs(observed.obs),
+                reset_info=bundles.pad(observed.reset_info, self.info_template),
                 obs_mask=self._pad_obs(mask) if needs_mask else None,
-                extras=self._pad_extras(view.extras, len(no)),
-                is_finite=all(one.is_finite for one in views),
+                extras=self._pad_extras(observed.extras, len(no)),
+                is_finite=all(one.is_finite for one in each),
             )
 
-        return self._join([pad(view) for view in views])
+        return self._join([pad(observed) for observed in each])
 
     def _join_outcomes(self, outcomes: Sequence[Outcome]) -> Outcome:
         def pad(outcome: Outcome) -> Outcome:
             no = jnp.zeros_like(outcome.terminated)
             info = bundles.pad(outcome.info, self.info_template)
             return _filled(outcome, outcomes, score=outcome.reward, life_lost=no).replace(
-                view=None,
+                observed=None,
                 next_obs=self._pad_obs(outcome.next_obs),
                 info=info,
                 next_extras=self._pad_extras(outcome.next_extras, len(no)),
             )
 
-        view = self._join_views([outcome.view for outcome in outcomes])
-        return self._join([pad(outcome) for outcome in outcomes]).replace(view=view)
+        observed = self._join_observed([outcome.observed for outcome in outcomes])
+        return self._join([pad(outcome) for outcome in outcomes]).replace(observed=observed)
 
     def _each(self, method: str, *arguments: Iterable[Any]) -> tuple[Any, ...]:
         """Call a method of every part, with its item of each argument."""
         calls = zip(self.parts, *arguments, strict=True)
         return tuple(getattr(part, method)(*own) for part, *own in calls)
 
-    def reset(self, seeds: jax.Array, level: Level | None = None) -> tuple[PyTree, View]:
-        results = self._each("reset", self._split(seeds), self._split(level))
-        states, views = zip(*results, strict=True)
-        return states, self._join_views(views)
+    def reset(
+        self, seeds: jax.Array, asked: ResetArguments | None = None
+    ) -> tuple[PyTree, Observed]:
+        results = self._each("reset", self._split(seeds), self._split(asked))
+        states, each = zip(*results, strict=True)
+        return states, self._join_observed(each)
 
     def reset_where(
-        self, state: PyTree, mask: jax.Array, level: Level | None = None
-    ) -> tuple[PyTree, View]:
-        results = self._each("reset_where", state, self._split(mask), self._split(level))
-        states, views = zip(*results, strict=True)
-        return states, self._join_views(views)
+        self, state: PyTree, mask: jax.Array, asked: ResetArguments | None = None
+    ) -> tuple[PyTree, Observed]:
+        results = self._each("reset_where", state, self._split(mask), self._split(asked))
+        states, each = zip(*results, strict=True)
+        return states, self._join_observed(each)
 
     def snapshot(self, state: PyTree) -> dict[str, PyTree]:
         def spread(saved: PyTree, rows: np.ndarray) -> PyTree:
@@ -196,13 +198,13 @@ class MixedBackend(Overlap, Snapshots):
 
     def restore(
         self, state: PyTree, saved: dict[str, PyTree], mask: jax.Array
-    ) -> tuple[PyTree, View]:
-        each = [
+    ) -> tuple[PyTree, Observed]:
+        by_part = [
             trees.rows({name: by_task[task] for name, by_task in saved.items()}, part.rows)
             for task, part in enumerate(self.parts)
         ]
-        states, views = zip(*self._each("restore", state, each, self._split(mask)), strict=True)
-        return states, self._join_views(views)
+        states, each = zip(*self._each("restore", state, by_part, self._split(mask)), strict=True)
+        return states, self._join_observed(each)
 
     def step(self, state: PyTree, command: Command) -> tuple[PyTree, Outcome]:
         if self.capabilities.can_overlap:  # Start all before waiting, so that they share the cores.
@@ -230,8 +232,8 @@ class MixedBackend(Overlap, Snapshots):
         (first, own), *rest = zip(cast(Sequence[Overlap], self.parts), state, strict=True)
         return first.first_ready(own, places, count, rest)
 
-    def refuse(self, state: PyTree, culprits: jax.Array, why: Callable[[int], str]) -> PyTree:
-        return self._each("refuse", state, [culprits] * len(state), [why] * len(state))
+    def refuse(self, state: PyTree, bad_rows: jax.Array, message: Callable[[int], str]) -> PyTree:
+        return self._each("refuse", state, [bad_rows] * len(state), [message] * len(state))
 
     def save(self, state: PyTree) -> PyTree:
         return self._each("save", state)
@@ -283,7 +285,7 @@ class MixedBackend(Overlap, Snapshots):
                 stack.callback(part.close)
 
 
-def _unite_extras(parts: Sequence[Backend]) -> Extras:
+def _unite_extras(parts: Sequence[Backend]) -> ObsExtras:
     def cover(*leaves: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         shape = map(max, itertools.zip_longest(*(leaf.shape for leaf in leaves), fillvalue=1))
         return jax.ShapeDtypeStruct(tuple(shape), leaves[0].dtype)

@@ -9,7 +9,7 @@ import numpy as np
 from jax.tree_util import KeyPath
 
 from jaxenvs.core import conform, trees
-from jaxenvs.core.backend import Backend, Level
+from jaxenvs.core.backend import Backend, ResetArguments
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.vec_env import VecEnv
 
@@ -36,13 +36,13 @@ class BatchOptions:
     seed_ids: np.ndarray | None = None  # After `take`: each env's index in the original batch.
 
 
-def as_level(envs: VecEnv, backend: Backend, **keywords: object) -> Level | None:
+def as_reset_arguments(envs: VecEnv, backend: Backend, **keywords: object) -> ResetArguments | None:
     """What a reset was given, if the backend reads it."""
     for name, values in keywords.items():
-        if isinstance(values, Mapping) and values and name not in backend.level_parts:
+        if isinstance(values, Mapping) and values and name not in backend.reset_keywords:
             raise UsageError(_WHY_NOT[name].format(envs=envs))
     parts = as_rows(envs.num_envs, **keywords)
-    return Level(**parts) if parts else None
+    return ResetArguments(**parts) if parts else None
 
 
 def as_rows(count: int, **keywords: object) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from jaxenvs.core.attributes import Access
-from jaxenvs.core.backend import Command, Level, Outcome, Overlap, Spill, Stamped, View
+from jaxenvs.core.backend import Command, Observed, Outcome, Overlap, ResetArguments, Spill, Stamped
 from jaxenvs.core.errors import UsageError
 from jaxenvs.numerics.across_runs import across_runs
 
@@ -21,12 +21,12 @@ _OUT_OF_STEP = (
 )
 
 
-class _Vetted(NamedTuple):
+class _PendingCheck(NamedTuple):
     """A run's state, with the arguments of `refuse`."""
 
     state: PyTree
-    culprits: jax.Array
-    why: Callable[[int], str]
+    bad_rows: jax.Array
+    message: Callable[[int], str]
 
 
 class _ByRun(tuple[Any, ...]):
@@ -45,7 +45,7 @@ class RunsBackend(Overlap):
     def __init__(self, pool: Overlap, runs: int, stride: int) -> None:
         self._pool, self._runs, self._stride = pool, runs, stride
         super().__init__(pool.num_envs // runs)
-        for name in ("name", "tasks", "info_template", "capabilities", "goals", "level_parts"):
+        for name in ("name", "tasks", "info_template", "capabilities", "goals", "reset_keywords"):
             setattr(self, name, getattr(pool, name))
         self.extras_template = pool.extras_template
         self._refusal = functools.partial(_refusal, self.tasks[0].name, runs)
@@ -83,27 +83,29 @@ class RunsBackend(Overlap):
 
     def _go_on(self, fn: Callable[..., Any], given: PyTree, *arguments: PyTree) -> Any:
         """As `_begin`, for `fn(state, *arguments)`."""
-        is_vetted = isinstance(given, _Vetted)
-        state, culprits, why = given if is_vetted else (given, jnp.zeros(0, bool), str)
-        (stamp, rest), count = _apart(state), len(culprits)
+        is_pending = isinstance(given, _PendingCheck)
+        state, bad_rows, message = given if is_pending else (given, jnp.zeros(0, bool), str)
+        (stamp, rest), count = _apart(state), len(bad_rows)
 
-        def vetted(stamps: jax.Array, rest: PyTree, culprits: jax.Array, *rows: PyTree) -> Any:
+        def checked(stamps: jax.Array, rest: PyTree, bad_rows: jax.Array, *rows: PyTree) -> Any:
             stamps = stamps.reshape(self._runs, -1)
             due, _ = _apart(self._split_state(stamps[0, :-1]))
-            culprits = jnp.append(culprits.reshape(self._runs, count).any(0), (stamps != due).any())
+            bad_rows = jnp.append(bad_rows.reshape(self._runs, count).any(0), (stamps != due).any())
             state = _together(stamps[0, :-1], rest)
-            explain = functools.partial(_explain, why, count)
-            return fn(self._pool.refuse(state, culprits, explain), *rows)
+            explain = functools.partial(_explain, message, count)
+            return fn(self._pool.refuse(state, bad_rows, explain), *rows)
 
-        return self._begin(vetted, stamp, rest, culprits, *arguments)
+        return self._begin(checked, stamp, rest, bad_rows, *arguments)
 
-    def reset(self, seeds: jax.Array, level: Level | None = None) -> tuple[PyTree, View]:
-        return self._begin(self._pool.reset, seeds, level)
+    def reset(
+        self, seeds: jax.Array, asked: ResetArguments | None = None
+    ) -> tuple[PyTree, Observed]:
+        return self._begin(self._pool.reset, seeds, asked)
 
     def reset_where(
-        self, state: PyTree, mask: jax.Array, level: Level | None = None
-    ) -> tuple[PyTree, View]:
-        return self._go_on(self._pool.reset_where, state, mask, level)
+        self, state: PyTree, mask: jax.Array, asked: ResetArguments | None = None
+    ) -> tuple[PyTree, Observed]:
+        return self._go_on(self._pool.reset_where, state, mask, asked)
 
     def step(self, state: PyTree, command: Command) -> tuple[PyTree, Outcome]:
         return self._go_on(self._pool.step, state, command)
@@ -118,8 +120,8 @@ class RunsBackend(Overlap):
         firsts = np.repeat(np.arange(self._runs, dtype=np.int32) * self.num_envs, len(env_ids))
         return self._go_on(lambda own, ids: self._pool.recv_rows(own, ids + firsts), state, env_ids)
 
-    def refuse(self, state: PyTree, culprits: jax.Array, why: Callable[[int], str]) -> PyTree:
-        return _Vetted(state, culprits, why)
+    def refuse(self, state: PyTree, bad_rows: jax.Array, message: Callable[[int], str]) -> PyTree:
+        return _PendingCheck(state, bad_rows, message)
 
     def save(self, state: PyTree) -> PyTree:
         def for_all(stamps: jax.Array, rest: PyTree) -> PyTree:
@@ -172,8 +174,8 @@ def _together(stamp: jax.Array, rest: Stamped | None) -> PyTree:
     return stamp if rest is None else rest.replace(stamp=stamp)
 
 
-def _explain(why: Callable[[int], str], count: int, index: int) -> str:
-    return why(index) if index < count else _OUT_OF_STEP
+def _explain(message: Callable[[int], str], count: int, index: int) -> str:
+    return message(index) if index < count else _OUT_OF_STEP
 
 
 def _refusal(name: str, runs: int, size: int | None) -> UsageError:

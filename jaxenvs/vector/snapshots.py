@@ -124,9 +124,9 @@ def check_source(
         is_wrong = np.asarray(snapshot.task) != envs.task_ids
         is_wrong &= True if mask is None else np.asarray(mask)
         if is_wrong.any() and not trees.is_tracing():
-            culprits = faults.name_envs(np.flatnonzero(is_wrong))
+            wrong = faults.name_envs(np.flatnonzero(is_wrong))
             raise UsageError(
-                f"The snapshot has another task's row for {culprits} of {envs!r}. "
+                f"The snapshot has another task's row for {wrong} of {envs!r}. "
                 "Match snapshot.task to envs.task_ids, or leave those out of mask."
             )
 
@@ -166,7 +166,7 @@ def into_batch(
 
     saved = {name: getattr(snapshot, name) for name in ("env", "fields", "obs")}
     saved["reset_info"] = snapshot._rest["reset_info"]
-    inner, view = backend.restore(state.backend, saved, mask)
+    inner, observed = backend.restore(state.backend, saved, mask)
     stats = stats.resume(
         mask,
         episode_return=snapshot.episode_return,
@@ -177,10 +177,10 @@ def into_batch(
         finished=snapshot._rest["finished"],
     )
     fault = faults.flag(Fault.BAD_SNAPSHOT, chosen & ~is_own)
-    fault |= faults.flag(Fault.NONFINITE_OBS, mask & ~all_finite(view.obs))
+    fault |= faults.flag(Fault.NONFINITE_OBS, mask & ~all_finite(observed.obs))
     stats = stats.with_faults(fault)
     state = state.replace(backend=inner, stats=stats)
-    return varying.alike((state, without_step(stats, view, no, fault)))
+    return varying.alike((state, without_step(stats, observed, no, fault)))
 
 
 def _task_ids(backend: Snapshots, like: jax.Array) -> jax.Array:

@@ -69,11 +69,11 @@ def for_each_agent(own: Transformation, agents: int, name: str) -> Transformatio
         memory, actions = own.on_actions(merged(memory), merge(actions), repeat(env_ids, agents))
         return restored(memory), split(actions, agents)
 
-    def on_timesteps(memory: Memory, ts: VecTimeStep, moved: Any) -> tuple[Memory, VecTimeStep]:
+    def on_timesteps(memory: Memory, ts: VecTimeStep, updated: Any) -> tuple[Memory, VecTimeStep]:
         assert own.on_timesteps is not None
         old = as_rows(ts)
         old = old.replace(valid=old.valid & ~merge(memory.finished))  # No statistic counts those.
-        memory, new = own.on_timesteps(merged(memory), old, repeat(moved, agents))
+        memory, new = own.on_timesteps(merged(memory), old, repeat(updated, agents))
         changed = {
             x: value for x, value in vars(new).items() if not trees.is_same(value, getattr(old, x))
         }

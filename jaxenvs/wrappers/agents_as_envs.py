@@ -13,11 +13,12 @@ from jaxtyping import PyTree
 
 from jaxenvs.core import faults, spaces, trees
 from jaxenvs.core.attributes import Access
+from jaxenvs.core.compiles import jit_for
 from jaxenvs.core.errors import FaultError, UsageError, whole_number
 from jaxenvs.core.faults import Fault
 from jaxenvs.core.snapshot import Snapshot
 from jaxenvs.core.timestep import VecTimeStep
-from jaxenvs.core.vec_env import ByEnv, VecEnv, jit_for, noted
+from jaxenvs.core.vec_env import ByEnv, VecEnv, noted
 from jaxenvs.numerics import placement, varying
 from jaxenvs.vector import guards, snapshots
 from jaxenvs.vector.options import as_rows
@@ -88,18 +89,18 @@ class AgentsAsEnvs(AgentView):
     def reset(
         self, key: jax.Array, *, fields: ByEnv | None = None, options: ByEnv | None = None
     ) -> tuple[AgentRows, VecTimeStep]:
-        level = self._by_env(fields=fields, options=options)
-        inner, ts = self.envs.reset(key, **level)
+        keywords = self._by_env(fields=fields, options=options)
+        inner, ts = self.envs.reset(key, **keywords)
         return self._after(None, inner, ts, ts.first)
 
     def reset_where(
         self, state: PyTree, mask: Any, *, fields: ByEnv | None = None, options: ByEnv | None = None
     ) -> tuple[AgentRows, VecTimeStep]:
-        inner, level = self._inner(state), self._by_env(fields=fields, options=options)
+        inner, keywords = self._inner(state), self._by_env(fields=fields, options=options)
         mask = placement.place(self.mesh, guards.as_mask("mask", mask, self.num_envs), 0)
         mask, playing = agent_axis.split((mask, ~state.waiting), self._count)
         due = (mask & playing).any(1) | (mask.any(1) & ~playing.any(1))
-        inner, ts = self.envs.reset_where(inner, due, **level)
+        inner, ts = self.envs.reset_where(inner, due, **keywords)
         return self._after(state, inner, ts, due)
 
     def step(
@@ -120,8 +121,8 @@ class AgentsAsEnvs(AgentView):
         kept, ts = jit_for(self, _as_rows)(trees.detached(kept), ts, began)
         return AgentRows(inner, *kept), ts
 
-    def _by_env(self, **level: object) -> dict[str, Any]:
-        rows = as_rows(self.num_envs, **level)
+    def _by_env(self, **keywords: object) -> dict[str, Any]:
+        rows = as_rows(self.num_envs, **keywords)
         return jax.tree.map(lambda leaf: agent_axis.split(leaf, self._count)[:, 0], rows)
 
     def snapshot(self, state: PyTree) -> Snapshot:

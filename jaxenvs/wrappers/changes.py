@@ -111,17 +111,17 @@ def settle_agents(old: VecTimeStep, new: Any, finished: jax.Array | None) -> Vec
     return new.replace(agent_terminated=ended, next_acting=new.next_acting & ~ended)
 
 
-def settle_infos(ts: VecTimeStep, moved: jax.Array) -> VecTimeStep:
+def settle_infos(ts: VecTimeStep, updated: jax.Array) -> VecTimeStep:
     """Give both infos the same columns, and keep each to the rows that it is about."""
     like = padding.unite([trees.without_axes(info, 1) for info in (ts.info, ts.reset_info)])
     return ts.replace(
-        info=trees.zero_unless(moved, padding.pad(ts.info, like)),
+        info=trees.zero_unless(updated, padding.pad(ts.info, like)),
         reset_info=trees.zero_unless(ts.first, padding.pad(ts.reset_info, like)),
     )
 
 
-def settle_masks(ts: VecTimeStep, shown: jax.Array | None, moved: jax.Array) -> VecTimeStep:
+def settle_masks(ts: VecTimeStep, shown: jax.Array | None, updated: jax.Array) -> VecTimeStep:
     """A paused env keeps the mask that it was last shown."""
-    mask = ts.action_mask if shown is None else trees.where(moved, ts.action_mask, shown)
+    mask = ts.action_mask if shown is None else trees.where(updated, ts.action_mask, shown)
     after = trees.where(ts.valid, ts.next_action_mask, mask)
     return ts.replace(action_mask=mask, next_action_mask=after)

@@ -14,7 +14,7 @@ from jaxtyping import PyTree
 from jaxenvs.core import faults, trees
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.faults import Fault
-from jaxenvs.core.timestep import STANDING, VecTimeStep
+from jaxenvs.core.timestep import OBS_FIELDS, VecTimeStep
 from jaxenvs.core.vec_env import VecEnv
 from jaxenvs.numerics import threads, varying
 from jaxenvs.numerics.across_runs import any_of_all_runs
@@ -47,13 +47,13 @@ def reset_added_endings(
     def restart() -> tuple[PyTree, VecTimeStep]:
         after, started = (reset_where or envs.reset_where)(state, added)
         is_replaced = faults.has(started.fault, Fault.RESTARTED)
-        standing = {
+        new_start = {
             name: trees.where(added | is_replaced, getattr(started, name), getattr(ts, name))
-            for name in STANDING
+            for name in OBS_FIELDS
             if getattr(ts, name) is not None
         }
         after = _with_totals(after, ts, added & ~is_replaced)
-        return varying.alike((after, ts.replace(**standing, fault=ts.fault | started.fault)))
+        return varying.alike((after, ts.replace(**new_start, fault=ts.fault | started.fault)))
 
     if threads.is_for_threads():  # A thread cannot ask the others.
         return restart()

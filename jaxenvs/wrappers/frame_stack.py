@@ -53,7 +53,7 @@ class FrameStack(Wrapper):
         return Transformation(on_timesteps=self._observe, keeps_shown=True)
 
     def _observe(
-        self, memory: Memory, ts: VecTimeStep, moved: jax.Array
+        self, memory: Memory, ts: VecTimeStep, updated: jax.Array
     ) -> tuple[Memory, VecTimeStep]:
         def repeat(frame: jax.Array) -> jax.Array:
             return jnp.broadcast_to(frame[:, None], (len(frame), self._n, *frame.shape[1:]))

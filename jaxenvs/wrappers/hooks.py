@@ -102,14 +102,14 @@ def on_action(
 
 
 def on_timestep(
-    wrapper: VecEnv, hook: Hook, memory: Memory, ts: VecTimeStep, moved: jax.Array
+    wrapper: VecEnv, hook: Hook, memory: Memory, ts: VecTimeStep, updated: jax.Array
 ) -> tuple[Memory, VecTimeStep]:
     """Apply the hook to every row. Fields that it leaves alone stay the same objects."""
     where = f"{type(wrapper).__name__}.on_timestep"
 
     def observe(*row: Any) -> tuple[PyTree, dict[str, PyTree]]:
-        updated, new = _call(hook, row, where, "ts")
-        return updated, changes.between(row[1], new, wrapper.single_observation_space, where)
+        memory_after, new = _call(hook, row, where, "ts")
+        return memory_after, changes.between(row[1], new, wrapper.single_observation_space, where)
 
     per_env, changed = jax.vmap(observe)(memory.per_env, ts)
     return memory._replace(per_env=per_env), ts.replace(**changed)

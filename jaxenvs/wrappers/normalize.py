@@ -177,12 +177,12 @@ class NormalizeObservation(Normalizer):
         return Memory(shared=self._first_tally(self._learns and ts.obs_mask is not None))
 
     def _observe(
-        self, memory: Memory, ts: VecTimeStep, moved: jax.Array
+        self, memory: Memory, ts: VecTimeStep, updated: jax.Array
     ) -> tuple[Memory, VecTimeStep]:
         shared, (mask, next_mask) = memory.shared, _masks(ts, memory)
         if self._learns:
             is_sound = ts.fault == 0
-            stepped, started = ts.valid & is_sound, moved & ts.first & is_sound
+            stepped, started = ts.valid & is_sound, updated & ts.first & is_sound
             if self.has_lives:
                 started &= ~_shows_same_frame(ts)
 
@@ -279,7 +279,7 @@ class NormalizeReward(Normalizer):
         return Memory(jnp.zeros_like(ts.reward), self._first_tally())
 
     def _observe(
-        self, memory: Memory, ts: VecTimeStep, moved: jax.Array
+        self, memory: Memory, ts: VecTimeStep, updated: jax.Array
     ) -> tuple[Memory, VecTimeStep]:
         shared, counts = memory.shared, ts.valid & (ts.fault == 0)
         discounted = jnp.asarray(self._gamma, jnp.float32) * memory.per_env + ts.reward

@@ -19,7 +19,6 @@ from jaxenvs.core.errors import UsageError
 from jaxenvs.core.faults import Fault
 from jaxenvs.core.keys import serializing_keys
 from jaxenvs.core.timestep import VecTimeStep
-from jaxenvs.core.vec_env import VecEnv
 from jaxenvs.numerics import placement, threefry, varying
 from jaxenvs.numerics.columns import all_finite
 from jaxenvs.vector import guards, snapshots
@@ -63,22 +62,19 @@ class WrapperState(struct.PyTreeNode):
     owner: str = struct.field(pytree_node=False)
 
 
-class Runner:
+class HookRunner:
     """One wrapper's compiled passes. Each takes and gives its shared memory and its `Rows`.
 
     Args:
-        wrapper: for its spaces and its mesh.
-        inner: the batch inside it.
+        wrapper: the `Wrapper`, for its spaces, its mesh and the batch inside it.
         transformation: what the wrapper does.
         depth: how many wrappers inside it have its `key_stream`.
     """
 
-    def __init__(
-        self, wrapper: VecEnv, inner: VecEnv, transformation: Transformation, depth: int
-    ) -> None:
-        self.wrapper, self.inner, self.transformation = wrapper, inner, transformation
+    def __init__(self, wrapper: Any, transformation: Transformation, depth: int) -> None:
+        self.wrapper, self.inner, self.transformation = wrapper, wrapper.envs, transformation
         self._name = type(wrapper).__name__
-        self.attribute_values = wrapper._attribute_values()  # Those that it is compiled with.
+        self.attribute_values = wrapper._own_values()  # Those that it is compiled with.
         # Never 0, which is the envs' own stream.
         self._stream = np.uint32(zlib.crc32(f"{transformation.key_stream} {depth}".encode()) | 1)
         self.start, self.before = jax.jit(self._start), jax.jit(self._before)
@@ -142,11 +138,13 @@ class Runner:
         env_ids: jax.Array | None,
     ) -> Any:
         """After a step, a `recv` or a `reset_where`: as for `_start`."""
-        moved = ts.valid if reset_mask is None else reset_mask
-        moved |= faults.has(ts.fault, Fault.RESTARTED)
+        updated = ts.valid if reset_mask is None else reset_mask
+        updated |= faults.has(ts.fault, Fault.RESTARTED)
         if ts.was_reset is not None:  # An agent's row starts when its env does.
-            moved = ts.valid | ts.was_reset
-        shared, (chosen, *rest) = self._run(self._observe, shared, _pick(rows, env_ids), ts, moved)
+            updated = ts.valid | ts.was_reset
+        shared, (chosen, *rest) = self._run(
+            self._observe, shared, _pick(rows, env_ids), ts, updated
+        )
         return shared, (_put(rows, chosen, env_ids), *rest)
 
     def _restore(
@@ -165,50 +163,50 @@ class Runner:
 
         return self._run(restore, shared, rows, ts, saved, mask, ended)
 
-    def _observe(self, shared: PyTree, rows: Rows, ts: VecTimeStep, moved: jax.Array) -> Any:
+    def _observe(self, shared: PyTree, rows: Rows, ts: VecTimeStep, updated: jax.Array) -> Any:
         own, memory = self.transformation, Memory(rows.memory, shared, rows.shown, rows.finished)
         if rows.rejected is not None:
             ts, rows = self._report_actions(ts, rows, rows.rejected)
         old = ts
         before = memory
-        memory, new = own.on_timesteps(memory, ts, moved) if own.on_timesteps else (memory, ts)
+        memory, new = own.on_timesteps(memory, ts, updated) if own.on_timesteps else (memory, ts)
         changed = changes.between(ts, new, self.wrapper.single_observation_space, self._name)
         ts, fault, shown, added = ts.replace(**changed), jnp.zeros_like(ts.fault), None, None
         if "obs" in changed:
-            ts, rows = self._narrow(ts, rows, moved)
+            ts, rows = self._narrow(ts, rows, updated)
         if changed.keys() & {"obs", "obs_mask"}:
             if own.keeps_shown or jax.tree.leaves(memory.per_env):
                 shown = ts.obs, ts.obs_mask
-                shown = shown if rows.shown is None else trees.where(moved, shown, rows.shown)
+                shown = shown if rows.shown is None else trees.where(updated, shown, rows.shown)
                 ts = ts.replace(obs=shown[0], obs_mask=shown[1])
             ts = ts.replace(next_obs=trees.where(ts.valid, ts.next_obs, ts.obs))
-            fault |= faults.flag(Fault.NONFINITE_OBS, moved & ~all_finite((ts.obs, ts.next_obs)))
+            fault |= faults.flag(Fault.NONFINITE_OBS, updated & ~all_finite((ts.obs, ts.next_obs)))
         if "reward" in changed:
             ts = ts.replace(reward=trees.zero_unless(ts.valid, ts.reward))
-            fault |= faults.flag(Fault.NONFINITE_REWARD, moved & ~all_finite(ts.reward))
+            fault |= faults.flag(Fault.NONFINITE_REWARD, updated & ~all_finite(ts.reward))
         if not own.stays_finite:
             ts, rows = _raise(fault, ts, rows)
         if changed.keys() & changes.ENDINGS:
             if self.inner.has_lives and own.on_timesteps:
                 # A lost life has set `terminated` already, and would hide the wrapper's own.
                 alive = old.replace(terminated=old.terminated & old.episode_done)
-                ends_game = own.on_timesteps(before, alive, moved)[1].terminated & old.terminated
+                ends_game = own.on_timesteps(before, alive, updated)[1].terminated & old.terminated
                 ts = ts.replace(episode_done=ts.episode_done | ends_game)
             ts, fault, added = changes.settle_endings(old, ts)
             ts, rows = _raise(fault, changes.settle_agents(old, ts, rows.finished), rows)
         if rows.finished is not None and ts.agent_terminated is not None:
-            finished = trees.zero_unless(~(moved & ts.first), rows.finished | ts.agent_terminated)
+            finished = trees.zero_unless(~(updated & ts.first), rows.finished | ts.agent_terminated)
             rows = rows.replace(finished=finished)
         if changed.keys() & changes.INFOS:
-            ts = changes.settle_infos(ts, moved)
+            ts = changes.settle_infos(ts, updated)
         if ts.action_mask is not None:
-            ts, rows = self._keep_mask(ts, rows, moved, "action_mask" in changed)
+            ts, rows = self._keep_mask(ts, rows, updated, "action_mask" in changed)
 
         if rows.stopped is not None:
-            rows = rows.replace(stopped=jnp.where(moved, ts.done, rows.stopped))
-        per_env = trees.where(moved, memory.per_env, rows.memory)
+            rows = rows.replace(stopped=jnp.where(updated, ts.done, rows.stopped))
+        per_env = trees.where(updated, memory.per_env, rows.memory)
         is_kept = self.checks_actions(rows) and self.inner.capabilities.is_on_host
-        rejected = jnp.zeros_like(moved) if is_kept else None
+        rejected = jnp.zeros_like(updated) if is_kept else None
         rows = rows.replace(memory=per_env, shown=shown, acting=ts.acting, rejected=rejected)
         return memory.shared, (rows, ts, added)
 
@@ -223,7 +221,7 @@ class Runner:
         return _raise(fault, ts, rows)
 
     def _keep_mask(
-        self, ts: VecTimeStep, rows: Rows, moved: jax.Array, is_changed: bool
+        self, ts: VecTimeStep, rows: Rows, updated: jax.Array, is_changed: bool
     ) -> tuple[VecTimeStep, Rows]:
         if not is_changed:
             if self.wrapper.single_action_space != self.inner.single_action_space:
@@ -234,14 +232,14 @@ class Runner:
                 )
             return ts, rows
         Rules.of(self.wrapper, ts.action_mask)  # It refuses a shape that does not fit.
-        ts = changes.settle_masks(ts, rows.action_mask, moved)
+        ts = changes.settle_masks(ts, rows.action_mask, updated)
         stopped = ts.done if rows.stopped is None and not self.wrapper.autoreset else rows.stopped
         return ts, rows.replace(action_mask=ts.action_mask, stopped=stopped)
 
-    def _narrow(self, ts: VecTimeStep, rows: Rows, moved: jax.Array) -> tuple[VecTimeStep, Rows]:
+    def _narrow(self, ts: VecTimeStep, rows: Rows, updated: jax.Array) -> tuple[VecTimeStep, Rows]:
         """Cast the observations to their space's dtypes. One that does not fit is a fault."""
         space = self.wrapper.single_observation_space
-        for name, counts in (("obs", moved), ("next_obs", ts.valid)):
+        for name, counts in (("obs", updated), ("next_obs", ts.valid)):
             obs, overflowed = conform.narrow_to_space(getattr(ts, name), space, axes=1)
             ts = ts.replace(**{name: obs})
             if overflowed is not None:
@@ -255,7 +253,7 @@ class Runner:
             on_device = placement.on_each_device(self.wrapper.mesh, fn, in_axes, (None, 0))
             result = varying.alike(on_device(shared, *by_env), shared, by_env)
         # What a hook sets while it is traced is no reason to trace it again.
-        self.attribute_values = self.wrapper._attribute_values()
+        self.attribute_values = self.wrapper._own_values()
         return result
 
 

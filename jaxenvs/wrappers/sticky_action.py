@@ -67,7 +67,7 @@ class StickyAction(Wrapper):
         return Transformation(on_timesteps=self._observe)
 
     def _observe(
-        self, memory: Memory, ts: VecTimeStep, moved: jax.Array
+        self, memory: Memory, ts: VecTimeStep, updated: jax.Array
     ) -> tuple[Memory, VecTimeStep]:
         can_repeat = ~ts.first & ~faults.has(ts.fault, Fault.INVALID_ACTION)
         if (mask := ts.action_mask) is not None:

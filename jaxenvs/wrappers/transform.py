@@ -79,7 +79,7 @@ class TransformObservation(Wrapper):
         return changes.as_obs(result, self.single_observation_space, "fn(obs)")
 
     def _observe(
-        self, memory: Memory, ts: VecTimeStep, moved: jax.Array
+        self, memory: Memory, ts: VecTimeStep, updated: jax.Array
     ) -> tuple[Memory, VecTimeStep]:
         apply = jax.vmap(lambda obs: self._cast(self._fn(obs)))
         mask = None if ts.obs_mask is None else _trace_padding(apply, ts.obs, ts.obs_mask)

@@ -12,13 +12,14 @@ from gymnasium import Space
 from jaxtyping import PRNGKeyArray, PyTree
 
 from jaxenvs.core import faults, spaces, trees
-from jaxenvs.core.backend import Outcome, View
+from jaxenvs.core.backend import Observed, Outcome
+from jaxenvs.core.compiles import jit_for
 from jaxenvs.core.errors import UsageError, whole_number
 from jaxenvs.core.faults import Fault
 from jaxenvs.core.keys import as_key, serializing_keys
 from jaxenvs.core.snapshot import Snapshot
 from jaxenvs.core.timestep import VecTimeStep
-from jaxenvs.core.vec_env import ByEnv, VecEnv, jit_for, noted
+from jaxenvs.core.vec_env import ByEnv, VecEnv, noted
 from jaxenvs.numerics import placement, varying
 from jaxenvs.numerics.across_runs import any_of_all_runs
 from jaxenvs.vector import episode_stats, guards, snapshots
@@ -130,8 +131,8 @@ class Versus(AgentView):
     def reset_where(
         self, state: PyTree, mask: Any, *, fields: ByEnv | None = None, options: ByEnv | None = None
     ) -> tuple[Seat, VecTimeStep]:
-        level = given(fields=fields, options=options)
-        inner, ts = self.envs.reset_where(self._inner(state), mask, **level)
+        keywords = given(fields=fields, options=options)
+        inner, ts = self.envs.reset_where(self._inner(state), mask, **keywords)
         mask = guards.as_mask("mask", mask, self.num_envs)
         return jit_for(self, Versus._open)(trees.detached(state.replace(inner=inner)), ts, mask)
 
@@ -139,7 +140,7 @@ class Versus(AgentView):
         """After a reset of the envs in `mask`, play up to the agent's first turn."""
         mask |= faults.has(ts.fault, Fault.RESTARTED)
         played = self._play_on(self._note(self._new_round(seat, mask & False), ts, mask), mask)
-        stats, ts = episode_stats.record_reset(seat.stats, self._view(played), mask)
+        stats, ts = episode_stats.record_reset(seat.stats, self._observed(played), mask)
         seat = played.seat.replace(stats=stats.with_faults(played.fault))
         return varying.alike((seat, ts.replace(fault=ts.fault | played.fault)))
 
@@ -161,7 +162,7 @@ class Versus(AgentView):
         played = self._play_on(self._move(self._new_round(seat, active), active, actions), active)
         step, restarted = played.step, faults.has(played.fault, Fault.RESTARTED)
         outcome = Outcome(
-            self._view(played).replace(restarted=restarted),
+            self._observed(played).replace(restarted=restarted),
             *(step.next_obs, step.reward, step.terminated, step.truncated, step.info),
             next_extras=_extras(step.next_action_mask),
         )
@@ -177,12 +178,12 @@ class Versus(AgentView):
         seat = seat.replace(owed=jnp.where(is_open, 0, seat.owed))
         return _Round(seat, step, is_open, jnp.zeros_like(step.fault))
 
-    def _play_on(self, played: _Round, moved: jax.Array) -> _Round:
+    def _play_on(self, played: _Round, updated: jax.Array) -> _Round:
         """Let the others act in the envs that have moved, until it is the agent's turn in each."""
 
         def waiting(played: _Round) -> jax.Array:
             acting: Any = played.seat.table.acting
-            is_due = moved & ~acting[:, self._agent]
+            is_due = updated & ~acting[:, self._agent]
             return is_due if self.autoreset else is_due & ~played.step.episode_done
 
         def goes_on(loop: tuple[jax.Array, _Round]) -> jax.Array:
@@ -254,9 +255,11 @@ class Versus(AgentView):
         own = agent_axis.reshaped(ts, column, lambda tree: tree)
         return own.replace(terminated=column(ts.agent_terminated))
 
-    def _view(self, played: _Round) -> View:
+    def _observed(self, played: _Round) -> Observed:
         own = self._own(played.seat.table)
-        return View(own.obs, played.seat.reset_info, own.obs_mask, extras=_extras(own.action_mask))
+        return Observed(
+            own.obs, played.seat.reset_info, own.obs_mask, extras=_extras(own.action_mask)
+        )
 
     def snapshot(self, state: PyTree) -> Snapshot:
         """Each env's running game, without the opponent's chance, which all the envs share.
@@ -282,15 +285,15 @@ class Versus(AgentView):
         chosen = ~faults.has(fault, Fault.BAD_SNAPSHOT) & (True if mask is None else mask)
         kept = trees.where(chosen, placement.place(self.mesh, saved, 0), _of_episodes(seat))
         seat = seat.replace(owed=kept["owed"], reset_info=kept["reset_info"])
-        view = self._view(self._new_round(seat, no))
+        observed = self._observed(self._new_round(seat, no))
         stats = stats.resume(
             chosen,
             **{name: kept[name] for name in ("episode_return", "episode_length")},
             residue=jnp.zeros_like(stats.residue),
             stopped=None if self.autoreset else no | (False if ended is None else ended),
-            extras=view.extras,
+            extras=observed.extras,
         ).with_faults(fault)
-        ts = episode_stats.without_step(stats, view, no, fault)
+        ts = episode_stats.without_step(stats, observed, no, fault)
         return varying.alike((seat.replace(stats=stats), ts))
 
     def take(self, state: PyTree, indices: Any) -> tuple[Self, Seat]:

@@ -38,7 +38,7 @@ from jaxenvs.vector.options import given
 from jaxenvs.vector.take import as_indices
 from jaxenvs.wrappers import agent_axis, endings, hooks, overrides
 from jaxenvs.wrappers.hooks import Transformation
-from jaxenvs.wrappers.runner import Runner, WrapperState
+from jaxenvs.wrappers.runner import HookRunner, WrapperState
 
 # The function of the protocol that each hook becomes.
 _HOOKS = {"init_memory": "init", "on_action": "on_actions", "on_timestep": "on_timesteps"}
@@ -122,6 +122,9 @@ class Wrapper(VecEnv):
         layers(self)[-1]._check_settable(name)
 
     def _attribute_values(self) -> object:
+        return self._own_values(), self.envs._attribute_values()
+
+    def _own_values(self) -> object:
         values = {name: getattr(self, name) for name in self._class_attributes} | vars(self)
         return {x: overrides.comparable(values[x]) for x in values.keys() - _BOOKKEEPING}
 
@@ -178,9 +181,9 @@ class Wrapper(VecEnv):
         return Transformation()
 
     @property
-    def _runner(self) -> Runner:
+    def _runner(self) -> HookRunner:
         runner = vars(self).get("_jit_runner")
-        if runner is None or runner.attribute_values != self._attribute_values():
+        if runner is None or runner.attribute_values != self._own_values():
             own = self._transformation()
             for hook in filter(self._overrides, _HOOKS):
                 lifted = functools.partial(getattr(hooks, hook), self, getattr(self, hook))
@@ -192,7 +195,7 @@ class Wrapper(VecEnv):
             stream = self.key_stream if self._overrides("init_memory") else None
             inside = [one._runner for one in layers(self.envs) if isinstance(one, Wrapper)]
             depth = sum(one.transformation.key_stream == stream for one in inside)
-            runner = Runner(self, self.envs, own._replace(key_stream=stream), depth)
+            runner = HookRunner(self, own._replace(key_stream=stream), depth)
             vars(self)["_jit_runner"] = runner
         return runner
 
@@ -251,8 +254,10 @@ class Wrapper(VecEnv):
         self._refuse_bypass("reset", "reset_where")
         return self._reset_where(state, mask, fields=fields, options=options)
 
-    def _reset_where(self, state: PyTree, mask: Any, **level: object) -> tuple[PyTree, VecTimeStep]:
-        inner, ts = self.envs.reset_where(self._inner(state), mask, **given(**level))
+    def _reset_where(
+        self, state: PyTree, mask: Any, **keywords: object
+    ) -> tuple[PyTree, VecTimeStep]:
+        inner, ts = self.envs.reset_where(self._inner(state), mask, **given(**keywords))
         return self._after(state, inner, ts, guards.as_mask("mask", mask, self.num_envs))
 
     def snapshot(self, state: PyTree) -> Snapshot:

@@ -12,7 +12,15 @@ from jaxtyping import PyTree
 
 from jaxenvs.core import memory, spaces, trees
 from jaxenvs.core.attributes import Access
-from jaxenvs.core.backend import Backend, Command, Level, Outcome, Snapshots, Task, View
+from jaxenvs.core.backend import (
+    Backend,
+    Command,
+    Observed,
+    Outcome,
+    ResetArguments,
+    Snapshots,
+    Task,
+)
 from jaxenvs.core.capabilities import Capabilities
 from jaxenvs.core.env import Env
 from jaxenvs.core.errors import EnvError, UsageError, check_choice
@@ -84,7 +92,7 @@ class NativeBackend(Snapshots):
         if both := sorted(fixed.keys() & first.fields.keys()):
             raise UsageError(f"{both} are set by both per_env and randomize. Keep one of the two.")
         self.varied_fields, self._drawn = {**fixed, **first.fields}, first.fields
-        self.level_parts = frozenset(["fields"] if first.fields else [])
+        self.reset_keywords = frozenset(["fields"] if first.fields else [])
 
         @functools.cache
         def trace_step(*state_leaves: Any) -> Any:
@@ -240,31 +248,33 @@ class NativeBackend(Snapshots):
         obs, info = self._shared_obs.strip(slot.obs), bundles.close(slot.reset_info)
         return slot.replace(state=state, obs=obs, reset_info=info), overflowed
 
-    def _view(self, state: NativeState, overflowed: jax.Array | None = None) -> View:
+    def _observed(self, state: NativeState, overflowed: jax.Array | None = None) -> Observed:
         if state.slots.reset_info is None:
             info = padding.absent(bundles.template(self.info_template), state.next_episode.shape)
         else:
             info = bundles.pad(state.slots.reset_info, self.info_template)
         mask = self._agents.obs_mask(len(state.next_episode)) if self._agents else None
         obs, extras = self._obs(state.slots), state.slots.extras
-        return View(
+        return Observed(
             obs, info, mask, overflowed=overflowed, extras=extras, is_finite=self._is_finite
         )
 
     def _obs(self, slots: Slot) -> PyTree:
         return columns.join(self._shared_obs.restore(slots.obs, slots.state))
 
-    def _origin(self, seed: tuple[jax.Array, jax.Array], level: Level | None) -> Origin:
-        if level is None or level.fields is None:
+    def _origin(self, seed: tuple[jax.Array, jax.Array], asked: ResetArguments | None) -> Origin:
+        if asked is None or asked.fields is None:
             return Origin(seed, self.constants)
-        chosen = variation.as_level(level.fields, self._drawn, len(seed[0]), self.tasks[0].name)
+        chosen = variation.as_chosen(asked.fields, self._drawn, len(seed[0]), self.tasks[0].name)
         return Origin(seed, self.constants, chosen)
 
-    def reset(self, seeds: jax.Array, level: Level | None = None) -> tuple[NativeState, View]:
+    def reset(
+        self, seeds: jax.Array, asked: ResetArguments | None = None
+    ) -> tuple[NativeState, Observed]:
         seed, episode = (seeds[:, 0], seeds[:, 1]), jnp.zeros(len(seeds), jnp.uint32)
-        slots, overflowed = jax.vmap(self._start)(self._origin(seed, level), episode)
+        slots, overflowed = jax.vmap(self._start)(self._origin(seed, asked), episode)
         state = self._in_episode(seed, slots, episode)
-        return state, self._view(state, overflowed)
+        return state, self._observed(state, overflowed)
 
     def _in_episode(self, seed: Any, slots: Slot, episode: jax.Array) -> NativeState:
         # No later reset asks for this episode's start, so any values can stand in for it.
@@ -272,19 +282,19 @@ class NativeBackend(Snapshots):
         return NativeState(seed, slots, episode + 1, prefetched, **self._none_restored(episode))
 
     def reset_where(
-        self, state: NativeState, mask: jax.Array, level: Level | None = None
-    ) -> tuple[NativeState, View]:
-        return self._reset_where(self._own(state), mask, level)
+        self, state: NativeState, mask: jax.Array, asked: ResetArguments | None = None
+    ) -> tuple[NativeState, Observed]:
+        return self._reset_where(self._own(state), mask, asked)
 
     def _reset_where(
-        self, state: NativeState, mask: jax.Array, level: Level | None = None
-    ) -> tuple[NativeState, View]:
+        self, state: NativeState, mask: jax.Array, asked: ResetArguments | None = None
+    ) -> tuple[NativeState, Observed]:
         overflowed = jnp.zeros_like(mask) if self._start_can_overflow else None
         if not len(mask):
-            return state, self._view(state, overflowed)
-        given = self.env, self.constants, level
+            return state, self._observed(state, overflowed)
+        given = self.env, self.constants, asked
         state, mask, overflowed = varying.alike((state, mask, overflowed), given)
-        origin, episode = self._origin(state.seed, level), state.next_episode
+        origin, episode = self._origin(state.seed, asked), state.next_episode
         strategy = resets.Branch() if threads.is_for_threads() else self._resets
         if origin.chosen is not None and isinstance(strategy, resets.Prefetch):
             strategy = resets.Select()  # No start that was drawn ahead has those fields.
@@ -298,7 +308,7 @@ class NativeBackend(Snapshots):
             prefetched=prefetched,
             has_restored_fields=jax.tree.map(lambda has: has & ~mask, state.has_restored_fields),
         )
-        return state, self._view(state, overflowed)
+        return state, self._observed(state, overflowed)
 
     def snapshot(self, state: NativeState) -> dict[str, PyTree]:
         state = self._own(state)
@@ -311,7 +321,7 @@ class NativeBackend(Snapshots):
 
     def restore(
         self, state: NativeState, saved: dict[str, PyTree], mask: jax.Array
-    ) -> tuple[NativeState, View]:
+    ) -> tuple[NativeState, Observed]:
         state = self._own(state)
         slots, fixed = self._from_saved(saved["env"], saved, state.slots.extras)
         state = state.replace(
@@ -319,7 +329,7 @@ class NativeBackend(Snapshots):
             restored_fields=trees.where(mask, fixed, state.restored_fields),
             has_restored_fields=jax.tree.map(lambda has: has | mask, state.has_restored_fields),
         )
-        return state, self._view(state)
+        return state, self._observed(state)
 
     def _from_saved(self, env: PyTree, saved: dict[str, PyTree], extras: Any) -> tuple[Slot, Any]:
         """The slots, and the values of the `per_env` fields."""
@@ -376,16 +386,16 @@ class NativeBackend(Snapshots):
             has_players = choices.count(~(ts.agent_terminated | command.finished)) > 0
             ts = ts.replace(terminated=ts.terminated | ~has_players)
         if command.autoreset:
-            state, view = self._reset_where(state, command.active & (ts.terminated | truncated))
+            state, observed = self._reset_where(state, command.active & (ts.terminated | truncated))
         else:
-            view = self._view(state)
+            observed = self._observed(state)
         if ts.overflowed is not None:
-            at_start = False if view.overflowed is None else view.overflowed
-            view = view.replace(overflowed=(command.active & ts.overflowed) | at_start)
+            at_start = False if observed.overflowed is None else observed.overflowed
+            observed = observed.replace(overflowed=(command.active & ts.overflowed) | at_start)
         info = bundles.pad(ts.info, self.info_template)
         result = columns.join(ts.obs), ts.reward, ts.terminated, truncated, info
         more: Any = {"next_extras": ts.extras, "agent_terminated": ts.agent_terminated}
-        return state, Outcome(view, *result, **more)
+        return state, Outcome(observed, *result, **more)
 
     def take(self, state: NativeState, indices: np.ndarray) -> tuple[Self, NativeState]:
         smaller = copy.copy(self)

@@ -16,7 +16,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float32, PyTree
 
 from jaxenvs.core import conform, errors, spaces
 from jaxenvs.core.agents import Agents, stack_padded
-from jaxenvs.core.backend import Extras
+from jaxenvs.core.backend import ObsExtras
 from jaxenvs.core.env import Env, MultiAgentEnv, agents_of
 from jaxenvs.core.errors import EnvError, UsageError
 from jaxenvs.core.info import Info, padding
@@ -108,7 +108,7 @@ class Conformed(struct.PyTreeNode):
     truncated: Bool[Array, ""]
     info: Info
     overflowed: Bool[Array, ""] | None
-    extras: Extras
+    extras: ObsExtras
     agent_terminated: Bool[Array, " agents"] | None = None
 
 
@@ -137,7 +137,7 @@ def as_mask(given: object, where: str) -> jax.Array:
     return as_flags(jnp.asarray(mask))
 
 
-def check_extras(at_reset: Extras, at_step: Extras, name: str) -> None:
+def check_extras(at_reset: ObsExtras, at_step: ObsExtras, name: str) -> None:
     """Refuse masks that only one of `reset` and `step` gives, or that change their shape."""
     before, after = (jax.tree.map(describe, one or {}) for one in (at_reset, at_step))
     for field in sorted(before.keys() | after.keys()):

@@ -8,7 +8,7 @@ from flax import struct
 from jaxtyping import PyTree
 
 from jaxenvs.core import old_formats
-from jaxenvs.core.backend import Extras
+from jaxenvs.core.backend import ObsExtras
 from jaxenvs.core.info import Info
 from jaxenvs.core.keys import Seeded
 from jaxenvs.vector.native import resets
@@ -30,7 +30,7 @@ class Slot(struct.PyTreeNode):
     obs: PyTree  # As `columns`, less what `SharedObs` finds in the state.
     reset_info: Info | None  # None if a reset has no info.
     fields: dict[str, PyTree]  # This episode's draws of `randomize`.
-    extras: Extras = None  # The reset's.
+    extras: ObsExtras = None  # The reset's.
 
 
 @old_formats.converted_by(old_formats.native_state)

@@ -82,7 +82,7 @@ def check_spaces_are_fixed(env: Env, fields: Mapping[str, PyTree], option: str) 
             raise UsageError(f"{option} cannot change {field!r}. {error}") from None
 
 
-def as_level(
+def as_chosen(
     given: Mapping[str, PyTree], drawn: Mapping[str, PyTree], count: int, name: str
 ) -> dict[str, PyTree[Array]]:
     """The values of `fields=`, in the shapes and dtypes of those that `randomize` draws."""
