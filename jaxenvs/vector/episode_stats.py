@@ -113,7 +113,7 @@ def without_step(
     """The time step of a call that stepped no env."""
     no = jnp.zeros_like(was_reset)
     return VecTimeStep(
-        **_obs_fields(stats, observed),
+        **_obs_fields(stats, observed, stats.first),
         **_as_next(stats.extras),
         next_obs=observed.obs,
         reward=jnp.zeros_like(stats.episode_return),
@@ -173,14 +173,16 @@ def record_step(
         extras=trees.where(done, outcome.observed.extras, extras) if autoreset else extras,
         finished=trees.zero_unless(~done, finished) if autoreset else finished,
     )
+    # Not read from the new phase: this way the lean loop sees that it is the step's `done`.
+    first = jnp.where(valid, done & autoreset, stats.first)
     stats = trees.where(valid, stepped, stats)
     if restarted is not None:
         stats = stats.restart(restarted, outcome.observed.extras)
-        fault |= flag(Fault.RESTARTED, restarted)
+        first, fault = first | restarted, fault | flag(Fault.RESTARTED, restarted)
     stats = stats.with_faults(fault)
 
     return stats, VecTimeStep(
-        **_obs_fields(stats, outcome.observed),
+        **_obs_fields(stats, outcome.observed, first),
         **_as_next(trees.where(valid, extras, stats.extras)),
         next_obs=trees.where(valid, outcome.next_obs, outcome.observed.obs),
         reward=reward,
@@ -206,14 +208,14 @@ def _as_next(extras: ObsExtras) -> dict[str, Any]:
     return {f"next_{name}": value for name, value in (extras or {}).items()}
 
 
-def _obs_fields(stats: EpisodeStats, observed: Observed) -> dict[str, Any]:
+def _obs_fields(stats: EpisodeStats, observed: Observed, first: jax.Array) -> dict[str, Any]:
     """The fields that say where each env stands, whatever the call did."""
     return {
         **(stats.extras or {}),
         "obs": observed.obs,
         "obs_mask": observed.obs_mask,
-        "first": stats.first,
-        "reset_info": trees.zero_unless(stats.first, observed.reset_info),
+        "first": first,
+        "reset_info": trees.zero_unless(first, observed.reset_info),
         "episode_return": stats.episode_return,
         "episode_length": stats.episode_length,
     }
