@@ -175,6 +175,7 @@ def test_infos_masks_options_attributes_and_overlap():
             assert smaller.step(state, [[0, 0, 0]])[1].reward.tolist() == [[0, 11, 11]]
 
 
+@pytest.mark.slow
 def test_it_renders_plays_versus_and_runs_under_vmap():
     with jaxenvs.make_vec(tictactoe.env, 2, runs=2, workers=0) as game:
         envs = wrappers.Versus(game, jaxenvs.random_policy(game), agent=1)

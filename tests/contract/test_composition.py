@@ -200,6 +200,7 @@ def test_it_gives_what_it_gives_under_jit(program, transformation):
         chex.assert_trees_all_close(found, expected, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env_id", jaxenvs.registered_ids())
 def test_every_built_in_env_traces_inside_shard_map(env_id):
     envs = jaxenvs.make_vec(env_id, 2)

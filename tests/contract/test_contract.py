@@ -146,6 +146,7 @@ def test_positions_do_not_shift_after_a_pause(envs):
     assert envs.step(state, ZEROS)[1].episode_length.tolist() == [1, 1, 3, 3]
 
 
+@pytest.mark.slow
 @on_each_backend
 def test_it_steps_under_while_loop_and_cond(envs):
     def body(loop):
@@ -207,6 +208,7 @@ def test_a_time_limit_neither_fakes_nor_hides_an_ending(subject, terminated):
     assert [infos[3] for infos in ts.reset_info.to_list()] == [{}, {}, {"start": 1}]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("subject", each_backend_once(COUNTERS))
 def test_x64(subject):
     with jax.enable_x64(), subject.make(4, 2) as envs:

@@ -76,6 +76,7 @@ def test_every_step_of_whole_episodes(env_id):
     assert endings == ({False} if env_id == "Pendulum-v1" else {False, True})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env_id", IDS)
 def test_a_free_running_batch_stays_with_gymnasium(env_id):
     envs, key = jaxenvs.make_vec(env_id, 2), jax.random.key(1)

@@ -137,7 +137,7 @@ def test_connect_four_draws_each_disc_where_it_lies():
     "fields",
     [
         {},
-        {"continuous_actions": True},
+        slow({"continuous_actions": True}),
         slow({"N": 1}),
         slow({"N": 2, "local_ratio": 1.0}),
         slow({"N": 10, "local_ratio": 0.2, "continuous_actions": True}),

@@ -226,6 +226,7 @@ def test_blackjack_deals_as_gymnasium_does():
     assert_drawn_from([*ts.obs, state.is_natural], expected)
 
 
+@pytest.mark.slow
 def test_whole_games_of_blackjack_pay_as_gymnasiums_do():
     ours, theirs = both("Blackjack-v1")
 

@@ -88,7 +88,7 @@ def play(name, stacked, seed):
     return envs, traj, [[piece for piece in slot.pieces if piece] for slot in slots]
 
 
-@pytest.mark.parametrize("name", ["select", "prefetch", "gather", slow("mesh")])
+@pytest.mark.parametrize("name", ["prefetch", *map(slow, ["select", "gather", "mesh"])])
 def test_a_batch_follows_the_model_and_replay_stops_at_every_cut(name):
     envs = batch(name, True)
     buffer = replay.Buffer(envs, 1024, n_step=3, gamma=0.5, aux_example=np.int32(0))
@@ -111,7 +111,8 @@ def test_a_batch_follows_the_model_and_replay_stops_at_every_cut(name):
             assert own.reward.tolist() == sums
 
 
-@pytest.mark.parametrize("seed", [0, slow(1)])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [0, 1])
 def test_hindsight_and_datasets_stop_at_every_cut(seed, tmp_path, monkeypatch):
     envs, traj, pieces = play("select", False, seed)
     goals = np.asarray(her.relabel(envs, traj, KEY, "final").obs["desired_goal"])

@@ -51,7 +51,7 @@ def grouped(envs, key):
     ("source", "options", "program"),
     [
         slow("Hopper-v5", {"workers": 2}, roll),
-        ("ALE/Pong-v5", {}, roll),
+        slow("ALE/Pong-v5", {}, roll),
         ([Counter(), GymCounter], {"workers": 0}, roll),
         (Walk, {"workers": 0}, evaluate),
         (Walk, {"workers": 2}, overlap),

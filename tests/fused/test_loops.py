@@ -82,6 +82,7 @@ def test_a_dense_network_even_as_wide_as_the_batch(num_envs, width):
     assert not any(spilled_bytes(text, architecture) for architecture in ARCHITECTURES)
 
 
+@pytest.mark.slow
 def test_a_carry_wrappers_and_envs_that_differ():
     envs = make_vec(
         Wanderer(),

@@ -125,9 +125,8 @@ def test_seeds_under_vmap_equal_separate_runs(envs, buffer):
     assert_same(jax.vmap(run)(keys), apart)
 
 
-@pytest.mark.parametrize(
-    "axis_type", [pytest.param(AxisType.Auto, marks=pytest.mark.slow), AxisType.Explicit]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_a_mesh_changes_no_result(axis_type):
     ids = 1 + np.arange(56).reshape(7, 8)
     rows = transitions(ids, first=ids % 5 == 0, valid=ids % 3 > 0)

@@ -75,6 +75,7 @@ def test_it_resumes_bit_for_bit(on_two_devices):
     jax.tree.map(np.testing.assert_array_equal, run.advance(run.restore(folder))[1], expected)
 
 
+@pytest.mark.slow
 def test_it_resumes_on_other_devices_with_another_strategy(on_two_devices):
     _, folder, expected = on_two_devices
     run = Run(devices=4, reset_strategy="select")

@@ -80,6 +80,7 @@ def test_crafter_takes_a_frame_for_each_row():
         assert 0 < replay.Buffer(envs, 10**5).nbytes / 10**5 - 64 * 64 * 3 < 50
 
 
+@pytest.mark.slow
 def test_a_frame_stack_of_nested_padded_observations_from_the_host():
     with jaxenvs.make_vec(Noise, 2, workers=0, probe_steps=0) as inner:
         envs = wrappers.FrameStack(inner, 3)
@@ -159,6 +160,7 @@ def test_in_a_loop_and_under_donation_nothing_copies_the_buffer(large, program):
     assert compiled.memory_analysis().temp_size_in_bytes < 10**5  # A level has 250,000.
 
 
+@pytest.mark.slow
 def test_under_vmap_each_seed_gets_what_it_gets_alone_and_all_are_saved():
     envs, buffer, _ = cartpoles()
 
@@ -174,6 +176,7 @@ def test_under_vmap_each_seed_gets_what_it_gets_alone_and_all_are_saved():
     chex.assert_trees_all_equal(buffer.load_state_dict(buffer.state_dict(stored)), stored)
 
 
+@pytest.mark.slow
 def test_over_a_mesh_the_same_rows_are_drawn():
     _, plain, expected = cartpoles()
     envs = jaxenvs.make_vec("CartPole-v1", 4, mesh=jax.make_mesh((2,), ("envs",)))

@@ -174,6 +174,7 @@ def reference(stack):
     return run(stack)
 
 
+@pytest.mark.slow
 def test_a_host_stack_gives_what_a_native_one_does(reference):
     with full_stack(jaxenvs.make_vec(GymMirror, 4, workers=0)) as envs:
         assert_close(run(envs)[1], reference[1])
@@ -194,6 +195,7 @@ def test_a_stack_keeps_one_tree_traces_once_and_can_be_donated(stack):
     assert jaxenvs.contains(stack.observation_space, pair[1].obs)
 
 
+@pytest.mark.slow
 def test_a_stack_scans_with_x64_and_under_an_outer_vmap(reference):
     with jax.enable_x64(True):
         envs = full_stack(jaxenvs.make_vec(Mirror(), 4))

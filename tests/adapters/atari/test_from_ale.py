@@ -155,6 +155,7 @@ def test_each_slot_matches_ale_py_alone_through_pauses_resets_and_take(seeds):
         breakout.close()
 
 
+@pytest.mark.slow
 def test_key_zero_is_a_seed_and_send_and_recv_give_the_frames_of_step(mixed):
     actions = random_actions(mixed, 40)
     state, expected = play(mixed, mixed.reset(KEY)[0], actions)

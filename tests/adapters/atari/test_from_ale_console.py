@@ -60,6 +60,7 @@ def assert_plays_as_gymnasium(game, **options):
             assert (results.reward[0], results.info.to_list()[0]) == (sum(rewards), infos[-1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("game", "options"),
     [

@@ -84,6 +84,7 @@ def test_ppo_learns_cartpole():
     assert len(model.ep_info_buffer) == 100
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("copy_info_dict", [False, True])
 def test_her_gets_exact_rewards_for_relabelled_goals(bit_flips, copy_info_dict):
     model = DQN(

@@ -68,6 +68,7 @@ def test_a_seed_repeats_through_despawns_and_renders_at_night():
     np.testing.assert_equal(run(renders=False), run(renders=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("declares_reward", [True, False])
 def test_dreamer_keys_that_only_some_calls_return(declares_reward):
     def factory():

@@ -52,6 +52,7 @@ def test_large_observations_are_the_envs_own_through_endings_pauses_and_recv(kin
     assert endings > STEPS
 
 
+@pytest.mark.slow
 def test_from_a_gpu_a_step_is_one_copy_each_way_and_one_for_each_run_of_endings(tmp_path):
     library = tmp_path / "libcuda.so.1"
     command = ["cc", "-shared", "-fPIC", HERE / "driver.c", f"-Wl,-soname,{library.name}"]

@@ -71,6 +71,7 @@ def test_an_env_defined_in_a_notebook():
     assert is_gone(int("".join(output.text for output in outputs)))
 
 
+@pytest.mark.slow
 def test_a_script_on_one_core_with_errors_no_main_guard_and_no_close(launch):
     images = """
         for kind in ("fast", "portable"):
@@ -110,6 +111,7 @@ def test_a_script_on_one_core_with_errors_no_main_guard_and_no_close(launch):
     assert is_gone(int(worker))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
 def test_no_worker_outlives_a_parent_that_is_killed_or_interrupted(launch, ending):
     process = launch(
@@ -141,7 +143,7 @@ def test_no_worker_outlives_a_parent_that_is_killed_or_interrupted(launch, endin
 @pytest.mark.parametrize(
     ("kind", "workers", "is_whole"),
     [
-        ("fast", 1, True),
+        pytest.param("fast", 1, True, marks=pytest.mark.slow),
         ("portable", 0, False),
         pytest.param("fast", 0, False, marks=pytest.mark.slow),
         pytest.param("portable", 1, True, marks=pytest.mark.slow),

@@ -51,6 +51,7 @@ def test_an_episode_equals_the_original(name):
     assert state.steps > 3
 
 
+@pytest.mark.slow
 def test_the_whole_catalogue_makes_a_batch():
     import gymnax
 

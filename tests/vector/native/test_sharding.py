@@ -61,6 +61,7 @@ def unsharded():
     return random_results(None)
 
 
+@pytest.mark.slow
 @each_once(mesh=AXIS_TYPES, in_context=[True, False], indirect=["mesh"])
 def test_random_rollouts_and_evaluation(mesh, in_context, unsharded):
     with jax.set_mesh(mesh if in_context else None):
