@@ -1,32 +1,32 @@
-"""`GymStepper`: what a stepper must know of Gymnasium's envs, here or in a worker."""
+"""`GymStepper`: builds Gymnasium envs and steps them one after another, here or in a worker."""
 
 import contextlib
-import copy
 import functools
-import inspect
 import pickle
+import reprlib
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import cloudpickle
 import gymnasium
-import numpy as np
 
-from ..host.serial_stepper import SerialStepper
-from ..host.stepper import PROBE_ROW, RefusalError, notify
-from . import diagnosis, muting, old_api, probe_env, sources
+from ..host.events import LimitHit, NewString, Spilled
+from ..host.info_writing import Form, InfoWriter, Path
+from ..host.stepper import PROBE_ROW, OnNext, RefusalError, Stepper
+from ..host.writing import action_reader, as_flag, as_reward, obs_writer, with_undeclared
+from . import diagnosis, muting, old_api, probe_env, rendering, sources
 from .probe_env import ProbeEnv
 
+_LARGEST = 2**31 - 1  # The counters only label spilled infos, so they may start again.
 
-class GymStepper(SerialStepper):
+
+class GymStepper(Stepper):
     """Steps the envs that a factory makes."""
-
-    announce_limit = staticmethod(sources.announce_limit)
-    five_values = staticmethod(old_api.five_values)
-    access_env = staticmethod(sources.access)
 
     def __init__(self, factory: Callable[[], Any], in_worker: bool = False) -> None:
         super().__init__(in_worker)
+        self._next_resets: dict[int, dict[str, Any]] = {}  # By row, keywords for one reset.
         self._factory = factory
         self._probe_env: ProbeEnv | None = None
         self._first: sources.Traits | None = None
@@ -34,8 +34,8 @@ class GymStepper(SerialStepper):
         self._shared: dict[str, bytes] = {}
         self._probe_rngs: Iterator[int] = iter(())
 
-    def build(self, rows: list[int], to_set: Any = None) -> list[Any]:
-        self._cores = {id(sources.core_of(env)) for env in self._envs.values()}
+    def build(self, rows: list[int], to_set: dict[int, list[Any]]) -> list[Any]:
+        self._core_ids = {id(sources.core_of(env)) for env in self._envs.values()}
         # A probe env that comes after the real envs may open their logs again.
         with muting.preserved(self._logs if rows == [PROBE_ROW] else ()):
             return super().build(rows, to_set)
@@ -46,7 +46,7 @@ class GymStepper(SerialStepper):
         core = id(sources.core_of(env))
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.close_env, env)
-            if core in self._cores:
+            if core in self._core_ids:
                 raise RefusalError(
                     "The factory returned the same env twice. Make a new one in each call."
                 )
@@ -56,11 +56,11 @@ class GymStepper(SerialStepper):
                 traits = traits._replace(logs=muting.log_paths(env))
             if self._first is None:
                 self._first = traits = traits._replace(is_numbered=counts != self._counts())
-                self.observation_space = traits.observation_space
-                self.action_space = traits.action_space
+                self._observation_space = traits.observation_space
+                self._action_space = traits.action_space
                 self._whole_space = old_api.modern_space(env.observation_space)
             on_failure.pop_all()
-        self._cores.add(core)
+        self._core_ids.add(core)
         self._logs.update(traits.logs)
         return env, traits
 
@@ -71,16 +71,123 @@ class GymStepper(SerialStepper):
         return probe_env.counts_in(factory.factory if is_extended else factory)
 
     def draw(self, env: Any) -> Any:
-        return _draw(env)
+        return rendering.draw(env)
 
     def describe(self, error: Exception) -> str:
         text = super().describe(error)
         return text + diagnosis.advice_on(text)
 
-    def reset_env(self, env: Any, seed: int | None, options: Any = None) -> tuple[Any, Any]:
+    def attach(self, rows: list[int], columns: dict[str, Any], own_limit: int | None) -> None:
+        self._read_actions = action_reader(columns["actions"], self._action_space)
+        self._own_limit = own_limit
+        self._obs = obs_writer(columns["obs"], self._observation_space, columns["obs_mask"])
+        self._final_obs = obs_writer(columns["final_obs"], self._observation_space)
+        self._info, self._reset_info = (
+            InfoWriter(columns[name], functools.partial(self._hand_over, name))
+            for name in ("info", "reset_info")
+        )
+        # A memoryview reads and writes one number several times faster than an array.
+        self._progress = columns["progress"].data
+        self._episodes, self._steps = columns["episodes"].data, columns["steps"].data
+        self._step_ids, self._reset_ids = (ids.data for ids in columns["spill_ids"])
+        names = ("at_limit", "reward", "terminated", "truncated")
+        self._cells = [columns[name].data for name in names]
+
+    def reset(self, rows: list[int], seeds: list[int | None], options: dict[int, Any]) -> None:
+        for row, own in options.items():
+            self._next_resets.setdefault(row, {})["options"] = own
+        given = {row: seed for row, seed in zip(rows, seeds, strict=True) if seed is not None}
+        for row in rows:
+            if (seed := self._next_resets.get(row, {}).get("seed", given.get(row))) is not None:
+                self._rngs.seed(row, seed)
+        for row in self._rngs.each(rows, look=bool(given)):
+            self._heed_alarm()
+            try:
+                self._reset(row, given.get(row))
+            except Exception as error:
+                self._fail(row, error)
+
+    def _reset(self, row: int, seed: int | None) -> None:
+        self._progress[0] = 2 * row + 1
+        if self._next_resets and row in self._next_resets:
+            keywords = {"seed": seed} | self._next_resets.pop(row)
+            obs, info = self._reset_env(self._envs[row], **keywords)
+        else:
+            obs, info = self._reset_env(self._envs[row], seed)
+        self._episodes[row] = (self._episodes[row] + 1) & _LARGEST
+        self._steps[row] = self._reset_ids[row] = 0
+        undeclared = self._obs.write(row, obs)
+        if undeclared or type(info) is not dict:
+            info = with_undeclared(info, undeclared)
+        self._reset_info.write(row, info)
+
+    def _reset_env(self, env: Any, seed: int | None, options: Any = None) -> tuple[Any, Any]:
         if options is not None:  # Only today's API has them.
             return env.reset(seed=seed, options=options)
         return old_api.reset(env, seed, self._whole_space)
+
+    def step(self, rows: list[int], autoreset: bool, on_next: OnNext = None) -> None:
+        """This loop is the hot path."""
+        first = min(rows)
+        actions = self._read_actions(first, max(rows) + 1)
+        envs, progress, steps, spill_ids = self._envs, self._progress, self._steps, self._step_ids
+        write_obs, write_info, alarm = self._obs.write, self._info.write, self.alarm
+        with_info = self._info.has_columns  # With none, an empty info has nothing to clear.
+        at_limit, rewards, terminations, truncations = self._cells
+        for row in self._rngs.each(rows):
+            if on_next:
+                on_next(row)
+            if alarm:
+                self._heed_alarm()
+            progress[0], spill_ids[row] = 2 * row, 0
+            try:
+                is_last = at_limit[row]
+                if is_last:
+                    sources.announce_limit(envs[row])
+                result = envs[row].step(actions[row - first])
+                if len(result) == 4:
+                    result = old_api.five_values(result)
+                obs, reward, terminated, truncated, info = result
+                steps[row] = (steps[row] + 1) & _LARGEST
+                rewards[row] = reward if type(reward) is float else as_reward(reward)
+                if terminated is not False:
+                    terminated = as_flag(terminated, "terminated")
+                if truncated is not False:
+                    truncated = as_flag(truncated, "truncated")
+                terminations[row] = terminated
+                truncations[row] = truncated or is_last
+                done = terminated or truncated or is_last
+                undeclared = self._final_obs.write(row, obs) if done else write_obs(row, obs)
+                if undeclared or type(info) is not dict:
+                    info = with_undeclared(info, undeclared)
+                if info or with_info:
+                    write_info(row, info)
+                if done:
+                    if truncated and not is_last and steps[row] == self._own_limit:
+                        self.events.append(LimitHit(row))
+                    if autoreset:
+                        self._reset(row, None)
+                    else:
+                        write_obs(row, obs)
+            except Exception as error:
+                self._fail(row, error)
+
+    def _access(self, row: int, access: Any) -> Any:
+        operation, name, args, kwargs = pickle.loads(access) if type(access) is bytes else access
+        if operation == "next_reset":
+            self._next_resets[row] = dict(kwargs)
+            return None
+        if row not in self._envs:
+            raise RefusalError("It was lost in an earlier call. Call reset to replace it.")
+        self._progress[0] = 2 * row
+        return sources.access(self._envs[row], operation, name, args, kwargs)
+
+    def _hand_over(self, name: str, row: int, path: Path, value: Any, form: Form | None) -> None:
+        place = row, self._episodes[row], self._steps[row]
+        if form is None:
+            self.events.append(NewString(place, name, path, str.__str__(value)))
+        else:
+            self.events.append(Spilled(place, name, tuple(map(str, path)), _snapshot(value), form))
 
     def probe(self, method: Callable[..., object], *arguments: object) -> object:
         """Call a method of the `ProbeEnv`."""
@@ -142,91 +249,10 @@ def in_worker(pickled: bytes, specs: dict[str, bytes]) -> GymStepper:
     return GymStepper(_ShippedFactory(pickled, specs), in_worker=True)
 
 
-def _draw(env: Any) -> Any:
-    """An env's picture, or None. It may have been built with no `render_mode`, to run faster."""
-    if not callable(getattr(env, "render", None)):
-        return None
-    if "mode" in inspect.signature(env.render).parameters:  # The old API.
-        return env.render(mode="rgb_array")
-    core = sources.core_of(env)
-    if getattr(core, "render_mode", "") is not None:
-        return env.render()
-    try:
-        frame = _draw_as_rgb_array(env)
-    except Exception:
-        if not _add_drawing_parts(core):
-            raise
-    else:
-        if _shows_something(frame) or not _add_drawing_parts(core):
-            return _checked(core, frame)
-    return _checked(core, _draw_as_rgb_array(env))
-
-
-def _shows_something(frame: Any) -> bool:
-    pixels = np.asarray(frame if hasattr(frame, "shape") else ())
-    return pixels.size > 0 and bool(pixels.min() != pixels.max())
-
-
-def _checked(core: Any, frame: Any) -> Any:
-    has_modes = "rgb_array" in getattr(core, "metadata", {}).get("render_modes", ())
-    if has_modes and hasattr(frame, "shape") and not np.any(frame):
-        notify(
-            "Its picture is empty or black. If it draws only when it is built to, pass "
-            "render_mode='rgb_array' to make_vec, or to the env in the factory."
-        )
-    return frame
-
-
-def _draw_as_rgb_array(env: Any) -> Any:
-    """The mode also goes to envs inside the env, to which mazes and kitchens leave the drawing."""
-    core = sources.core_of(env)
-    inner = (part for part in muting.parts_of(core) if isinstance(part, gymnasium.Env))
-    with contextlib.ExitStack() as stack:
-        for one in (core, *map(sources.core_of, inner)):
-            if one.render_mode is None:
-                one.render_mode = "rgb_array"
-                stack.callback(setattr, one, "render_mode", None)
-        return env.render()
-
-
-def _add_drawing_parts(core: Any) -> bool:
-    """Give an id's env what its constructor makes only for "rgb_array": whether there was any."""
-    try:
-        if core.spec is None or "rgb_array" not in core.metadata["render_modes"]:
-            return False
-        with (
-            muting.preserved(muting.log_paths(core)),
-            gymnasium.make(core.spec) as plain,
-            gymnasium.make(core.spec, render_mode="rgb_array") as drawing,
-        ):
-            without, own = vars(plain.unwrapped), vars(drawing.unwrapped)
-            names = {name for name in own if type(own[name]) is not type(without.get(name))}
-            # A switch or a size that the mode decides, unless the live env has changed it.
-            names |= {
-                name
-                for name, value in own.items()
-                if isinstance(value, int | float | str)
-                and name not in names
-                and value != without[name] == vars(core).get(name)
-            }
-            # A part that refers to the env that made it must refer to this one instead.
-            shared = (own.keys() & vars(core).keys()) - names
-            memo = {id(own[name]): vars(core)[name] for name in shared if _is_object(own[name])}
-            memo[id(drawing.unwrapped)] = core
-            memo |= {id(one): one for name in names for one in _of_pygame(own[name])}
-            parts = copy.deepcopy({name: own[name] for name in names - {"render_mode"}}, memo)
-    except Exception:  # The error of the first attempt says more.
-        return False
-    vars(core).update(parts)
-    return bool(parts)
-
-
-def _is_object(value: object) -> bool:
-    """Whether it has an identity of its own. Equal constants can be one object by chance."""
-    return not isinstance(value, int | float | str | bytes | tuple | None)
-
-
-def _of_pygame(value: object) -> list[Any]:
-    """Screens and clocks, which cannot be copied, and hold nothing of the env."""
-    items = value if isinstance(value, tuple) else (value,)
-    return [one for one in items if type(one).__module__.startswith("pygame")]
+def _snapshot(value: Any) -> bytes:
+    """The value as it is now, since the env may go on to change it."""
+    with contextlib.suppress(Exception):
+        return cloudpickle.dumps(value)
+    with contextlib.suppress(Exception):
+        return pickle.dumps(repr(value))
+    return pickle.dumps(reprlib.repr(value))  # It is nested past Python's recursion limit.

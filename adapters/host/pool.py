@@ -35,7 +35,6 @@ from .events import (
 from .infos import Spills
 from .pool_context import PoolContext
 from .protocol import HostEnvs, HostResults
-from .serial_stepper import SerialStepper
 from .shared_buffers import SharedBuffers
 from .stepper import Call, MissingAttributeError, RefusalError, Reply, Stepper
 
@@ -361,7 +360,7 @@ class Pool(HostEnvs):
         results = {}
         for share, rows in self._by_share(accesses).items():
             sent = {row: self._encode(accesses[row]) for row in rows}
-            values, failures = self.call(share, Call(SerialStepper.access, sent))
+            values, failures = self.call(share, Call(Stepper.access, sent))
             for row, value in (values or {}).items():
                 if accesses[row].operation == "set":  # An env that replaces this one needs it too.
                     latest = self._was_set.setdefault(row, {})

@@ -6,9 +6,10 @@ import contextvars
 import threading
 import traceback
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec
 
+import cloudpickle
 import numpy as np
 
 from . import process_settings
@@ -137,22 +138,40 @@ class Stepper(abc.ABC):
             process_settings.follow(self._parent or parent, parent)
             self._parent = parent
 
-    def build(self, rows: list[int], to_set: Any = None) -> list[Any]:
+    def build(self, rows: list[int], to_set: dict[int, list[Any]]) -> list[Any]:
         """Make the envs that these rows lack, with each row's attributes, and give their traits."""
         built = []
         for row in [row for row in rows if row not in self._envs]:
             try:
                 with self._rngs.building(row):
                     self._envs[row], traits = self.make_env()
-                self._set_up(row, (to_set or {}).get(row, ()))
+                for access in to_set.get(row, ()):
+                    self._access(row, access)
             except Exception as error:
                 self._fail(row, error)
                 break
             built.append(traits)
         return built
 
-    def _set_up(self, row: int, accesses: Iterable[Any]) -> None:  # noqa: B027 (it is optional)
-        """Give a new env the attributes that its row was given."""
+    def access(self, accesses: dict[int, Any]) -> dict[int, Any]:
+        """The result for each row, up to the first that fails. An env that raises here is kept.
+
+        An access that comes pickled gets a pickled result.
+        """
+        results = {}
+        for row in self._rngs.each(list(accesses)):
+            access = accesses[row]
+            try:
+                result = self._access(row, access)
+                results[row] = cloudpickle.dumps(result) if type(access) is bytes else result
+            except Exception as error:
+                self._report(row, error)
+                break
+        return results
+
+    def _access(self, row: int, access: Any) -> Any:
+        """Do what an `Access`, or a pickled one, says. By default an env shows no attributes."""
+        raise MissingAttributeError
 
     def drop(self, rows: list[int]) -> None:
         """Close these envs."""
