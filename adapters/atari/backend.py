@@ -1,7 +1,6 @@
 """Atari games, on ale-py's C++ emulator and preprocessing. `make_vec` calls `make_backend`."""
 
 import contextlib
-import dataclasses
 import functools
 import math
 import os
@@ -29,7 +28,6 @@ from . import emulator
 from .emulator import INFO_KEYS, Emulator, screen_size
 from .frame_stack import StackingBackend
 from .options import Options, rom_name
-from .settings import Settings
 from .stepper import AtariStepper
 
 _EMULATOR_BYTES, _WORKER_BYTES = 1_300_000, 60_000_000
@@ -50,7 +48,7 @@ def make_backend(source: str, num_envs: int, env_kwargs: Mapping[str, Any]) -> B
         host=True,
     )
     with contextlib.ExitStack() as on_failure:
-        pool = _make_pool(source, rom, Settings(**dataclasses.asdict(options)), workers)
+        pool = _make_pool(source, rom, options, workers)
         on_failure.callback(pool.close)
         if isinstance(pool, WorkerPool):
             pool.grow(workers)
@@ -84,10 +82,10 @@ def _count_workers(num_envs: int, threads: int) -> int:
     return max(1, min(num_envs // _FEWEST_IN_A_WORKER, usable, threads or usable, room))
 
 
-def _make_pool(name: str, rom: str, settings: Settings, workers: int) -> Pool:
+def _make_pool(name: str, rom: str, options: Options, workers: int) -> Pool:
     shares, context = max(workers, 1), PoolContext(name)
-    limits = settings.num_threads // shares, math.ceil(cores.usable_cores() / shares)
-    make = functools.partial(AtariStepper, rom, settings, *limits, in_worker=workers > 0)
+    limits = options.num_threads // shares, math.ceil(cores.usable_cores() / shares)
+    make = functools.partial(AtariStepper, rom, options, *limits, in_worker=workers > 0)
     return _GamesInWorkers(context, make) if workers else _LocalGames(context, make())
 
 

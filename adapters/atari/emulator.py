@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .fire_reset import UNPREDICTABLE, StickyDraws
-from .settings import Settings
+from .options import Options
 
 INFO_KEYS = ("lives", "frame_number", "episode_frame_number")
 MAX_REPLAY = 30_000  # Steps: more than the longest game at the default settings.
@@ -44,22 +44,22 @@ class Emulator:
         actions: the console's action at each place of the game's set.
     """
 
-    def __init__(self, rom: str, settings: Settings) -> None:
+    def __init__(self, rom: str, options: Options) -> None:
         self._pool = _ale_py().ALEVectorInterface(
             rom_path=_rom_path(rom),
             num_envs=1,
             num_threads=1,
-            frame_skip=settings.frameskip,
+            frame_skip=options.frameskip,
             stack_num=1,
-            img_height=settings.img_height,
-            img_width=settings.img_width,
-            grayscale=settings.grayscale,
-            maxpool=settings.maxpool,
-            noop_max=settings.noop_max,
-            use_fire_reset=settings.use_fire_reset,
-            repeat_action_probability=settings.repeat_action_probability,
-            full_action_space=settings.full_action_space or settings.continuous,
-            max_episode_steps=settings.max_num_frames_per_episode,
+            img_height=options.img_height,
+            img_width=options.img_width,
+            grayscale=options.grayscale,
+            maxpool=options.maxpool,
+            noop_max=options.noop_max,
+            use_fire_reset=options.use_fire_reset,
+            repeat_action_probability=options.repeat_action_probability,
+            full_action_space=options.full_action_space or options.continuous,
+            max_episode_steps=options.max_num_frames_per_episode,
             # Each of these would lose something: the score, the rest of the game, the last info.
             reward_clipping=False,
             episodic_life=False,
@@ -67,8 +67,8 @@ class Emulator:
         )
         self.actions = [action.value for action in self._pool.get_action_set()]
         self._num_actions = len(self.actions)
-        self._stickiness = settings.repeat_action_probability
-        fires = settings.use_fire_reset and FIRE in self.actions and rom not in UNPREDICTABLE
+        self._stickiness = options.repeat_action_probability
+        fires = options.use_fire_reset and FIRE in self.actions and rom not in UNPREDICTABLE
         self._may_miss_fire = fires and 0 < self._stickiness < 1
         self._draws: StickyDraws | None = None
         self._is_busy = False  # Set before each call, since a Ctrl-C lands just after one.
@@ -122,8 +122,8 @@ class Replay:
     and a twin without preprocessing catches up when somebody wants to look.
     """
 
-    def __init__(self, rom: str, settings: Settings, seed: int) -> None:
-        self._rom, self._settings, self._seed = rom, settings, seed
+    def __init__(self, rom: str, options: Options, seed: int) -> None:
+        self._rom, self._options, self._seed = rom, options, seed
         self._log: array.array[float] | None = array.array("f")  # Pairs: action, paddle strength.
         self._twin: Emulator | None = None
 
@@ -147,7 +147,7 @@ class Replay:
         if self._twin is None:
             height, width = screen_size(self._rom)
             raw = dataclasses.replace(
-                self._settings, img_height=height, img_width=width, grayscale=False, maxpool=False
+                self._options, img_height=height, img_width=width, grayscale=False, maxpool=False
             )
             self._twin = Emulator(self._rom, raw)
             self._frame = self._twin.reset(self._seed)

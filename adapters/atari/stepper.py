@@ -9,7 +9,7 @@ import numpy as np
 
 from ..host.stepper import OnNext, Stepper
 from .emulator import INFO_KEYS, NOOP, Emulator, Frame, Replay
-from .settings import Settings
+from .options import Options
 
 
 class _Game:
@@ -58,17 +58,17 @@ class AtariStepper(Stepper):
     """
 
     def __init__(
-        self, rom: str, settings: Settings, threads: int, cores: int, in_worker: bool
+        self, rom: str, options: Options, threads: int, cores: int, in_worker: bool
     ) -> None:
         super().__init__(in_worker)
-        self._rom, self._settings = rom, settings
+        self._rom, self._options = rom, options
         self._threads, self._reset_threads = threads or math.inf, min(threads or cores, cores)
         # Steps that are begun, by row, oldest first. One waits only if `threads` are running.
         self._running: dict[int, tuple[int, float]] = {}
         self._waiting: dict[int, tuple[int, float]] = {}
 
     def make_env(self) -> tuple[_Game, int]:
-        emulator = Emulator(self._rom, self._settings)
+        emulator = Emulator(self._rom, self._options)
         return _Game(emulator), len(emulator.actions)
 
     def draw(self, env: _Game) -> np.ndarray | None:
@@ -94,7 +94,7 @@ class AtariStepper(Stepper):
                 background.run(self._new_game, row, seed)
 
     def begin(self, rows: list[int]) -> None:
-        if self._settings.continuous:
+        if self._options.continuous:
             self._waiting |= {row: self._controls(row) for row in rows}
         else:
             actions = self._actions.data
@@ -117,7 +117,7 @@ class AtariStepper(Stepper):
         from ale_py import AtariEnv
 
         radius, angle, fire = self._actions[row].astype(np.float32)
-        threshold = self._settings.continuous_action_threshold
+        threshold = self._options.continuous_action_threshold
         x, y = (
             int(math.copysign(abs(push) > threshold, push))
             for push in (radius * np.cos(angle), radius * np.sin(angle))
@@ -168,4 +168,4 @@ class AtariStepper(Stepper):
         if seed is None:
             game.replay.note_reset()
         else:
-            game.replay = Replay(self._rom, self._settings, seed)
+            game.replay = Replay(self._rom, self._options, seed)

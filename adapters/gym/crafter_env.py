@@ -1,4 +1,4 @@
-"""Crafter as a Gymnasium env. Workers load this, so it imports neither JAX nor `jaxenvs`."""
+"""Crafter as a Gymnasium env."""
 
 import sys
 from typing import Any, ClassVar
@@ -140,12 +140,12 @@ def adapt(env: Any) -> Any:
         if not _is_recorder(old[-1]):
             return env
         old[-1]._env = _ForRecorder(old[-1]._env, core._game)
-        return adapt_game(core._game, *old)
+        return _adapt_game(core._game, *old)
     is_game = isinstance(core, getattr(crafter, "Env", ())) and not old_api.takes_seed(core)
-    return adapt_game(core, *wrappers) if is_game else env
+    return _adapt_game(core, *wrappers) if is_game else env
 
 
-def adapt_game(game: Any, *wrappers: Any) -> gymnasium.Env[np.ndarray, int]:
+def _adapt_game(game: Any, *wrappers: Any) -> gymnasium.Env[np.ndarray, int]:
     """A `crafter.Env` as a Gymnasium env, whose `length` truncates episodes."""
     env = Crafter(game, *wrappers)
     return gymnasium.wrappers.TimeLimit(env, int(game._length)) if game._length else env
@@ -157,4 +157,4 @@ def make_crafter(**options: Any) -> gymnasium.Env[np.ndarray, int]:
     Args:
         **options: for `crafter.Env`.
     """
-    return adapt_game(import_extra("crafter", "crafter").Env(**options))
+    return _adapt_game(import_extra("crafter", "crafter").Env(**options))

@@ -12,6 +12,8 @@ from typing import Any, Concatenate, ParamSpec
 import cloudpickle
 import numpy as np
 
+from jaxenvs.core.errors import EnvWarning
+
 from . import process_settings
 from .events import Event, Failed, Notice
 from .global_rngs import GlobalRngs, States
@@ -34,22 +36,17 @@ class MissingAttributeError(Exception):
     """An env has no such attribute, as against a method of it that raised `AttributeError`."""
 
 
-class EnvNotice(UserWarning):
-    """Something that the user must know of an env. Give it with `notify(text)`.
-
-    Only outside a batch is it raised as itself. Do not pass it to `warnings.warn`: a batch could
-    catch that only by changing the warning filters, which is not safe on XLA's threads.
-    """
-
-
 _running = threading.local()  # Its `events` are those of the stepper's call on this thread.
 
 
 def notify(text: str) -> None:
-    """From inside a call of an env: warn once for each batch, as "<the env's name>: <text>"."""
+    """From inside a call of an env: warn once for each batch, as "<the env's name>: <text>".
+
+    A batch could catch `warnings.warn` only by changing the filters, which is not thread-safe.
+    """
     events = getattr(_running, "events", None)
     if events is None:
-        warnings.warn(text, EnvNotice, stacklevel=2)
+        warnings.warn(text, EnvWarning, stacklevel=2)
     else:
         events.append(Notice(text))
 
