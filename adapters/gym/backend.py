@@ -21,6 +21,7 @@ from jaxenvs.core.errors import (
     import_extra,
     whole_number,
 )
+from jaxenvs.core.goal import has_goals
 from jaxenvs.registry import ids, names
 
 from ..host import global_rngs, infos
@@ -32,7 +33,7 @@ from ..host.protocol import HostResults
 from . import crafter_env, sources
 from .agents_backend import AgentsBackend
 from .building import Builder
-from .goals import host_goals
+from .goals import HostGoals
 from .sources import Source, make_from_spec
 
 _ON_ERROR = ("raise", "restart")
@@ -41,16 +42,6 @@ _SIMULATORS = {
     "gymnasium.envs.box2d": ("Box2D", 'pip install swig "gymnasium[box2d]"'),
     "gymnasium.envs.mujoco": ("mujoco", 'pip install "gymnasium[mujoco]", or jaxenvs[mujoco]'),
 }
-
-
-class GymnasiumBackend(CallbackBackend):
-    """A pool of Gymnasium envs.
-
-    Attributes:
-        make_probe_env: builds one more env in this process. The caller closes it.
-    """
-
-    make_probe_env: Callable[[], gymnasium.Env[Any, Any]]
 
 
 def make_backend(
@@ -101,14 +92,12 @@ def make_backend(
         results = HostResults(num_envs, task.observation_space, template, optional)
         own_limit = None if resolved.max_episode_steps else task.max_episode_steps
         envs.start(results, task.action_space, Spills(task.name, traits.odd_parts), own_limit)
-        backend: CallbackBackend
         if traits.agents is None:
-            backend = GymnasiumBackend(task, envs)
-            logs = {path for one in builder.everyone for path in one.logs}
-            backend.make_probe_env = functools.partial(
-                sources.build_probe_env, resolved.factory, logs
-            )
-            backend.goals = host_goals(task.observation_space, backend.make_probe_env)
+            backend = CallbackBackend(task, envs)
+            if has_goals(task.observation_space):
+                logs = {path for one in builder.everyone for path in one.logs}
+                make_probe_env = functools.partial(sources.build_probe_env, resolved.factory, logs)
+                backend.goals = HostGoals(task.observation_space, make_probe_env)
         else:
             names, turn_based, ends_by_itself = traits.agents
             task = dataclasses.replace(task, ends_by_itself=ends_by_itself)

@@ -4,14 +4,15 @@ import contextlib
 import functools
 import os
 import warnings
+from collections.abc import Callable
 
 import cloudpickle
 import gymnasium
 
 from jaxenvs.core import memory, spaces
-from jaxenvs.core.errors import EnvError, EnvWarning
+from jaxenvs.core.errors import EnvError, EnvWarning, UsageError
 
-from ..host import cores, infos, worker_process
+from ..host import cores, infos
 from ..host.info_writing import Form, Path
 from ..host.local_envs import LocalEnvs
 from ..host.pool import Pool
@@ -44,12 +45,8 @@ class Builder:
         forms: list[tuple[Path, Form]],
         timeout: float | None,
     ) -> None:
-        self._context, self._source, self._num_envs, self._timeout = (
-            context,
-            source,
-            num_envs,
-            timeout,
-        )
+        self._context, self._source = context, source
+        self._num_envs, self._timeout = num_envs, timeout
         self.pool: Pool = LocalEnvs(context, GymStepper(source.factory))
         self.forms = forms
         self.everyone: list[Traits] = []
@@ -142,7 +139,9 @@ class Builder:
             count = max(count, 1)
         if not count or os.name != "posix":
             return 0
-        if not worker_process.can_ship(self._source.factory):
+        try:
+            _pack_factory(self._source.factory)
+        except UsageError:
             warnings.warn(
                 "The factory cannot be pickled, so its envs run one after another in this process. "
                 "Pass workers=2 to see why, or workers=0 to accept it.",
@@ -158,7 +157,7 @@ class Builder:
             return
         self._check_memory(count, None)
         if not isinstance(self.pool, WorkerPool):
-            factory = worker_process.pack_factory(self._source.factory)
+            factory = _pack_factory(self._source.factory)
             make = functools.partial(in_worker, factory, _specs())
             self.pool = WorkerPool(self._context, make, self._timeout)
         self.pool.grow(count)
@@ -186,6 +185,17 @@ class Builder:
             spaces.layout(one.observation_space, f"The observation_space of {name}")
             spaces.layout(one.action_space, f"The action_space of {name}")
         return traits
+
+
+def _pack_factory(factory: Callable[[], object]) -> bytes:
+    """Lambdas, and classes from a script or a notebook, go by value."""
+    try:
+        return cloudpickle.dumps(factory)
+    except Exception as error:
+        raise UsageError(
+            f"The factory cannot be sent to a worker ({error!r}). Create such objects inside "
+            "the factory, or pass workers=0."
+        ) from error
 
 
 def _specs() -> dict[str, bytes]:

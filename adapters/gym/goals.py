@@ -23,7 +23,7 @@ from jaxtyping import Array, Bool, PyTree
 from jaxenvs.core import spaces, trees
 from jaxenvs.core.attributes import Access
 from jaxenvs.core.errors import EnvWarning
-from jaxenvs.core.goal import GOAL_FIELDS, Goals, has_goals
+from jaxenvs.core.goal import GOAL_FIELDS, Goals
 from jaxenvs.core.info import Info
 from jaxenvs.core.trees import flatten
 
@@ -33,24 +33,14 @@ from . import goal_checks, sources
 from .goal_checks import GoalFunction, Pair, call_on_one, find_function, is_equal
 
 
-def host_goals(
-    observation_space: gymnasium.Space[Any], make_probe_env: Callable[[], gymnasium.Env[Any, Any]]
-) -> Goals | None:
-    """The goal functions of a host env, or None if its observations have no goals.
-
-    Set `backend.goals = host_goals(space, make_probe_env)` before the batch is made. That builds
-    nothing: `make_probe_env` is first called when the functions are needed, and the batch's `close`
-    closes what it made.
-    """
-    return _HostGoals(observation_space, make_probe_env) if has_goals(observation_space) else None
-
-
 class _Verdict(NamedTuple):
     takes_batches: bool
     obstacle: str | None
 
 
-class _HostGoals(Goals):
+class HostGoals(Goals):
+    """A host env's goal functions. The probe env is built on first use, and `close` closes it."""
+
     def __init__(
         self, space: gymnasium.Space[Any], make_probe_env: Callable[[], gymnasium.Env[Any, Any]]
     ) -> None:
@@ -186,10 +176,8 @@ def _call_back(
         taken = Packing({name: jax.ShapeDtypeStruct(shape, GOAL_FIELDS[name]) for name in fields})
 
         def run(inputs: list[np.ndarray], outputs: list[np.ndarray]) -> None:
-            (given_blocks, values), (taken_blocks, results) = given.views(), taken.views()
-            for block, source in zip(given_blocks, inputs, strict=True):
-                block[:] = source
-            on_host(results, *values)
+            taken_blocks, results = taken.views()
+            on_host(results, *given.read(inputs))
             for block, target in zip(taken_blocks, outputs, strict=True):
                 target[:] = block
 

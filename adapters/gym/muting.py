@@ -38,7 +38,7 @@ def attributes_of(value: object) -> dict[str, Any]:
     return getattr(value, "__dict__", {}) if has_own else {}
 
 
-def logs_of(env: object) -> list[Any]:
+def _logs_of(env: object) -> list[Any]:
     """The files that an env holds open to write or append to, as `Monitor` does."""
     return [part for part in parts_of(env) if isinstance(part, io.IOBase) and _is_log(part)]
 
@@ -53,18 +53,18 @@ def _is_log(file: Any) -> bool:
 
 
 def log_paths(env: object) -> tuple[str, ...]:
-    """The paths of `logs_of`."""
-    return tuple(os.path.abspath(file.name) for file in logs_of(env) if file.fileno() > 2)
+    """The paths of the files that an env holds open to write to, but for the standard streams."""
+    return tuple(os.path.abspath(file.name) for file in _logs_of(env) if file.fileno() > 2)
 
 
-def muter(env: object) -> Callable[[], contextlib.AbstractContextManager[None]]:
+def muter(env: object) -> Callable[[], Any]:
     """Switch an env's recorders off, and give a context in which its calls add to no log."""
     for part in parts_of(env):
         if isinstance(part, gymnasium.wrappers.RecordVideo):
             part.episode_trigger = part.step_trigger = None
         elif type(part).__module__ == "crafter.recorder" and hasattr(type(part), "_save"):
             part._save = lambda: None
-    return functools.partial(_muted, logs_of(env))
+    return functools.partial(_muted, _logs_of(env))
 
 
 def silence(env: Any) -> Any:
@@ -73,17 +73,8 @@ def silence(env: Any) -> Any:
     if log_paths(env) or isinstance(env, gymnasium.Wrapper):
         for name in ("reset", "step", "close"):
             with contextlib.suppress(AttributeError):  # An old env has no `close`.
-                setattr(env, name, _within(muted, getattr(env, name)))
+                setattr(env, name, muted()(getattr(env, name)))
     return env
-
-
-def _within(context: Callable[[], Any], method: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(method)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        with context():
-            return method(*args, **kwargs)
-
-    return call
 
 
 @contextlib.contextmanager

@@ -88,7 +88,7 @@ def _worth_columns(forms: list[tuple[Path, Form]]) -> list[tuple[Path, Form]]:
 
 
 def _size(form: Form) -> int:
-    return math.prod(form[1]) * np.dtype(form[2]).itemsize if form[0] == "array" else 0
+    return math.prod(form.shape) * np.dtype(form.dtype).itemsize if form.kind == "array" else 0
 
 
 def _explore(

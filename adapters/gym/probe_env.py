@@ -20,8 +20,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector.utils import create_empty_array
 
 from ..host.info_writing import Form, Path, forms_in
 from ..host.stepper import notify
@@ -47,7 +47,8 @@ class ProbeEnv:
         traits = sources.traits_of(env)
         self._actions = copy.deepcopy(traits.action_space)
         self._actions.seed(_SEED)
-        self._obs = obs_writer(_one_row(traits.observation_space), traits.observation_space)
+        one_row = create_empty_array(traits.observation_space, n=1)
+        self._obs = obs_writer(one_row, traits.observation_space)
         self._seen: collections.Counter[tuple[Path, Form]] = collections.Counter()
         self._mask: Any = None
 
@@ -86,14 +87,6 @@ class ProbeEnv:
         is_game = isinstance(self._env, PettingZooEnv)
         self._mask = self._env.masks() if is_game else mask_in(obs, info, self._actions)
         return new
-
-
-def _one_row(space: Any) -> Any:
-    if isinstance(space, spaces.Dict):
-        return {key: _one_row(part) for key, part in space.spaces.items()}
-    if isinstance(space, spaces.Tuple):
-        return tuple(map(_one_row, space.spaces))
-    return np.zeros((1, *space.shape), space.dtype)
 
 
 def shared_state(env: Any) -> dict[str, bytes]:

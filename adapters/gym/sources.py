@@ -90,14 +90,13 @@ def traits_of(env: Any) -> Traits:
             break
         shows &= type(layer).__module__.startswith("gymnasium.")
     core = core_of(env)
+    name = getattr(getattr(core, "spec", None), "id", type(core).__name__)
     metadata = getattr(core, "metadata", None)
     whole = modern_space(env.observation_space)
     arrays, odd = _split(whole)
     is_game = isinstance(env, pettingzoo_env.PettingZooEnv)
     return Traits(
-        name=env.name
-        if is_game
-        else getattr(getattr(core, "spec", None), "id", type(core).__name__),
+        name=env.name if is_game else name,
         observation_space=whole if arrays is None else arrays,
         action_space=modern_space(env.action_space),
         own_limit=limit,

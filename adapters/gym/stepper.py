@@ -11,14 +11,18 @@ from typing import Any
 import cloudpickle
 import gymnasium
 
-from ..host.events import LimitHit, NewString, Spilled
+from ..host.events import NewString, Spilled
 from ..host.info_writing import Form, InfoWriter, Path
-from ..host.stepper import PROBE_ROW, OnNext, RefusalError, Stepper
+from ..host.stepper import PROBE_ROW, OnNext, RefusalError, Stepper, notify
 from ..host.writing import action_reader, as_flag, as_reward, obs_writer, with_undeclared
 from . import diagnosis, muting, old_api, probe_env, rendering, sources
 from .probe_env import ProbeEnv
 
 _LARGEST = 2**31 - 1  # The counters only label spilled infos, so they may start again.
+_OWN_LIMIT = (
+    "It has a TimeLimit of its own, which ends episodes after {steps} steps, before "
+    "max_episode_steps. Raise that one in the factory, or pass an id to make_vec."
+)
 
 
 class GymStepper(Stepper):
@@ -164,7 +168,7 @@ class GymStepper(Stepper):
                     write_info(row, info)
                 if done:
                     if truncated and not is_last and steps[row] == self._own_limit:
-                        self.events.append(LimitHit(row))
+                        notify(_OWN_LIMIT.format(steps=self._own_limit))
                     if autoreset:
                         self._reset(row, None)
                     else:

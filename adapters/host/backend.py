@@ -66,10 +66,8 @@ class CallbackBackend(Overlap):
 
     def _adopt(self, envs: HostEnvs) -> None:
         count, task = envs.results.num_envs, self.tasks[0]
-        action, flag = (
-            spaces.layout(self._action_space, "action_space"),
-            jax.ShapeDtypeStruct((), bool),
-        )
+        action = spaces.layout(self._action_space, "action_space")
+        flag = jax.ShapeDtypeStruct((), bool)
         self._commands = Packing(trees.with_axes((action, flag, flag), count))
         self._results = envs.results.packing
         self._session = Session(envs, task.name, self._commands)
@@ -146,10 +144,8 @@ class CallbackBackend(Overlap):
         return _PendingCheck(state, numbers.max(where=bad_rows, initial=0), message)
 
     def save(self, state: PyTree) -> dict[str, jax.Array]:
-        stamp, like = (
-            self._stamp_of(state),
-            jax.ShapeDtypeStruct((2 * self.num_envs + 1,), np.uint32),
-        )
+        stamp = self._stamp_of(state)
+        like = jax.ShapeDtypeStruct((2 * self.num_envs + 1,), np.uint32)
         (words,) = self._bridge.call(self._session.save, [stamp], [like])
         return {"seed": words[:-1].reshape(-1, 2), "calls": stamp[1]}
 
@@ -162,7 +158,7 @@ class CallbackBackend(Overlap):
         return self._commands.pack((command.action, command.active, command.at_limit))
 
     def _decode(self, results: dict[str, Any]) -> Outcome:
-        """What the host's results mean. After a reset, only the view is read."""
+        """What the host's results mean. After a reset, only `observed` is read."""
 
         def spread(given: jax.Array, leaf: jax.Array) -> jax.Array:
             return jnp.broadcast_to(trees.expand_like(given, leaf), leaf.shape)

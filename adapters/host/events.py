@@ -46,12 +46,6 @@ class Spilled(NamedTuple):
     form: Form
 
 
-class LimitHit(NamedTuple):
-    """The env's own time limit came before the batch's."""
-
-    row: int
-
-
 class Notice(NamedTuple):
     """A warning of ours, or an env's own, to give once for each batch."""
 
@@ -72,4 +66,4 @@ class DrewInBuild(NamedTuple):
 
 
 Failure = Failed | Lost
-Event = Failure | NewString | Spilled | LimitHit | Notice | DrewGlobally | DrewInBuild
+Event = Failure | NewString | Spilled | Notice | DrewGlobally | DrewInBuild

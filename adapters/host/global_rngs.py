@@ -68,17 +68,17 @@ class GlobalRngs:
 
     Args:
         emit: takes each event.
+        is_alone: nothing but the envs runs in this process.
 
     Attributes:
         used: the names of the generators that are swapped.
         trial: how many of the first calls all look for others.
         origin: the states from which envs are built.
-        is_alone: nothing but the envs runs in this process.
     """
 
-    def __init__(self, emit: Callable[[Event], None]) -> None:
+    def __init__(self, emit: Callable[[Event], None], is_alone: bool) -> None:
         self.used: set[str] = set()
-        self.trial, self.is_alone = 0, False
+        self.trial, self._is_alone = 0, is_alone
         self.origin: States = {}
         self._emit, self._thread = emit, threading.get_ident()
         self._seeds: dict[int, int] = {}
@@ -106,7 +106,7 @@ class GlobalRngs:
 
     def _swapping(self, rows: list[int], names: set[str]) -> Iterator[int]:
         generators = {name: one for name, one in _generators().items() if name in names}
-        outside = {} if self.is_alone else get_states(generators)
+        outside = {} if self._is_alone else get_states(generators)
         try:
             for row in rows:
                 own = self._own.setdefault(row, {})
@@ -137,7 +137,7 @@ class GlobalRngs:
             self._note_changes(before)
         finally:
             set_states(outside)
-        self._left = outside if self.is_alone else {}
+        self._left = outside if self._is_alone else {}
 
     def _note_changes(self, before: States, is_in_time: bool = False) -> None:
         for name, state in get_states(before).items():

@@ -5,6 +5,7 @@ On the host the arrays are views of one piece of memory. In XLA they are slices,
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -79,6 +80,13 @@ class Packing:
             return blocks[block][start:stop].view(leaf.dtype).reshape(leaf.shape)
 
         return blocks, self._structure.unflatten([view(*x) for x in enumerate(self._leaves)])
+
+    def read(self, blocks: Sequence[np.ndarray]) -> PyTree:
+        """On the host: a copy of the tree that `blocks` hold."""
+        copies, tree = self.views()
+        for copy, block in zip(copies, blocks, strict=True):
+            copy[...] = block
+        return tree
 
     def pack(self, tree: PyTree) -> list[jax.Array]:
         """Traced: the blocks that hold `tree`."""

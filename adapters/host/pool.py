@@ -26,7 +26,6 @@ from .events import (
     Event,
     Failed,
     Failure,
-    LimitHit,
     Lost,
     NewString,
     Notice,
@@ -111,12 +110,6 @@ class Pool(HostEnvs):
                     self._spilled.write_text(getattr(self.results, field), place, path, text)
                 case Spilled(place, field, path, pickled, form):
                     self._spilled.add(getattr(self.results, field), place, path, pickled, form)
-                case LimitHit():
-                    self.context.note(
-                        "It has a TimeLimit of its own, which ends episodes after "
-                        f"{self._own_limit} steps, before max_episode_steps. Raise that one in the "
-                        "factory, or pass an id to make_vec."
-                    )
                 case Notice(warning):
                     self.context.note(warning)
                 case DrewGlobally(generator, is_in_time):

@@ -78,12 +78,12 @@ class HostResults:
         extras["obs_mask"] = jax.tree.map(lambda _: flag, obs)
         if not isinstance(info_spec, Info):
             info_spec = infos.template_of(infos.declared_forms(info_spec or {}))
-        self.info_template = info_template = info_spec
+        self.info_template = info_spec
         for name in optional:
             check_choice("An optional column", name, extras)
         self._row = {"obs": obs, "final_obs": obs, "reward": number}
         self._row |= {"terminated": flag, "truncated": flag}
-        self._row |= dict.fromkeys(_INFOS, bundles.template(info_template))
+        self._row |= dict.fromkeys(_INFOS, bundles.template(info_spec))
         self._row |= {name: extras[name] for name in optional}
         self._lay_out(num_envs)
 

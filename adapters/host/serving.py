@@ -9,7 +9,7 @@ import select
 import socket
 import time
 from collections.abc import Callable
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn
 
 import cloudpickle
 import numpy as np
@@ -22,7 +22,7 @@ from .stepper import Call, Stepper
 _SPIN_SECONDS = 0.002
 
 
-def serve(end: socket.socket, memory: int, wake_fd: int | None) -> None:
+def serve(end: socket.socket, memory: int, wake_fd: int | None = None) -> None:
     """Make the stepper that the next message describes, and run it until the parent hangs up."""
     channel = Channel(end)
     stepper = pickle.loads(channel.receive())()
@@ -60,12 +60,8 @@ class _Server:
     def __init__(
         self, stepper: Stepper, channel: Channel, memory: int, wake_fd: int | None
     ) -> None:
-        self._stepper, self._channel, self._memory, self._wake_fd = (
-            stepper,
-            channel,
-            memory,
-            wake_fd,
-        )
+        self._stepper, self._channel = stepper, channel
+        self._memory, self._wake_fd = memory, wake_fd
         self._flags: StepFlags | None = None
         self._rows: list[int] = []
         self._begun: list[int] = []  # Rows of the running order that are still marked busy.
@@ -97,7 +93,7 @@ class _Server:
 
     def _answer(self, call: Call) -> None:
         if call.method is Stepper.attach:
-            self._rows, columns, _ = cast(Any, call.args)
+            self._rows, columns, _ = call.args
             self._flags = StepFlags(columns["flags"])
         elif call.method is Stepper.renumber:  # The memory is about to be laid out afresh.
             self._flags = None

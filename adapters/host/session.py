@@ -224,12 +224,7 @@ def _mask(inputs: Arrays) -> np.ndarray:
 
 def _read_options(packing: Packing | None, inputs: Arrays) -> list[Any]:
     """A reset's further argument, if the last blocks hold one."""
-    if packing is None:
-        return []
-    blocks, options = packing.views()
-    for block, given in zip(blocks, inputs[len(inputs) - len(blocks) :], strict=True):
-        block[...] = given
-    return [options]
+    return [] if packing is None else [packing.read(inputs[len(inputs) - len(packing.blocks) :])]
 
 
 class _Reporter:
@@ -310,9 +305,7 @@ class FirstReady:
         """From each env's place in the queue (0 if it is idle) and each part's stamp, to ids."""
         places, count = inputs[0], len(outputs[0])
         in_flight, ends = places > 0, np.full(len(places), np.inf)
-        may_stay_busy = (
-            int(np.count_nonzero(in_flight)) - count
-        )  # If it is negative, `recv` refuses.
+        may_stay_busy = int(np.count_nonzero(in_flight)) - count  # If negative, `recv` refuses.
         with contextlib.ExitStack() as stack:
             pools: list[tuple[WorkerPool, np.ndarray, np.ndarray]] = []
             for (session, rows), stamp in zip(self._parts, inputs[1:], strict=True):

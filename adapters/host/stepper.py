@@ -7,7 +7,7 @@ import threading
 import traceback
 import warnings
 from collections.abc import Callable
-from typing import Any, Concatenate, ParamSpec
+from typing import Any, TypeVarTuple
 
 import cloudpickle
 import numpy as np
@@ -23,7 +23,7 @@ PROBE_ROW = -1  # The row of the probe env, which has no place in the results.
 IDLE = -1  # Otherwise the progress marker is twice the row being stepped, plus 1 in a reset.
 _TRIAL_CALLS = 32  # With no probe, these show whether the envs draw from a global generator.
 
-P = ParamSpec("P")
+Args = TypeVarTuple("Args")
 Reply = tuple[Any, list[Event]]  # A call's result, and the events on the way.
 OnNext = Callable[[int], None] | None
 
@@ -72,8 +72,7 @@ class Stepper(abc.ABC):
         self.alarm: list[Any] = []  # Functions that may stop a call between two envs.
         self._parent: process_settings.Snapshot | None = None
         self._context = contextvars.copy_context()  # `np.seterr` holds on XLA's threads too.
-        self._rngs = GlobalRngs(lambda event: self.events.append(event))
-        self._rngs.is_alone = in_worker
+        self._rngs = GlobalRngs(lambda event: self.events.append(event), is_alone=in_worker)
         if in_worker:
             process_settings.relay_warnings(_relay)
         self._envs: dict[int, Any] = {}
@@ -225,12 +224,10 @@ class Stepper(abc.ABC):
 class Call:
     """A method of a stepper's class, and its arguments, to run here or in a worker."""
 
-    def __init__(
-        self, method: Callable[Concatenate[Any, P], Any], *args: P.args, **kwargs: P.kwargs
-    ) -> None:
-        self.method, self.args, self.kwargs = method, args, kwargs
+    def __init__(self, method: Callable[[Any, *Args], Any], *args: *Args) -> None:
+        self.method: Callable[..., Any] = method
+        self.args: tuple[Any, ...] = args
 
     def run_on(self, stepper: Stepper) -> Reply:
         """Run the method, as the stepper's class overrides it."""
-        method = getattr(stepper, self.method.__name__)
-        return stepper.run(lambda: method(*self.args, **self.kwargs))
+        return stepper.run(getattr(stepper, self.method.__name__), *self.args)

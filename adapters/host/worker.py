@@ -1,4 +1,4 @@
-"""The script that a worker process runs: `python worker.py [WAKE_FD] SOCKET MEMORY PARENT`.
+"""The script that a worker process runs: `python worker.py PARENT SOCKET MEMORY [WAKE_FD]`.
 
 It makes imports work as they do in the parent, and only then imports `jaxenvs`.
 """
@@ -55,16 +55,16 @@ def _follow_parents_imports(end: socket.socket) -> None:
 
 
 def _main() -> None:
-    *wake, connection, memory, parent = map(int, sys.argv[1:])
+    parent, connection, *shared = map(int, sys.argv[1:])
     del sys.argv[1:]  # An env may parse them.
     threading.Thread(target=_leave_with, args=(parent,), daemon=True).start()
-    for descriptor in (*wake, memory):
+    for descriptor in shared:
         os.set_inheritable(descriptor, False)
     with socket.socket(fileno=connection) as end:
         _follow_parents_imports(end)
         from jaxenvs.adapters.host.serving import serve
 
-        serve(end, memory, wake[0] if wake else None)
+        serve(end, *shared)
 
 
 if __name__ == "__main__":

@@ -49,7 +49,7 @@ class WorkerPool(Pool):
         self.timeout, self._setup = timeout, pack_setup(make_stepper)
         self._memory = open_shared_file()
         self._wake_fd = os.eventfd(0) if hasattr(os, "eventfd") else None
-        self._shared = tuple(one for one in (self._wake_fd, self._memory) if one is not None)
+        self._shared = tuple(one for one in (self._memory, self._wake_fd) if one is not None)
 
     def grow(self, count: int) -> None:
         """Bring the workers up to this many."""

@@ -12,7 +12,6 @@ import time
 import types
 from collections.abc import Callable, Iterator
 
-import cloudpickle
 import numpy as np
 
 from jaxenvs.core.errors import UsageError
@@ -52,7 +51,7 @@ class WorkerProcess:
 
     Args:
         setup: the first messages, from `pack_setup`.
-        shared: the descriptors of any eventfd that wakes it, and of the shared memory's file.
+        shared: the descriptors of the shared memory's file, and of any eventfd that wakes it.
         core: the one that the process must stay on, or None.
 
     Attributes:
@@ -83,9 +82,9 @@ class WorkerProcess:
         ours, theirs = socket.socketpair()
         with theirs:
             self._channel, self.descriptor = Channel(ours), ours.fileno()
-            descriptors = *self._shared[:-1], theirs.fileno(), self._shared[-1]
+            descriptors = theirs.fileno(), *self._shared
             self._process = subprocess.Popen(
-                [sys.executable, "-P", worker.__file__, *map(str, (*descriptors, os.getpid()))],
+                [sys.executable, "-P", worker.__file__, *map(str, (os.getpid(), *descriptors))],
                 pass_fds=descriptors,
                 stdin=subprocess.DEVNULL,
                 # An env that does import JAX must not take the learner's accelerator.
@@ -308,26 +307,6 @@ class WorkerProcess:
     def _wait_for_exit(self, seconds: float) -> None:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(seconds)
-
-
-def can_ship(factory: Callable[[], object]) -> bool:
-    """Whether the factory can be pickled."""
-    try:
-        pack_factory(factory)
-    except UsageError:
-        return False
-    return True
-
-
-def pack_factory(factory: Callable[[], object]) -> bytes:
-    """Lambdas, and classes from a script or a notebook, go by value."""
-    try:
-        return cloudpickle.dumps(factory)
-    except Exception as error:
-        raise UsageError(
-            f"The factory cannot be sent to a worker ({error!r}). Create such objects inside "
-            "the factory, or pass workers=0."
-        ) from error
 
 
 def pack_setup(make_stepper: Callable[[], object]) -> tuple[bytes, bytes]:

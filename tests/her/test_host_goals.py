@@ -9,7 +9,7 @@ import pytest
 import jaxenvs
 import jaxenvs.adapters
 from jaxenvs import her
-from jaxenvs.adapters.gym.goals import host_goals
+from jaxenvs.adapters.gym.goals import HostGoals
 from tests.her.goal_fakes import KEYS, assert_same, play
 
 SPACE = gymnasium.spaces.Dict({key: gymnasium.spaces.Box(-99, 99, (2,), float) for key in KEYS})
@@ -108,8 +108,7 @@ def test_a_probe_env_is_built_only_on_use_and_is_closed():
         made.append(GymLine(batched))
         return made[-1]
 
-    assert host_goals(gymnasium.spaces.Discrete(2), make_probe_env) is None
-    goals = host_goals(SPACE, make_probe_env)
+    goals = HostGoals(SPACE, make_probe_env)
     assert not made
     assert (goals.defines("reward"), goals.defines("terminated")) == (True, False)
     goals.close()

@@ -16,6 +16,7 @@ from tests.adapters.host.direct import Direct
 from tests.host_fakes import GymCounter, Painter
 
 KEY = jax.random.key(0)
+GOAL_KEYS = ("observation", "achieved_goal", "desired_goal")
 
 
 def run(envs, steps):
@@ -118,11 +119,17 @@ def test_a_monitor_logs_only_the_batchs_episodes(tmp_path):
 
 
 def test_a_later_probe_env_leaves_a_monitors_file_whole(tmp_path):
-    with Direct(lambda: Monitor(GymCounter(), str(tmp_path)), workers=0) as direct:
+    def make():
+        space = gymnasium.spaces.Dict(dict.fromkeys(GOAL_KEYS, GymCounter().observation_space))
+        env = gymnasium.wrappers.TransformObservation(
+            GymCounter(), lambda obs: dict.fromkeys(GOAL_KEYS, obs), space
+        )
+        env.compute_reward = lambda *_: 0.0
+        return Monitor(env, str(tmp_path))
+
+    with Direct(make, workers=0) as direct:
         direct.play(3)
-        with direct.envs._backend.make_probe_env() as probe_env:  # As hindsight replay does.
-            probe_env.reset()
-            assert [probe_env.step(0)[2] for _ in range(3)][-1]
+        assert direct.envs.goals.defines("reward")  # It plays a probe env through some episodes.
         for _ in range(3):
             direct.step()
     assert lengths_in(tmp_path / "monitor.csv") == [3, 3]

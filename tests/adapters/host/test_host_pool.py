@@ -211,7 +211,7 @@ def test_take_hands_over_the_live_envs():
     assert ts.reset_info["draw"][0] == start.reset_info["draw"][3]
     state, ts = kept.reset(KEY())
     np.testing.assert_array_equal(ts.reset_info["draw"], np.take(start.reset_info["draw"], [3, 1]))
-    assert isinstance(kept._backend.make_probe_env(), Fragile)
+    assert kept.goals is None
 
     nothing, state = kept.take(state, [])
     assert nothing.step(state, FINE[:0])[1].obs.shape == (0,)

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 
+import cloudpickle
 import jax
 import numpy as np
 import psutil
@@ -14,7 +15,6 @@ from gymnasium.wrappers import RecordEpisodeStatistics, TimeLimit
 import jaxenvs
 import jaxenvs.adapters
 from jaxenvs import Fault
-from jaxenvs.adapters.host import worker_process
 from tests.adapters.host.direct import Direct
 from tests.host_fakes import FRAGILE, Fragile, GymCounter, Scripted
 
@@ -31,7 +31,8 @@ def play(envs, steps):
 
 
 def test_a_factory_that_names_the_adapters_module_can_go_to_a_worker():
-    assert worker_process.can_ship(lambda: jaxenvs.adapters.make_crafter())
+    shipped = cloudpickle.loads(cloudpickle.dumps(lambda: jaxenvs.adapters.make_crafter))
+    assert shipped() is jaxenvs.adapters.make_crafter
 
 
 @restarts
