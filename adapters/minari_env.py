@@ -13,7 +13,7 @@ from jaxenvs.core.errors import UsageError
 from jaxenvs.core.spec import Spec
 from jaxenvs.core.time_limit import split_limit
 from jaxenvs.core.vec_env import VecEnv
-from jaxenvs.registry.ids import make
+from jaxenvs.registry.ids import NO_LIMIT, make
 from jaxenvs.registry.make_vec import make_vec
 from jaxenvs.vector.batch import Batch
 
@@ -38,28 +38,33 @@ def describe(envs: VecEnv) -> EnvSpec:
     options = {name: saved.options[name] for name in _DYNAMICS if name in saved.options}
     spec = dataclasses.replace(saved, num_envs=(1,), options=options)
     text = spec.to_json()
-    (env_id,), (backend,), (kwargs,) = spec.ids, spec.backends, spec.env_kwargs
+    (entry,), (backend,), (kwargs,) = spec.ids, spec.backends, spec.env_kwargs
     limit = options.get("max_episode_steps")
     is_plain = envs.action_repeat == 1
-    if is_plain and backend == "gymnasium" and (stock := _stock_spec(env_id, kwargs, limit)):
+    if is_plain and backend == "gymnasium" and (stock := _stock_spec(entry, kwargs, limit)):
         return stock
     if is_plain and backend == "jax":
-        limit = limit or split_limit(make(env_id, **kwargs))[1]
+        limit = _chosen_limit(limit, split_limit(make(entry, **kwargs))[1])
         text = dataclasses.replace(spec, options={}).to_json()
     else:
         limit = None  # The batch enforces it, in inner steps.
-    name = re.sub(r"[^\w.-]", "_", env_id)
+    name = re.sub(r"[^\w.-]", "_", entry if isinstance(entry, str) else entry.id)
     return EnvSpec(name, _ENTRY_POINT, max_episode_steps=limit, kwargs={"batch_spec": text})
 
 
-def _stock_spec(env_id: str, kwargs: Mapping[str, Any], limit: int | None) -> EnvSpec | None:
+def _chosen_limit(given: int | None, registered: int | None) -> int | None:
+    return None if given == NO_LIMIT else given or registered
+
+
+def _stock_spec(
+    entry: str | EnvSpec, kwargs: Mapping[str, Any], limit: int | None
+) -> EnvSpec | None:
     """Gymnasium's own spec, which needs no jaxenvs, if it survives being saved."""
-    spec = gymnasium.registry.get(env_id.rpartition(":")[2])
+    spec = gymnasium.registry.get(entry.rpartition(":")[2]) if isinstance(entry, str) else entry
     if spec is None or kwargs.keys() & {"max_episode_steps", "disable_env_checker"}:
         return None
-    spec = dataclasses.replace(
-        spec, kwargs={**spec.kwargs, **kwargs}, max_episode_steps=limit or spec.max_episode_steps
-    )
+    limit = _chosen_limit(limit, spec.max_episode_steps)
+    spec = dataclasses.replace(spec, kwargs={**spec.kwargs, **kwargs}, max_episode_steps=limit)
     try:
         return spec if EnvSpec.from_json(spec.to_json()) == spec else None
     except (TypeError, ValueError):
@@ -68,7 +73,10 @@ def _stock_spec(env_id: str, kwargs: Mapping[str, Any], limit: int | None) -> En
 
 def is_same(saved: str, spec: EnvSpec | None) -> bool:
     """Whether a dataset's saved spec builds the same env as this one."""
-    return spec is not None and json.loads(saved) == json.loads(spec.to_json())
+    fields = json.loads(saved)
+    if fields.get("max_episode_steps") == NO_LIMIT:  # Earlier releases stored it so.
+        fields["max_episode_steps"] = None
+    return spec is not None and fields == json.loads(spec.to_json())
 
 
 def make_env(

@@ -1,6 +1,8 @@
 import functools
+import json
 import tracemalloc
 
+import gymnasium
 import jax
 import jax.numpy as jnp
 import minari
@@ -302,3 +304,28 @@ def test_recover_environment_keeps_the_options(options, steps):
     assert results[-1][0][2] == pytest.approx(speed)
     with pytest.raises(UsageError, match="another env"):
         MinariWriter(ID, jaxenvs.make_vec("Pendulum-v1"), append=True)
+
+
+@pytest.mark.parametrize("options", [{}, {"backend": "gymnasium", "workers": 0, "probe_steps": 0}])
+def test_a_batch_with_no_time_limit_is_recovered_with_none(options):
+    with jaxenvs.make_vec("Pendulum-v1", max_episode_steps=-1, **options) as envs:
+        dataset = record(envs)
+        with dataset.recover_environment() as env:
+            assert env.spec.max_episode_steps is None
+
+        old_spec = json.loads(dataset.storage.metadata["env_spec"]) | {"max_episode_steps": -1}
+        path = dataset.storage.data_path / "metadata.json"
+        path.write_text(
+            json.dumps(json.loads(path.read_text()) | {"env_spec": json.dumps(old_spec)})
+        )
+        MinariWriter(ID, envs, append=True).close()
+
+
+@pytest.mark.parametrize("action_repeat", [1, 2])
+def test_a_batch_from_an_env_spec_is_recovered(action_repeat):
+    spec = gymnasium.make("Pendulum-v1", g=0.0).spec
+    host = {"backend": "gymnasium", "workers": 0, "probe_steps": 0}
+    with jaxenvs.make_vec(spec, action_repeat=action_repeat, **host) as envs:
+        dataset = record(envs)
+    with dataset.recover_environment() as env:
+        assert env.unwrapped.g == 0.0
