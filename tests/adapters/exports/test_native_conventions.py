@@ -144,6 +144,11 @@ def test_a_spec_builds_the_same_export_again():
     assert to_gymnasium("CartPole-v1", max_episode_steps=-1).spec.max_episode_steps is None
 
 
+def test_a_spec_keeps_the_action_masks():
+    spec = to_gymnasium("Taxi-v4", action_masks=True).spec
+    assert gymnasium.make(spec).has_wrapper_attr("action_masks")
+
+
 def test_a_pickle_keeps_the_fields_the_goals_and_the_spec():
     env = to_gymnasium("BitFlip-v0", n_bits=3)
     obs, _ = env.reset(seed=0)
