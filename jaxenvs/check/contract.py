@@ -82,8 +82,8 @@ def _check_call(
         return None
 
     ts = result[1]
-    agents = None if observation_space is None else signature.read_agents(env)
     if observation_space is not None:
+        agents = signature.read_agents(env)
         with problems.catching(where):
             if agents is None:
                 signature.conform_obs(ts.obs, observation_space, where)

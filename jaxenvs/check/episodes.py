@@ -79,10 +79,8 @@ class _ExposedAgents(_Exposed[State], MultiAgentEnv[State]):
 
 def play(env: Env, max_episode_steps: int | None) -> Transition:
     """Random episodes in a batch, for `episode_problems`."""
-    options: dict[str, Any] = {"max_episode_steps": max_episode_steps, "reset_strategy": "select"}
-    envs = make_vec(
-        _ExposedAgents(env) if isinstance(env, MultiAgentEnv) else _Exposed(env), _ENVS, **options
-    )
+    exposed = _ExposedAgents(env) if isinstance(env, MultiAgentEnv) else _Exposed(env)
+    envs = make_vec(exposed, _ENVS, max_episode_steps=max_episode_steps, reset_strategy="select")
 
     @jax.jit
     def run(key: jax.Array) -> Transition:

@@ -26,12 +26,8 @@ from jaxenvs.vector.options import BatchOptions, is_column
 from jaxenvs.vector.runs import RunsBackend
 
 _BATCH_OPTIONS = ("max_episode_steps", "autoreset", "action_repeat", "mesh")
-_OTHER_OPTIONS = ("action_masks", "runs")
-_COMMON_KEYWORDS = {"action_repeat", "timeout"}  # Options that envs have too.
 _BACKEND_OPTIONS = tuple(name for entry in backends.BACKENDS.values() for name in entry.options)
-_OPTIONS = _BATCH_OPTIONS + _OTHER_OPTIONS + _BACKEND_OPTIONS
-# If the env has a keyword of such a name, nothing tells which of the two was meant.
-_AMBIGUOUS = {"action_masks", "reset_options", "runs"}
+_OPTIONS = (*_BATCH_OPTIONS, "action_masks", "runs", *_BACKEND_OPTIONS)
 
 # An id, Gymnasium's spec of one, a native env, or a class or function that makes an env.
 Entry: TypeAlias = str | EnvSpec | Env[Any] | Callable[..., object]
@@ -157,17 +153,10 @@ def _make_spec(
     if "per_env" in options:
         options["per_env"] = trees.detached(options["per_env"])
     merged = [{**old, **keywords, **new} for old, new in zip(saved.env_kwargs, extras, strict=True)]
-    for source, own in zip(saved.ids, merged, strict=True):
-        for name in given.keys() & options.keys() & _AMBIGUOUS - own.keys():
-            if name in resolver.keywords_of(source):
-                raise UsageError(
-                    f"{name}= is an option of the batch, and also a keyword of {source!r}. Give "
-                    f"the env's as env_kwargs={{{name!r}: ...}}. Then {name}= is the batch's."
-                )
     sources, resolved, kwargs = zip(*_locate(saved.ids, requested, merged, options), strict=True)
-    _check_options(options, resolved)
     for source, own in zip(sources, kwargs, strict=True):
-        resolver.warn_of_clashes(source, given.keys() & _COMMON_KEYWORDS - own.keys())
+        resolver.check_clashes(source, {name: given[name] for name in given.keys() - own.keys()})
+    _check_options(options, resolved)
     counts = tuple(whole_number("num_envs", count, least) for count in counts)
     return Spec(sources, counts, resolved, kwargs, options)
 

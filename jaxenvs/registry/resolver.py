@@ -7,7 +7,7 @@ import copy
 import dataclasses
 import inspect
 import warnings
-from collections.abc import Collection
+from collections.abc import Mapping
 from typing import Any, NamedTuple, NoReturn
 
 import gymnasium
@@ -45,11 +45,13 @@ def resolve(source: Any, backend: str | None, keywords: dict[str, Any]) -> Resol
 
 def backend_of_factory(factory: Any, keywords: dict[str, Any]) -> str:
     """Where a factory's envs run. Only a call can show what a function makes."""
-    if names.is_native(factory) or inspect.isclass(factory):
-        return "jax" if names.is_native(factory) else "gymnasium"
+    if names.is_native(factory):
+        return "jax"
+    if inspect.isclass(factory):
+        return "gymnasium"
     try:
         env = factory(**keywords)
-    except Exception:  # The backend meets it again, and words it.
+    except Exception:  # The backend will meet the same error, and report it.
         return "gymnasium"
     if isinstance(env, Env):
         return "jax"
@@ -58,21 +60,26 @@ def backend_of_factory(factory: Any, keywords: dict[str, Any]) -> str:
     return "gymnasium"
 
 
-def warn_of_clashes(source: Any, options: Collection[str]) -> None:
-    """Warn if an option of the batch is a keyword that `gymnasium.make` would give the env."""
-    if not options or not isinstance(source, str | EnvSpec):
-        return
-    for name in sorted(_gymnasium_keywords(source) & set(options)):
-        env_id = source.id if isinstance(source, EnvSpec) else source.rpartition(":")[2]
-        warnings.warn(
-            f"{name}= sets the batch's option, and not the keyword of {env_id} that has its name. "
-            f"Give that one in env_kwargs={{{name!r}: ...}}.",
-            EnvWarning,
-            stacklevel=1,
-        )
+def check_clashes(source: Any, options: Mapping[str, Any]) -> None:
+    """Refuse, or warn of, an option of the batch that may be meant for the env's own keyword."""
+    for name in ("action_masks", "reset_options", "runs"):
+        if options.get(name) is not None and name in _keywords_of(source):
+            raise UsageError(
+                f"{name}= is an option of the batch, and also a keyword of {source!r}. Give "
+                f"the env's as env_kwargs={{{name!r}: ...}}. Then {name}= is the batch's."
+            )
+    for name in ("action_repeat", "timeout"):
+        if name in options and name in _gymnasium_keywords(source):
+            env_id = source.id if isinstance(source, EnvSpec) else source.rpartition(":")[2]
+            warnings.warn(
+                f"{name}= sets the batch's option, and not the keyword of {env_id} that has its "
+                f"name. Give that one in env_kwargs={{{name!r}: ...}}.",
+                EnvWarning,
+                stacklevel=1,
+            )
 
 
-def keywords_of(source: Any) -> set[str]:
+def _keywords_of(source: Any) -> set[str]:
     """The keywords that an entry's env names, as far as that shows without making one."""
     try:
         if isinstance(source, str):
@@ -118,7 +125,7 @@ def _resolve_name(text: str, backend: str | None, keywords: dict[str, Any]) -> R
     else:
         known = [*native, *names.host_ids(name)]
     env_id = names.latest(name, known)
-    if backend == "ale":  # It takes the names of ROMs too, and words its own errors.
+    if backend == "ale":  # It takes the names of ROMs too, and has its own errors.
         is_game = env_id is not None and env_id.startswith("ALE/")
         return Resolved(env_id if is_game else name, "ale", originals.for_ale(keywords))
     if backend == "jax":
