@@ -1,8 +1,7 @@
 """Checking `[T, N]` chunks of transitions, and joining them into whole episodes."""
 
 import dataclasses
-import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -80,15 +79,21 @@ class _OpenEpisode:
     last_length: int = 0
 
     def finish(self) -> Episode:
-        steps = self.pieces[0]
-        if len(self.pieces) > 1:
-            steps = jax.tree.map(lambda *parts: np.concatenate(parts), *self.pieces)
+        steps = concatenate(self.pieces) if len(self.pieces) > 1 else self.pieces[0]
         truncated = steps.truncated.copy()
         truncated[-1] |= not steps.terminated[-1]
-        infos = jax.tree.map(_join, self.reset_info, steps.info)
-        infos |= jax.tree.map(_join, steps.about_obs, self.about_last)
-        observations = jax.tree.map(_join, steps.obs, self.last_obs)
+        infos = concatenate([self.reset_info, steps.info])
+        infos |= concatenate([steps.about_obs, self.about_last])
+        observations = concatenate([steps.obs, self.last_obs])
         return Episode(observations, steps.action, steps.reward, steps.terminated, truncated, infos)
+
+
+class JoinPlan(NamedTuple):
+    """A checked chunk: its valid rows, env by env, and how they divide."""
+
+    rows: Chunk
+    runs: list[tuple[int, int, int, bool]]  # Env, start, stop, and whether it joins an open one.
+    longest: int  # The steps in the longest episode, once they are added.
 
 
 class Joiner:
@@ -106,7 +111,7 @@ class Joiner:
         """Whether any episode is unfinished."""
         return bool(self._open)
 
-    def plan(self, chunk: Chunk, valid: np.ndarray) -> "JoinPlan":
+    def plan(self, chunk: Chunk, valid: np.ndarray) -> JoinPlan:
         """Find the runs of steps that belong to one episode.
 
         Raises:
@@ -125,18 +130,16 @@ class Joiner:
         self._check_order(before, rows, inside, envs, times)
         if len(joins := np.flatnonzero(follows & is_top)):
             opened = [self._open[env] for env in envs[joins].tolist()]
-            last_obs = jax.tree.map(lambda *x: np.concatenate(x), *(o.last_obs for o in opened))
+            last_obs = concatenate([episode.last_obs for episode in opened])
             before = (last_obs, np.array([episode.last_length for episode in opened]))
             self._check_order(before, rows, joins, envs, times)
 
         starts = np.flatnonzero(is_top | ~follows)
         stops = np.append(starts[1:], len(envs))[: len(starts)]
-        runs = zip(
-            *(x.tolist() for x in (envs[starts], starts, stops, follows[starts])), strict=True
-        )
-        plan = JoinPlan(rows, list(runs), longest=0)
-        sizes = (b - a + (self._open[env].count if joins else 0) for env, a, b, joins in plan.runs)
-        return plan._replace(longest=max(sizes, default=0))
+        columns = (x.tolist() for x in (envs[starts], starts, stops, follows[starts]))
+        runs = list(zip(*columns, strict=True))
+        sizes = (b - a + (self._open[env].count if joins else 0) for env, a, b, joins in runs)
+        return JoinPlan(rows, runs, longest=max(sizes, default=0))
 
     def _check_order(
         self,
@@ -166,7 +169,7 @@ class Joiner:
                         "were run, before any relabeling, and add each chunk in order."
                     )
 
-    def take(self, plan: "JoinPlan") -> list[Episode]:
+    def take(self, plan: JoinPlan) -> list[Episode]:
         """Add the planned steps, and give up the episodes that they end."""
         rows, finished = plan.rows, []
         for env, start, stop, joins in plan.runs:
@@ -191,20 +194,13 @@ class Joiner:
         return [self._open.pop(env).finish() for env in sorted(self._open)]
 
 
-class JoinPlan(NamedTuple):
-    """A checked chunk: its valid rows, env by env, and how they divide."""
-
-    rows: Chunk
-    runs: list[tuple[int, int, int, bool]]  # Env, start, stop, and whether it joins an open one.
-    longest: int  # The steps in the longest episode, once they are added.
-
-
-def _join(head: np.ndarray, tail: np.ndarray) -> np.ndarray:
-    return np.concatenate([head, tail])
+def concatenate(parts: Sequence[Tree]) -> Tree:
+    """Trees of NumPy arrays, end to end along the first axis."""
+    return jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
 
 
 def _copy(tree: Tree, start: int, stop: int) -> Tree:
-    """A view would keep the whole chunk alive."""
+    """These rows, copied, since a view would keep the whole chunk alive."""
     return jax.tree.map(lambda leaf: leaf[start:stop].copy(), tree)
 
 
@@ -287,7 +283,7 @@ def to_chunk(traj: HostTransition, envs: VecEnv, contents: Contents) -> Chunk:
         for leaf in jax.tree.leaves(obs)
         if leaf.dtype.kind == "f"
     )
-    faulty = functools.reduce(np.logical_or, spoiled, traj.fault != 0)
+    faulty = trees.any_of([traj.fault != 0, *spoiled])
     steps = StoredSteps(obs, action, traj.reward, traj.terminated, traj.truncated, info, about_obs)
     return Chunk(steps, next_obs, about_next, reset_info, traj.first, traj.episode_length, faulty)
 

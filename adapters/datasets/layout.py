@@ -193,7 +193,7 @@ def _parse(stored: Columns, rows: int, coded: bool, parent: tuple[str, ...]) -> 
 
 
 def schema(stored: Columns, lead: int = 1) -> dict[str, str]:
-    """Each column's dtype and the shape of one row, as words."""
+    """Each column's dtype and the shape of one row, as text."""
     return {
         name: "str" if column.dtype == object else f"{column.dtype}{list(column.shape[lead:])}"
         for name, column in sorted(stored.items())
@@ -201,7 +201,7 @@ def schema(stored: Columns, lead: int = 1) -> dict[str, str]:
 
 
 def difference(old: Mapping[str, str], new: Mapping[str, str]) -> str:
-    """Words for the first column in which two schemas differ."""
+    """The first column in which two schemas differ, for a message."""
     names = sorted(old.keys() | new.keys(), key=lambda name: (name.startswith("_"), name))
     name = next(name for name in names if old.get(name) != new.get(name))
     return f"{name!r} was {old.get(name, 'absent')} and is now {new.get(name, 'absent')}"

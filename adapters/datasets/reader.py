@@ -24,6 +24,7 @@ from jaxenvs.core.timestep import Transition
 
 from . import folders, hdf5_files, layout, odd_parts
 from .arrow_files import ARROW_MAX_STEPS
+from .episodes import concatenate
 from .layout import ACTION_MASK, OBS_MASK, SPILLED, Columns
 from .odd_parts import TEXT, Keys
 from .spills import Objects, loads
@@ -142,7 +143,7 @@ def _load(dataset: "MinariDataset") -> tuple[Transition, list[str]]:
             _check_fits(dataset, stored[0])
     if not steps:
         raise UsageError(f"The dataset {dataset.id} has no steps to load.")
-    fields = jax.tree.map(lambda *parts: np.concatenate(parts), *steps)
+    fields: dict[str, Any] = concatenate(steps)
 
     notes = ["Its spilled infos are left out."] if has_spills else []
     if odd := odd_parts.narrow_infos(stored):
@@ -159,20 +160,18 @@ def _load(dataset: "MinariDataset") -> tuple[Transition, list[str]]:
     if per_episode:
         notes.append(f"The infos {sorted(per_episode)} are left out: they have no row a step.")
 
-    infos = _join_infos(stored, [len(part["first"]) + 1 for part in steps])
+    lengths = [len(part["first"]) for part in steps]
+    infos = _join_infos(stored, [length + 1 for length in lengths])
     fields["info"] = trees.rows(infos, after)
     fields["reset_info"] = trees.zero_unless(first, trees.rows(infos, after - 1))
     if any(name.startswith(OBS_MASK) for episode in stored for name in episode):
 
         def join_masks(name: str, space: Any) -> np.ndarray:
-            return np.concatenate(
-                [
-                    one[name][:-1]
-                    if name in one
-                    else np.ones((len(s["first"]), *space.shape), bool)
-                    for one, s in zip(stored, steps, strict=True)
-                ]
-            )
+            masks = [
+                episode[name][:-1] if name in episode else np.ones((length, *space.shape), bool)
+                for episode, length in zip(stored, lengths, strict=True)
+            ]
+            return np.concatenate(masks)
 
         fields["obs_mask"] = spaces.map_space(join_masks, dataset.observation_space, path=OBS_MASK)
     if all(ACTION_MASK in episode for episode in stored):
@@ -219,7 +218,7 @@ class _Values:
                 key = f"{self._name}/{key}"
             taken.add(name := layout.escape(key))
             for episode, piece in zip(stored, pieces, strict=True):
-                skipped = int(self._name == "action")  # None leads to the reset's row.
+                skipped = int(self._name == "action")  # The reset's row has no action.
                 episode[name] = odd_parts.as_text([""] * skipped + list(piece))
                 episode[layout.mask_name(name)] = np.arange(len(episode[name])) >= skipped
             notes.append(f"{self._path(keys)} fits no JAX array, and is a string in info[{key!r}].")
@@ -293,10 +292,9 @@ def _join_infos(episodes: Iterable[Columns], rows: Iterable[int]) -> Info:
     """One `Info` of all the rows. Like episodes are joined in NumPy, and only the rest padded."""
     infos = []
     pairs = zip(episodes, rows, strict=True)
-    for schema, group in itertools.groupby(pairs, lambda pair: layout.schema(pair[0])):
+    for _, group in itertools.groupby(pairs, lambda pair: layout.schema(pair[0])):
         parts, counts = zip(*group, strict=True)
-        stored = {name: np.concatenate([part[name] for part in parts]) for name in schema}
+        stored = concatenate(parts)
         infos.append(layout.to_info(stored, sum(counts)))
     like = padding.unite([trees.rows(info, 0) for info in infos])
-    padded = (padding.pad(info, like) for info in infos)
-    return jax.tree.map(lambda *parts: np.concatenate(parts), *padded)
+    return concatenate([padding.pad(info, like) for info in infos])

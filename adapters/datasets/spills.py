@@ -46,36 +46,26 @@ def spilled_columns(
         for time, env in np.argwhere(rows & (ids != 0)).tolist() if ids is not None else ():
             spills = kept.get((env, ids[time, env], steps[time, env]))
             if spills and is_recorded[time, env]:
-                texts[time, env] = _dumps([(list(one.path), one.value()) for one in spills])
+                pairs = [(list(one.path), one.value()) for one in spills]
+                texts[time, env] = json.dumps(_encode(pairs))
             else:
                 lost.append(env)
         return texts
 
     resets = column(traj.reset_info, traj.valid & traj.first, np.zeros_like(traj.episode_length))
     steps = column(traj.info, traj.valid, traj.episode_length)
-    if not lost:
-        return resets, steps, ""
-    return (
-        resets,
-        steps,
-        (
+    warning = ""
+    if lost:
+        warning = (
             f"The spilled infos of {len(lost)} steps, such as one of env {lost[0]}, match no "
             "recorded step and were left out: the batch has dropped them, or the recording began "
             "in their episode. Add chunks sooner, or give the keys columns with info_spec=."
-        ),
-    )
-
-
-def _dumps(value: object) -> str:
-    """`value` as ASCII text."""
-    try:
-        return json.dumps(_encode(value))
-    except RecursionError:  # It contains itself.
-        return json.dumps(_encode_object(value))
+        )
+    return resets, steps, warning
 
 
 def loads(text: str, objects: Objects) -> Any:
-    """The value that `_dumps` was given."""
+    """One row's spills, as pairs of a path and a value."""
     return _decode(json.loads(text), objects)
 
 
@@ -96,10 +86,6 @@ def _encode(value: Any) -> object:
         if array.dtype.kind in "biufcSUmM" and array.dtype == np.dtype(array.dtype.str):
             tag = "scalar" if isinstance(value, np.generic) else "array"
             return {tag: [array.dtype.str, array.shape, _to_text(array.tobytes())]}
-    return _encode_object(value)
-
-
-def _encode_object(value: object) -> dict[str, list[str | None]]:
     try:
         pickled = _to_text(cloudpickle.dumps(value))
     except Exception:  # An object's own pickling can raise anything.

@@ -67,10 +67,6 @@ class MinariWriter:
         description: str | None = None,
         requirements: str | Iterable[str] | None = None,
     ) -> None:
-        if not isinstance(envs, VecEnv):
-            raise UsageError(
-                f"MinariWriter takes a dataset id and then a batch from make_vec, not {envs!r}."
-            )
         check_one_agent(envs, "MinariWriter needs")
         self.dataset_id = dataset_id
         self.path: Path = folders.find(dataset_id)
@@ -102,7 +98,7 @@ class MinariWriter:
                 raise UsageError(f"Another writer has just made {dataset_id}. Choose another id.")
         # A learning normaliser may show the same observation differently from call to call.
         self._joiner = Joiner(envs.action_repeat, compare_obs=not envs.is_learning)
-        self._has_started = np.zeros(envs.num_envs, bool)  # An episode, in the recording.
+        self._has_started = np.zeros(envs.num_envs, bool)  # An episode, since the recording began.
         self._schema: dict[str, str] | None = None
         self._unwritten: list[Episode] = []
         self._closed = False
@@ -219,11 +215,6 @@ class MinariWriter:
 
     def _check_columns(self, columns: Columns) -> dict[str, str]:
         schema = layout.schema(columns, lead=2)
-        if self._schema is not None and schema != self._schema:
-            raise UsageError(
-                f"This chunk's infos differ from the earlier ones: "
-                f"{layout.difference(self._schema, schema)}. Give all the same keys."
-            )
         if self._schema is None:
             stored = self._store.metadata[METADATA_KEY].get("info_columns", schema)
             if stored != schema and self.total_episodes:
@@ -237,6 +228,11 @@ class MinariWriter:
                 for name, c in columns.items()
             }
             self._check_round_trip(sample, self._store.data_format, "these infos")
+        elif schema != self._schema:
+            raise UsageError(
+                f"This chunk's infos differ from the earlier ones: "
+                f"{layout.difference(self._schema, schema)}. Give all the same keys."
+            )
         return schema
 
     def _check_round_trip(self, infos: Columns, data_format: str, what: str) -> None:
