@@ -1,1 +1,1 @@
-"""Batches behind the interfaces of Gymnasium and Stable-Baselines3."""
+"""Batches behind the interfaces of Gymnasium, PettingZoo and Stable-Baselines3."""

@@ -126,9 +126,8 @@ def _columns(info: Info, rows: np.ndarray | bool) -> dict[str, Any]:
         if is_dict := column.kind == "dict":
             parents[column.path] = nested, present
         if present.any():
-            add_column(
-                parent, column.path[-1], nested if is_dict else _column(column, present), present
-            )
+            values = nested if is_dict else _column(column, present)
+            add_column(parent, column.path[-1], values, present)
     return infos
 
 

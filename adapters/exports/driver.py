@@ -63,7 +63,7 @@ class Driver:
         self.mode, self.action_space = mode, envs.single_action_space
         self._autoreset_is_off = self.envs is not envs
         self._is_on_host = envs.capabilities.is_on_host
-        self._is_gymnasium = batches.rows_on(envs, "gymnasium")
+        self.is_gymnasium = batches.rows_on(envs, "gymnasium")
         self._state: PyTree = None
         self._shown: PyTree = None  # The caller's latest observations.
         self._ended = np.zeros(envs.num_envs, bool)  # The caller saw an ending, and no start since.
@@ -191,7 +191,7 @@ class Driver:
             if index is None or not isinstance(leaf, Discrete):
                 return array
             # Gymnasium's own envs give Python ints.
-            return int(array) if self._is_gymnasium[index] else array[()]
+            return int(array) if self.is_gymnasium[index] else array[()]
 
         return spaces.map_space(convert, self.envs.single_observation_space, obs)
 

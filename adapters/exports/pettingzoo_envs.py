@@ -78,9 +78,8 @@ class AgentDriver:
         missing, unknown = set(acting) - actions.keys(), actions.keys() - set(self.names)
         if missing or unknown:
             raise UsageError(f"step needs an action for each of {acting}, but got {list(actions)}.")
-        self._keep(
-            *self.envs.step(self._state, self.check({name: actions[name] for name in acting}))
-        )
+        joint = self.check({name: actions[name] for name in acting})
+        self._keep(*self.envs.step(self._state, joint))
 
     def check(self, actions: Mapping[str, Any]) -> Any:
         """Some agents' actions as the batch takes them. A bad one is refused."""
@@ -165,9 +164,8 @@ def _own_spaces(envs: VecEnv, kind: str) -> dict[str, Any]:
     agents = None if batch is None else batch._backend.tasks[0].agents
     if agents is None or single is not getattr(batch, f"single_{kind}_space"):
         return {name: copy.deepcopy(single) for name in envs.agents or ()}
-    return dict(
-        zip(agents.names, map(copy.deepcopy, getattr(agents, f"{kind}_spaces")), strict=True)
-    )
+    copies = map(copy.deepcopy, getattr(agents, f"{kind}_spaces"))
+    return dict(zip(agents.names, copies, strict=True))
 
 
 class _Export:
@@ -175,10 +173,8 @@ class _Export:
         self._driver, self.render_mode = driver, render_mode
         self.metadata = {"name": driver.envs.task_names[0], "render_modes": ["rgb_array"]}
         self.possible_agents, self.agents = list(driver.names), list[str]()
-        self.observation_spaces, self.action_spaces = (
-            driver.observation_spaces,
-            driver.action_spaces,
-        )
+        self.observation_spaces = driver.observation_spaces
+        self.action_spaces = driver.action_spaces
         if driver.state_space is not None:
             self.state_space = driver.state_space
 

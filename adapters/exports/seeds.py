@@ -77,12 +77,11 @@ class ResetPlan:
 
         self.gymnasium, self.native = (batches.rows_on(envs, one) for one in ("gymnasium", "jax"))
         self.others = ~self.gymnasium & ~self.native
-        if (self.others & self.seeded).any() and not (
-            self.seeded.all() and self._are_consecutive()
-        ):
+        need_one_seed = self.others & self.seeded
+        if need_one_seed.any() and not (self.seeded.all() and self._are_consecutive()):
             raise UsageError(
                 f"One int seeds the whole batch of {envs!r}, and it cannot seed "
-                f"{faults.name_envs(np.flatnonzero(self.others & self.seeded))} in another way. "
+                f"{faults.name_envs(np.flatnonzero(need_one_seed))} in another way. "
                 "Pass one int with no reset_mask, or make the batch with backend='gymnasium'."
             )
 

@@ -55,7 +55,7 @@ class SubEnvs:
 
     def __init__(self, driver: Driver, render_mode: str | None) -> None:
         self._driver, envs = driver, driver.envs
-        self.is_gymnasium = batches.rows_on(envs, "gymnasium")
+        self.is_gymnasium = driver.is_gymnasium
         tasks = envs.task_ids if batches.inside(envs) else np.zeros(envs.num_envs, int)
         _, firsts, inverse = np.unique(tasks, return_index=True, return_inverse=True)
         modes = {row: _own_render_mode(envs, row) for row in firsts.tolist()}
@@ -89,7 +89,7 @@ class SubEnvs:
             self._driver.envs._access({row: Access("set", name, (values[row],)) for row in rows})
 
     def has(self, name: str) -> bool:
-        """Whether every env has this attribute. It need not leave a worker for that."""
+        """Whether every env has this attribute. The value itself need not leave its worker."""
         rows = range(len(self.is_gymnasium))
         try:
             if self.is_gymnasium.all() and name not in GOAL_FUNCTIONS and not self._is_mask(name):
@@ -170,7 +170,7 @@ def _own_render_mode(envs: VecEnv, row: int) -> str | None:
         return None
     if _backend(batch, row) == "gymnasium":
         return attribute_or_none(batch, row, "render_mode")
-    return {**batch.spec.options, **batch.spec.env_kwargs[batch.task_ids[row]]}.get("render_mode")
+    return batch.spec.env_kwargs[batch.task_ids[row]].get("render_mode")
 
 
 def _metadata(envs: VecEnv, row: int, render_mode: str | None) -> dict[str, Any]:
@@ -195,11 +195,11 @@ def _metadata(envs: VecEnv, row: int, render_mode: str | None) -> dict[str, Any]
 def _env_spec(envs: VecEnv, row: int, render_mode: str | None) -> EnvSpec | None:
     """A spec from which `gymnasium.make` builds such an env, without jaxenvs's wrappers."""
     batch = batches.inside(envs)
-    found = batch and _spec(batch, row, render_mode)
+    found = None if batch is None else _spec(batch, row, render_mode)
     if found and found.entry_point == _ENTRY_POINT and found.max_episode_steps is not None:
         # The TimeLimit that `gymnasium.make` adds takes over, so that a caller can raise it.
         found.kwargs["max_episode_steps"] = NEVER
-    return found or None
+    return found
 
 
 def vector_spec(envs: VecEnv, mode: AutoresetMode, render_mode: str | None) -> EnvSpec | None:
@@ -278,9 +278,8 @@ def _stock_spec(kind: type | None, name: str) -> EnvSpec | None:
     """Gymnasium's spec of a built-in id, if the env is of that id's class."""
     if kind is None or name not in BUILTIN or name not in gymnasium.registry:
         return None
-    return (
-        gymnasium.registry[name] if pkgutil.resolve_name(BUILTIN[name][0]) in kind.mro() else None
-    )
+    is_its_class = pkgutil.resolve_name(BUILTIN[name][0]) in kind.mro()
+    return gymnasium.registry[name] if is_its_class else None
 
 
 def _fps_of(spec: EnvSpec) -> float:
