@@ -468,10 +468,10 @@ def check_batch(envs: object, user: str) -> None:
         )
 
 
-def check_one_agent(envs: object, user: str) -> None:
+def check_one_agent(envs: VecEnv, user: str) -> None:
     """Refuse anything but a batch with one agent in each env."""
     check_batch(envs, user)
-    if (agents := getattr(envs, "agents", None)) is not None:
+    if (agents := envs.agents) is not None:
         raise UsageError(f"{user} one agent in each env, but {envs!r} has {len(agents)}. {AS_ONE}")
 
 

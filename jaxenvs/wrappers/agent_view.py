@@ -11,7 +11,7 @@ from jaxtyping import PyTree
 from jaxenvs.core import spaces, trees
 from jaxenvs.core.capabilities import Capabilities
 from jaxenvs.core.errors import UsageError
-from jaxenvs.core.vec_env import VecEnv
+from jaxenvs.core.vec_env import VecEnv, layers
 from jaxenvs.wrappers.wrapper import Wrapper
 
 
@@ -34,6 +34,11 @@ class AgentView(Wrapper):
             )
         self._names = envs.agents
         vars(self).update(agents=None)
+
+    def _check_settable(self, name: str) -> None:
+        if name in ("num_envs", "action_repeat"):  # A view has its own, which are as fixed.
+            layers(self)[-1]._check_settable(name)
+        super()._check_settable(name)
 
     @functools.cached_property
     def observation_space(self) -> Space[Any]:  # type: ignore[override]

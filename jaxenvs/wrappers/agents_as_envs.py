@@ -174,7 +174,7 @@ class AgentsAsEnvs(AgentView):
         envs, inner = self.envs.take(self._inner(state), kept)
         own = placement.gather((state.waiting, state.joined, state.shown), self.mesh)
         smaller = self._around(envs, kept)
-        smaller.num_envs, smaller.task_ids = len(rows), self.task_ids[rows]
+        vars(smaller).update(num_envs=len(rows), task_ids=self.task_ids[rows])
         return smaller, AgentRows(inner, *trees.rows(own, rows))
 
     def render(self, state: PyTree, index: int = 0) -> np.ndarray:

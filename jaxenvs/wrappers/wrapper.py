@@ -202,8 +202,12 @@ class Wrapper(VecEnv):
     @property
     def _capabilities(self) -> Capabilities:
         inner = self.envs.capabilities
-        is_same_space = self.single_observation_space is self.envs.single_observation_space
-        own = self.derive_capabilities(inner if is_same_space else inner.replace(stacked_frames=1))
+        if self.single_observation_space is not self.envs.single_observation_space:
+            inner = inner.replace(stacked_frames=1)
+        try:
+            own = self.derive_capabilities(inner)
+        except AttributeError as error:  # `getattr` would take this property for a missing one.
+            raise UsageError(f"In {type(self).__name__}.derive_capabilities, {error}.") from error
         is_undeclared = overrides.unmatched(
             self, ["on_timestep", "step", "recv"], ["derive_capabilities"]
         )

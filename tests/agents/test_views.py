@@ -245,3 +245,11 @@ def test_an_opponent_can_have_traced_weights_under_vmap():
         return envs.step(envs.reset(KEY)[0], np.zeros(2, int))[1].info["took"][0, 1]
 
     assert jax.jit(jax.vmap(run))(jnp.arange(3)).tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("name", ["num_envs", "action_repeat"])
+def test_setting_an_option_of_the_batch_inside_is_refused(name):
+    game = jaxenvs.make_vec(Race(), 2)
+    for view in wrappers.AgentsAsEnvs(game), wrappers.Versus(game, jaxenvs.random_policy(game)):
+        with pytest.raises(UsageError, match=f"compiled with its {name}"):
+            setattr(view, name, 4)

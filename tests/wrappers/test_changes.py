@@ -218,6 +218,17 @@ def test_setting_what_a_wrapped_batch_is_compiled_with_is_refused(name):
         setattr(wrappers.NormalizeReward(BACKENDS["native"](3)), name, 2)
 
 
+def test_a_typo_in_derive_capabilities_is_not_taken_for_a_batch_without_any():
+    class Misspelt(wrappers.Wrapper):
+        def derive_capabilities(self, inner):
+            return inner.with_other_reward(by="Misspelt")
+
+    envs = Misspelt(BACKENDS["native"](3))
+    for name in ("capabilities", "relabel_obstacle"):
+        with pytest.raises(jaxenvs.UsageError, match="with_other_reward"):
+            getattr(envs, name)
+
+
 @pytest.mark.parametrize("wrap", [lambda envs: envs, wrappers.Wrapper], ids=["bare", "wrapped"])
 def test_a_method_cannot_be_replaced_on_an_instance(wrap):
     envs = wrap(BACKENDS["native"](99))
