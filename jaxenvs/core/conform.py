@@ -1,6 +1,7 @@
 """The one check that a value has the shape, and the kind of dtype, that its place needs."""
 
 import functools
+import math
 import operator
 from typing import Any
 
@@ -26,6 +27,21 @@ def as_array(value: object) -> Any:
         return jnp.asarray(value) if is_traced(value) else np.array(value)
     except (TypeError, ValueError):
         return np.empty((), object)
+
+
+def real_number(
+    name: str, value: Any, low: float, high: float = math.inf, *, may_be_traced: bool = False
+) -> Any:
+    """A finite scalar from `low` to `high`, as a float. A traced one is passed on unchecked."""
+    array = as_array(value)
+    is_scalar, is_concrete = array.shape == () and _kind(array.dtype) in "iuf", not is_traced(array)
+    if is_scalar and not is_concrete and may_be_traced:
+        return value
+    if is_scalar and is_concrete and math.isfinite(array) and low <= float(array) <= high:
+        return float(array)
+    kind = "number" if may_be_traced else "plain number"
+    wanted = f"from {low} to {high}" if math.isfinite(high) else f"of at least {low}"
+    raise UsageError(f"{name} must be a {kind} {wanted}, not {value!r}.")
 
 
 def checked(

@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxenvs.core.conform import real_number
 from jaxenvs.core.errors import UsageError, check_choice
 from jaxenvs.core.trees import describe
 from jaxenvs.numerics import threefry
 from jaxenvs.numerics.multiply import top_word
-from jaxenvs.replay.arguments import fraction
 from jaxenvs.replay.episodes import Episodes
 
 Strategy = str | Callable[[jax.Array, jax.Array, jax.Array], Any]
@@ -32,7 +32,7 @@ def check_strategy(strategy: Strategy, gamma: object) -> float | None:
     else:
         check_choice("strategy", strategy, STRATEGIES)
     if strategy == "geometric":
-        return 0.99 if gamma is None else fraction("gamma", gamma)
+        return 0.99 if gamma is None else real_number("gamma", gamma, 0, 1)
     if gamma is not None:
         raise UsageError('gamma= is for strategy="geometric". Pass that, or leave gamma out.')
     return None

@@ -18,27 +18,6 @@ from jaxenvs.core.vec_env import VecEnv
 from jaxenvs.numerics.threefry import is_key
 
 
-def fraction(name: str, value: Any) -> float:
-    """A concrete number from 0 to 1."""
-    number = value
-    if isinstance(value, jax.Array | np.ndarray) and not value.shape and not trees.is_traced(value):
-        number = value.item()
-    if (
-        not isinstance(number, numbers.Real)
-        or isinstance(number, bool)
-        or not 0 <= float(number) <= 1
-    ):
-        raise UsageError(f"{name} must be a plain number from 0 to 1, not {value!r}.")
-    return float(number)
-
-
-def traced_fraction(name: str, value: Any) -> Any:
-    """The same as a float32, or else a traced scalar, held to that range."""
-    if isinstance(value, jax.core.Tracer) and not value.shape:
-        return value.astype(np.float32).clip(0, 1)
-    return np.float32(fraction(name, value))
-
-
 def kept_part(like: Transition, info_keys: Collection[str], aux_example: PyTree) -> Transition:
     """The layout of a row, with these infos alone, and with an aux."""
     if isinstance(info_keys, str) or not isinstance(info_keys, Collection):

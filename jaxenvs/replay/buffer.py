@@ -11,6 +11,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, Int32, PRNGKeyArray, P
 
 from jaxenvs.core import memory, trees
 from jaxenvs.core.compiles import Compiles
+from jaxenvs.core.conform import real_number
 from jaxenvs.core.errors import UsageError, whole_number
 from jaxenvs.core.keys import as_key
 from jaxenvs.core.state_dicts import StateDict
@@ -67,10 +68,10 @@ class Buffer(Compiles):
     ) -> None:
         check_one_agent(envs, "jaxenvs.replay.Buffer needs")
         self._n_step = whole_number("n_step", n_step, 1, _MOST_STEPS)
-        self._gamma = arguments.fraction("gamma", gamma)
+        self._gamma = real_number("gamma", gamma, 0, 1)
         like = arguments.kept_part(transitions.row_layout(envs), info_keys, aux_example)
         depth = arguments.depth_of(envs, like.obs, stacked_frames)
-        self._ring = FrameRing(envs, capacity, like, depth, arguments.fraction("alpha", alpha))
+        self._ring = FrameRing(envs, capacity, like, depth, real_number("alpha", alpha, 0, 1))
         self.capacity, self.nbytes = self._ring.capacity, self._ring.nbytes
         self._make_jits()
 
@@ -167,7 +168,8 @@ class Buffer(Compiles):
             UsageError: if the buffer is empty. Under `jit`, no row is `valid` then.
         """
         batch_size = self._check_draw(stored, batch_size, 1)
-        beta = arguments.traced_fraction("beta", beta)
+        beta = real_number("beta", beta, 0, 1, may_be_traced=True)
+        beta = beta.astype(np.float32).clip(0, 1) if trees.is_traced(beta) else np.float32(beta)
         return self._jit_sample(trees.detached(stored), as_key(key), beta, batch_size)
 
     def _sample(self, stored: ReplayState, key: jax.Array, beta: jax.Array, count: int) -> Sample:

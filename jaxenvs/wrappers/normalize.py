@@ -12,12 +12,12 @@ from jaxtyping import PyTree
 
 from jaxenvs.core import spaces, trees
 from jaxenvs.core.capabilities import Capabilities
+from jaxenvs.core.conform import real_number
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.spaces import leaves_of, map_leaves
 from jaxenvs.core.state_dicts import in_words
 from jaxenvs.core.timestep import VecTimeStep
 from jaxenvs.core.vec_env import VecEnv
-from jaxenvs.wrappers.arguments import real_number
 from jaxenvs.wrappers.hooks import Memory, Transformation
 from jaxenvs.wrappers.moments import Moments, Running, Statistics, Tally
 from jaxenvs.wrappers.wrapper import Wrapper
@@ -39,8 +39,8 @@ class Normalizer(Wrapper):
     ) -> None:
         self._learns = stats is None or bool(keep_learning)
         super().__init__(envs)
-        self._epsilon = real_number("epsilon", epsilon, 0)
-        self._clip = None if clip is None else real_number("clip", clip, 0)
+        self._epsilon = real_number("epsilon", epsilon, 0, may_be_traced=True)
+        self._clip = None if clip is None else real_number("clip", clip, 0, may_be_traced=True)
         self._space = space = self._space_of_values()
         if stats is None:
             self._given = spaces.map_space(
@@ -264,7 +264,7 @@ class NormalizeReward(Normalizer):
         clip: float | None = None,
     ) -> None:
         super().__init__(envs, stats, keep_learning, epsilon, clip)
-        self._gamma = real_number("gamma", gamma, 0, 1)
+        self._gamma = real_number("gamma", gamma, 0, 1, may_be_traced=True)
 
     def _space_of_values(self) -> Space[Any]:
         return Box(-np.inf, np.inf, (), np.float32)

@@ -9,6 +9,7 @@ from flax import struct
 from jaxtyping import PyTree
 
 from jaxenvs.core import faults, spaces, trees
+from jaxenvs.core.conform import real_number
 from jaxenvs.core.faults import Fault
 from jaxenvs.core.keys import Seeded
 from jaxenvs.core.timestep import VecTimeStep
@@ -16,7 +17,6 @@ from jaxenvs.core.vec_env import VecEnv, check_one_agent
 from jaxenvs.numerics import threefry
 from jaxenvs.vector.action_masks import Rules
 from jaxenvs.vector.guards import shape_of, space_of
-from jaxenvs.wrappers.arguments import real_number
 from jaxenvs.wrappers.hooks import Memory, Transformation
 from jaxenvs.wrappers.wrapper import Wrapper
 
@@ -48,7 +48,7 @@ class StickyAction(Wrapper):
         super().__init__(envs)
         check_one_agent(envs, f"{type(self).__name__} needs")
         self._probability = real_number(
-            "repeat_action_probability", repeat_action_probability, 0, 1
+            "repeat_action_probability", repeat_action_probability, 0, 1, may_be_traced=True
         )
 
     def init_memory(self, key: jax.Array, ts: VecTimeStep) -> _Stickiness:

@@ -11,13 +11,12 @@ from jaxtyping import Array, ArrayLike, Float32, PyTree
 
 from jaxenvs.core import spaces, trees
 from jaxenvs.core.capabilities import Capabilities
-from jaxenvs.core.errors import UsageError
+from jaxenvs.core.errors import UsageError, explaining
 from jaxenvs.core.goal import has_goals
 from jaxenvs.core.timestep import VecTimeStep
 from jaxenvs.core.vec_env import VecEnv
 from jaxenvs.numerics import jaxprs
 from jaxenvs.wrappers import changes
-from jaxenvs.wrappers.arguments import try_out
 from jaxenvs.wrappers.hooks import Memory, Transformation
 from jaxenvs.wrappers.wrapper import Wrapper
 
@@ -60,7 +59,7 @@ class TransformObservation(Wrapper):
                 for tree in (obs, cast)
             )
 
-        try_out("TransformObservation", fn, inspect, spaces.layout(inner))
+        _try_out("TransformObservation", fn, inspect, spaces.layout(inner))
         self._copies_goal = False
         if has_goals(inner) and has_goals(self.single_observation_space):
             (read,) = jaxprs.inputs_read(
@@ -84,6 +83,15 @@ class TransformObservation(Wrapper):
         apply = jax.vmap(lambda obs: self._cast(self._fn(obs)))
         mask = None if ts.obs_mask is None else _trace_padding(apply, ts.obs, ts.obs_mask)
         return memory, ts.replace(obs=apply(ts.obs), next_obs=apply(ts.next_obs), obs_mask=mask)
+
+
+def _try_out(name: str, fn: object, trial: Callable[[PyTree], object], example: PyTree) -> None:
+    """Trace the caller's function now, so that a mistake shows where the wrapper is made."""
+    if not callable(fn):
+        raise UsageError(f"{name} needs a function of one env's value, not {fn!r}.")
+    advice = " It is compiled, so it must use jax.numpy for host envs too."
+    with explaining(f"{name}'s fn", UsageError, advice):
+        jax.eval_shape(trial, example)
 
 
 def _space_for(value: PyTree, known: dict[int, Space[Any]]) -> Space[Any]:
@@ -130,7 +138,7 @@ class TransformReward(Wrapper):
     def __init__(self, envs: VecEnv, fn: Callable[[Float32[Array, ""]], ArrayLike]) -> None:
         super().__init__(envs)
         self._fn = fn
-        try_out("TransformReward", fn, self._apply, jax.ShapeDtypeStruct((), np.float32))
+        _try_out("TransformReward", fn, self._apply, jax.ShapeDtypeStruct((), np.float32))
 
     def derive_capabilities(self, inner: Capabilities) -> Capabilities:
         return inner.with_other_rewards(type(self).__name__)
