@@ -79,7 +79,7 @@ class Observed(struct.PyTreeNode):
     restarted: jax.Array | None = None  # The env failed, and its replacement has just started.
     overflowed: jax.Array | None = None  # In this call, an observation did not fit its dtype.
     extras: ObsExtras = None  # Of the env's latest reset, like `reset_info`.
-    is_finite: bool = struct.field(pytree_node=False, default=False)  # As any of its env's is.
+    is_finite: bool = struct.field(pytree_node=False, default=False)  # Known from the env's trace.
 
 
 class Outcome(struct.PyTreeNode):
@@ -182,7 +182,7 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def save(self, state: PyTree) -> PyTree:
-        """What `state` means, in a tree that no choice of speed or device shapes."""
+        """`state` as a tree that depends on no device or reset strategy."""
 
     @abc.abstractmethod
     def load(self, saved: PyTree) -> PyTree:

@@ -54,9 +54,8 @@ def jit_for(envs: Compiles, fn: Callable[..., Any], *static: str, **options: Any
         @functools.wraps(functools.partial(fn, envs))
         def traced(*args: Any, **kwargs: Any) -> Any:
             result = fn(envs, *args, **kwargs)
-            entry.values = (
-                envs._attribute_values()
-            )  # What the tracing itself set is no reason to trace again.
+            # What the tracing itself set is no reason to trace again.
+            entry.values = envs._attribute_values()
             return result
 
         traced.__name__ = fn.__name__  # A profile shows it.

@@ -85,24 +85,19 @@ def locate(error: BaseException) -> str:
     return place
 
 
-def tracer_errors() -> tuple[type[Exception], ...]:
-    """What JAX raises when Python needs a traced value."""
+@contextlib.contextmanager
+def explaining(where: str, kind: type[Error] = EnvError, advice: str = "") -> Iterator[None]:
+    """Turn JAX's errors about traced values into advice for the author of `where`."""
     from jax import errors  # Not at the top, since workers import this module without JAX.
 
-    return (
+    try:
+        yield
+    except (
         errors.ConcretizationTypeError,
         errors.TracerArrayConversionError,
         errors.TracerIntegerConversionError,
         errors.NonConcreteBooleanIndexError,
-    )
-
-
-@contextlib.contextmanager
-def explaining(where: str, kind: type[Error] = EnvError, advice: str = "") -> Iterator[None]:
-    """Turn JAX's errors about traced values into advice for the author of `where`."""
-    try:
-        yield
-    except tracer_errors() as error:
+    ) as error:
         raise kind(
             f"{where} uses a traced value in Python{locate(error)}: an if, while, and, or, "
             "float(), a shape or a NumPy call. Write it with jax.numpy, and branch with jnp.where "

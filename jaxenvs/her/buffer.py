@@ -3,7 +3,6 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Bool, Int32, PRNGKeyArray
 
 from jaxenvs.core import memory, trees
@@ -18,10 +17,11 @@ from jaxenvs.core.vec_env import VecEnv
 from jaxenvs.her.audit import audit_rows
 from jaxenvs.her.hindsight import Hindsight
 from jaxenvs.her.strategies import Strategy, check_strategy, choose_goals
-from jaxenvs.numerics import placement, threefry
+from jaxenvs.numerics import placement
 from jaxenvs.numerics.fusion import once
 from jaxenvs.replay import devices, transitions
 from jaxenvs.replay.ring import BufferState, Ring, choose_rows
+from jaxenvs.replay.sampling import random_words
 
 _COIN_SIDES = 2**24
 
@@ -164,14 +164,10 @@ class Buffer(Compiles):
         memory.check_fits(f"batch_size={batch_size:_}", nbytes, "Draw fewer rows at a time.")
 
         def draw(stored: BufferState, key: jax.Array) -> Transition:
-            counter = lax.iota(jnp.uint32, batch_size)
-            key_words = threefry.words(key)
-            bits = [threefry.block(*key_words, np.uint32(lane), counter) for lane in (0, 1)]
-            row_bits, (goal_bits, coin) = once(bits)
-
+            high, low, goal_bits, coin = random_words(key, batch_size, 4)
             sizes = stored.episodes.cursor.size
             all_sizes = devices.of_all_envs(ring.mesh, sizes)
-            env, slot = once(choose_rows(all_sizes, *row_bits))
+            env, slot = once(choose_rows(all_sizes, high, low))
             env -= devices.first_env(ring.mesh, len(sizes))
             rows, episode = ring.read(stored, env, slot)
             source = once(

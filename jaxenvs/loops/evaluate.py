@@ -4,7 +4,7 @@ import os
 import time
 
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Int32, PRNGKeyArray, PyTree
+from jaxtyping import ArrayLike, PRNGKeyArray, PyTree
 from tqdm import tqdm
 
 from jaxenvs.core import faults, memory, trees
@@ -18,6 +18,7 @@ from jaxenvs.loops.engine import Engine
 from jaxenvs.loops.episodes import (
     EvalPlan,
     Metrics,
+    Play,
     advance,
     finish,
     open_records,
@@ -115,7 +116,7 @@ def evaluate(
 
     recorder = _VideoRecorder(envs, quotas(envs.task_ids, plan.episodes), enabled=video is not None)
     if recorder.is_recording:
-        recorder.capture(bundles.opened(run.play.state), run.play.finished, run.play.ts.first)
+        recorder.capture(run.play)
     with tqdm(total=plan.episodes, unit="episode", desc="evaluate", disable=not progress) as bar:
         done, chunks = 0, 1
         while done < plan.episodes:
@@ -126,9 +127,7 @@ def evaluate(
             bar.update(int(total) - done)
             done = int(total)
             if recorder.is_recording:
-                recorder.capture(
-                    bundles.opened(run.play.state), run.play.finished, run.play.ts.first
-                )
+                recorder.capture(run.play)
             # Processes that share a mesh must agree on the steps, so they cannot go by the clock.
             elif envs.mesh is not None or time.perf_counter() - started < _SECONDS_BETWEEN_UPDATES:
                 chunks = min(2 * chunks, 2**12)
@@ -170,13 +169,12 @@ class _VideoRecorder:
         self.frames: list[list[np.ndarray]] = []
         self.is_recording = enabled
 
-    def capture(
-        self, state: PyTree, finished: Int32[Array, " envs"], first: Bool[Array, " envs"]
-    ) -> None:
-        """Add a frame, given each env's count of finished episodes and `ts.first`."""
+    def capture(self, play: Play) -> None:
+        """Add a frame of where the envs now stand."""
+        state = bundles.opened(play.state)
         counts, is_new = (
             np.asarray(rows)[self._env_ids]
-            for rows in placement.gather((finished, first), self._envs.mesh)
+            for rows in placement.gather((play.finished, play.ts.first), self._envs.mesh)
         )
         playing = counts == 0
         # An ending can be shown only if the next episode has not replaced it.

@@ -29,9 +29,7 @@ def usable_rows(traj: Transition) -> Bool[Array, "*batch"]:
 class Cursor(struct.PyTreeNode):
     """Where each env's ring stands."""
 
-    clock: UInt32[
-        Array, " envs"
-    ]  # Rows ever written. It may wrap round, as only differences are read.
+    clock: UInt32[Array, " envs"]  # Rows ever written. It may wrap: only differences are read.
     head: UInt32[Array, " envs"]  # The next slot.
     size: UInt32[Array, " envs"]  # The slots in use, which are the first ones.
     episode: UInt32[Array, " envs"]  # The latest row's.

@@ -52,11 +52,10 @@ class FrameRing(Ring):
     def _row_like(self) -> PyTree:
         return self.like.replace(obs=self.frames.place_like(), next_obs=None)
 
-    def init(self) -> ReplayState:
-        self.check_fits()
+    def _check_fits(self) -> None:
+        super()._check_fits()
         if self.capacity > _MOST_ROWS:
             raise UsageError(f"capacity can be at most {_MOST_ROWS:_}. Lower it.")
-        return self._jit_init()
 
     def _empty(self, count: int) -> ReplayState:
         ring = super()._empty(count)

@@ -40,6 +40,7 @@ class Ring(Compiles):
     Attributes:
         like: the shapes and dtypes of one transition. By default, all that the batch gives.
         capacity: the rows that it can hold, which the envs share equally.
+        slots: the rows of each env.
         nbytes: the memory that `init` will allocate.
     """
 
@@ -50,18 +51,13 @@ class Ring(Compiles):
                 "transitions of all the envs, and each needs room for one at least."
             )
         self._envs, self.num_envs, self.mesh = envs, envs.num_envs, envs.mesh
-        self._slots = int(capacity) // envs.num_envs
-        self.capacity = self._slots * envs.num_envs
+        self.slots = int(capacity) // envs.num_envs
+        self.capacity = self.slots * envs.num_envs
         self.like = transitions.row_layout(envs) if like is None else like
         self._row = RowLayout(_stored_part(self._row_like(), _EPISODE))
         self._layout = jax.eval_shape(lambda: self._empty(self.num_envs))
         self.nbytes = memory.size_of(self._layout)
         self._make_jits()
-
-    @property
-    def slots(self) -> int:
-        """The rows of each env."""
-        return self._slots
 
     def _row_like(self) -> Transition:
         return self.like
@@ -71,13 +67,12 @@ class Ring(Compiles):
         empty = placement.on_each_device(self.mesh, lambda: self._empty(count), (), 0)
         self._jit_init = jax.jit(empty)
 
-    def init(self) -> BufferState:
+    def init(self) -> Any:
         """Allocate an empty ring, sharded as the batch is."""
-        self.check_fits()
+        self._check_fits()
         return self._jit_init()
 
-    def check_fits(self) -> None:
-        """Refuse a ring that the devices cannot hold."""
+    def _check_fits(self) -> None:
         remedy = (
             f"A row takes {self.nbytes // self.capacity:,} bytes: lower the capacity, or shrink "
             "the observations or infos."
@@ -86,8 +81,8 @@ class Ring(Compiles):
 
     def _empty(self, count: int) -> BufferState:
         widths = self._row.widths
-        matrices = {name: jnp.zeros((count, self._slots, widths[name]), name) for name in widths}
-        return BufferState(matrices, Episodes.empty(count, self._slots))
+        matrices = {name: jnp.zeros((count, self.slots, widths[name]), name) for name in widths}
+        return BufferState(matrices, Episodes.empty(count, self.slots))
 
     def append(self, stored: BufferState, rows: Transition) -> BufferState:
         """Traced: add `[T, N]` or `[N]` transitions, which have been fitted to `like`."""
@@ -160,12 +155,7 @@ class Ring(Compiles):
         """The columns are named, so the matrices can be read with no other knowledge."""
         leaves = jax.tree.leaves_with_path(_stored_part(self.like, None)[0])
         row = {f"traj{jax.tree_util.keystr(path)}": trees.describe(leaf) for path, leaf in leaves}
-        return {
-            "kind": _KIND,
-            "num_envs": str(self.num_envs),
-            "capacity": str(self.capacity),
-            **row,
-        }
+        return {"num_envs": str(self.num_envs), "capacity": str(self.capacity), **row}
 
     def check(self, stored: object) -> None:
         """Refuse anything but a state of this ring."""

@@ -102,7 +102,8 @@ def _completed(rows: Sample, valid: jax.Array, weight: jax.Array) -> Sample:
     )
 
 
-def _random_words(key: jax.Array, count: int, each: int) -> list[jax.Array]:
+def random_words(key: jax.Array, count: int, each: int) -> list[jax.Array]:
+    """`each` vectors of `count` random words."""
     key_words, counter = threefry.words(key), lax.iota(np.uint32, count)
     lanes = (threefry.block(*key_words, np.uint32(lane), counter) for lane in range(-(-each // 2)))
     return once([word for pair in lanes for word in pair][:each])
@@ -111,14 +112,14 @@ def _random_words(key: jax.Array, count: int, each: int) -> list[jax.Array]:
 def _uniformly(ring: FrameRing, sizes: jax.Array, key: jax.Array, count: int) -> Any:
     """The envs, numbered from this device's first, and a number below the size of each."""
     everyone = devices.of_all_envs(ring.mesh, sizes)
-    env, age = once(choose_rows(everyone, *_random_words(key, count, 2)))
+    env, age = once(choose_rows(everyone, *random_words(key, count, 2)))
     return env - devices.first_env(ring.mesh, len(sizes)), age
 
 
 def _by_priority(ring: FrameRing, stored: ReplayState, key: jax.Array, count: int) -> Any:
     assert stored.priorities is not None
     tree, upper = stored.priorities, priorities.height(ring.num_envs)
-    words = _random_words(key, count, upper + len(tree.levels))
+    words = random_words(key, count, upper + len(tree.levels))
     env = priorities.draw_env(devices.of_all_envs(ring.mesh, tree.totals), words[:upper])
     env -= devices.first_env(ring.mesh, len(tree.totals))
     slot, mass = tree.draw(env, words[upper:])

@@ -12,13 +12,7 @@ from jaxenvs.core.errors import UsageError
 from jaxenvs.core.info import Info, padding
 from jaxenvs.core.info.columns import Column, columns, from_columns
 from jaxenvs.core.timestep import Transition
-from jaxenvs.core.trees import (
-    describe,
-    is_traced,
-    same_structure,
-    with_axes,
-    without_axes,
-)
+from jaxenvs.core.trees import describe, is_traced, same_structure, with_axes, without_axes
 from jaxenvs.core.vec_env import AS_ONE, VecEnv
 
 _MASKS = ("obs_mask", "action_mask", "next_action_mask")

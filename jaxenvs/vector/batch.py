@@ -34,14 +34,7 @@ from jaxenvs.core.timestep import VecTimeStep
 from jaxenvs.core.trees import Tree
 from jaxenvs.core.vec_env import OWN_AGENTS, VecEnv, noted, row_shape
 from jaxenvs.numerics import placement, threefry, varying
-from jaxenvs.vector import (
-    checkpoints,
-    guards,
-    mixed,
-    overlap,
-    reset_order,
-    snapshots,
-)
+from jaxenvs.vector import checkpoints, guards, mixed, overlap, reset_order, snapshots
 from jaxenvs.vector.action_masks import MaskSources
 from jaxenvs.vector.episode_stats import EpisodeStats, merge_repeats, record_reset, record_step
 from jaxenvs.vector.native import sharding

@@ -1,7 +1,7 @@
 """`state_dict` and `load_state_dict`, for a batch under any wrappers.
 
-A wrapper's state is all meaning already, in whatever tree it chose. So only the `BatchState`
-inside is converted, by the batch that made it.
+A wrapper's state depends on no device or reset strategy, so it is saved as it is. Only the
+`BatchState` inside is converted, by the batch that made it.
 """
 
 import contextlib

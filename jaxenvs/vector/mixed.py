@@ -32,7 +32,7 @@ from jaxenvs.core.errors import UsageError
 from jaxenvs.core.info import Info, bundles, padding
 from jaxenvs.numerics import fusion
 
-_MANY = 5
+_MANY = 5  # From this many parts on, their rows are split behind a fusion barrier.
 
 
 def mix(parts: Sequence[Backend]) -> Backend:
@@ -63,8 +63,8 @@ class MixedBackend(Overlap, Snapshots):
             has_lives=any(one.has_lives for one in able),
             stacked_frames=depths.pop() if len(depths) == 1 else 1,
         )
-        check_joinable(self.tasks)
-        self._observation_space = padded_observation_space(self.tasks)
+        _check_joinable(self.tasks)
+        self._observation_space = spaces.cover([task.observation_space for task in self.tasks])
         self._obs_layout = spaces.layout(self._observation_space)
         self._pads = any(
             spaces.layout(task.observation_space) != self._obs_layout for task in self.tasks
@@ -328,14 +328,8 @@ def action_mask(
     return None if widths is None else widths[task_ids]
 
 
-def padded_observation_space(tasks: Sequence[Task]) -> Space[Any]:
-    """The smallest space that holds every task's observations, padded with zeros."""
-    return spaces.cover([task.observation_space for task in tasks])
-
-
-def check_joinable(tasks: Sequence[Task]) -> None:
+def _check_joinable(tasks: Sequence[Task]) -> None:
     """Refuse the first pair of tasks that cannot share a batch."""
-
     if several := [task.name for task in tasks if task.agents is not None]:
         raise UsageError(
             f"{several[0]} has several agents, so it cannot share a batch. Make a batch for each "

@@ -117,7 +117,7 @@ class HookRunner:
             memory = Memory(rows.memory, shared, rows.shown)
             if self.transformation.on_actions is not None:
                 memory, actions = self.transformation.on_actions(memory, actions, env_ids)
-            if rows.action_mask is None:  # Or the inner batch's stand-in might break this mask.
+            if rows.action_mask is None:  # With its own mask, `sanitize` has chosen a legal one.
                 actions = guards.conform(self.inner, actions, len(is_bad))
                 actions = guards.replace(self.inner, actions, is_bad, env_ids)
             per_env = trees.where(running, memory.per_env, rows.memory)
@@ -167,8 +167,7 @@ class HookRunner:
         own, memory = self.transformation, Memory(rows.memory, shared, rows.shown, rows.finished)
         if rows.rejected is not None:
             ts, rows = self._report_actions(ts, rows, rows.rejected)
-        old = ts
-        before = memory
+        old, before = ts, memory
         memory, new = own.on_timesteps(memory, ts, updated) if own.on_timesteps else (memory, ts)
         changed = changes.between(ts, new, self.wrapper.single_observation_space, self._name)
         ts, fault, shown, added = ts.replace(**changed), jnp.zeros_like(ts.fault), None, None

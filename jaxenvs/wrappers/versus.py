@@ -179,7 +179,7 @@ class Versus(AgentView):
         return _Round(seat, step, is_open, jnp.zeros_like(step.fault))
 
     def _play_on(self, played: _Round, updated: jax.Array) -> _Round:
-        """Let the others act in the envs that have moved, until it is the agent's turn in each."""
+        """Let the others act in the `updated` envs, until it is the agent's turn in each."""
 
         def waiting(played: _Round) -> jax.Array:
             acting: Any = played.seat.table.acting

@@ -27,14 +27,8 @@ from jaxenvs.core.errors import EnvError, UsageError, check_choice
 from jaxenvs.core.goal import GoalEnv, NativeGoals, has_goals
 from jaxenvs.core.info import bundles, padding
 from jaxenvs.core.time_limit import split_limit
-from jaxenvs.core.trees import is_traced
 from jaxenvs.numerics import choices, columns, fusion, jaxprs, threads, threefry, varying
-from jaxenvs.vector.native import (
-    resets,
-    signature,
-    stored_obs,
-    variation,
-)
+from jaxenvs.vector.native import resets, signature, stored_obs, variation
 from jaxenvs.vector.native.state import NativeState, Origin, Slot
 
 Start = tuple[Slot, jax.Array | None]  # And whether its observation overflowed, if it can.
@@ -393,9 +387,8 @@ class NativeBackend(Snapshots):
             at_start = False if observed.overflowed is None else observed.overflowed
             observed = observed.replace(overflowed=(command.active & ts.overflowed) | at_start)
         info = bundles.pad(ts.info, self.info_template)
-        result = columns.join(ts.obs), ts.reward, ts.terminated, truncated, info
-        more: Any = {"next_extras": ts.extras, "agent_terminated": ts.agent_terminated}
-        return state, Outcome(observed, *result, **more)
+        result = observed, columns.join(ts.obs), ts.reward, ts.terminated, truncated, info
+        return state, Outcome(*result, next_extras=ts.extras, agent_terminated=ts.agent_terminated)
 
     def take(self, state: NativeState, indices: np.ndarray) -> tuple[Self, NativeState]:
         smaller = copy.copy(self)
@@ -420,7 +413,7 @@ def _gate(active: jax.Array, tree: PyTree) -> PyTree:
     """
 
     def gate_leaf(leaf: Any) -> Any:
-        if not is_traced(leaf) or not jnp.issubdtype(leaf.dtype, jnp.inexact):
+        if not trees.is_traced(leaf) or not jnp.issubdtype(leaf.dtype, jnp.inexact):
             return leaf
         return jnp.where(active, leaf, jax.lax.stop_gradient(leaf))
 
@@ -430,5 +423,5 @@ def _gate(active: jax.Array, tree: PyTree) -> PyTree:
 def _gate_small(active: jax.Array, env: PyTree) -> PyTree:
     """`_gate`, for the small ones among the fields that all envs share."""
     return jax.tree.map(
-        lambda x: _gate(active, x) if is_traced(x) and x.size <= _LARGEST_FIELD else x, env
+        lambda x: _gate(active, x) if trees.is_traced(x) and x.size <= _LARGEST_FIELD else x, env
     )

@@ -230,7 +230,7 @@ def read_agents(env: Env[Any]) -> Agents | None:
 
 
 def stacked(ts: TimeStep, agents: Agents, where: str) -> TimeStep:
-    """With any values that were given by name on one axis."""
+    """`ts`, with each dict of the agents' values by name stacked on one axis."""
 
     def is_by_name(value: object) -> bool:
         return isinstance(value, Mapping) and value.keys() == set(agents.names)
@@ -252,7 +252,7 @@ def stacked(ts: TimeStep, agents: Agents, where: str) -> TimeStep:
 
 
 def conform_agents_step(ts: TimeStep, agents: Agents, where: str) -> Conformed:
-    """As `conform_agents_step`."""
+    """What a `MultiAgentEnv` gave, in the form that a batch holds."""
     ts, count = stacked(ts, agents, where), len(agents)
 
     def for_each(name: str, value: object, dtype: Any = bool) -> jax.Array:
