@@ -44,7 +44,7 @@ def load_pickle(file: IO[bytes]) -> Any:
     Like any unpickling, it can run code from the file, so it is only for files that you trust.
 
     Args:
-        file: open for reading bytes.
+        file: as from `open(path, "rb")`.
     """
     return _Unpickler(file).load()
 
@@ -62,7 +62,8 @@ def restore(checkpointer: Any, folder: str | os.PathLike[str], like: PyTree) -> 
 
     Args:
         checkpointer: an `orbax.checkpoint.StandardCheckpointer`.
-        folder: the checkpoint, of any release.
+        folder: the absolute path of a checkpoint, of any release. That of a `CheckpointManager`
+            is `directory / str(step) / "default"`.
         like: the tree that was saved, with a fresh state wherever it had one: for a saved
             `(state, ts)`, that is `envs.reset(key)`. Its leaves may be `jax.ShapeDtypeStruct`s.
 
@@ -71,8 +72,22 @@ def restore(checkpointer: Any, folder: str | os.PathLike[str], like: PyTree) -> 
     """
     metadata = checkpointer.metadata(folder).item_metadata
     if metadata is None:
-        raise UsageError(f"Orbax finds no checkpoint in {folder}. Pass the folder that save got.")
+        raise UsageError(
+            f"Orbax finds no checkpoint in {folder}. Pass the absolute path that save got. For a "
+            'CheckpointManager, pass a StandardCheckpointer and directory / str(step) / "default".'
+        )
     stored = _by_path(metadata.tree, is_leaf=lambda node: node is None)
+
+    def misfit(cause: str) -> UsageError:
+        remedy = (
+            f"Pass the whole tree that was saved, whose keys are {sorted({n[0] for n in stored})}, "
+            "with a fresh start of a batch that has the same env, options and wrappers."
+        )
+        if any(name[-1] == "format_version" for name in stored):
+            remedy = "It holds a state dict: restore it with no template, and call load_state_dict."
+        return UsageError(
+            f"The checkpoint in {folder} does not fit the template ({cause}). {remedy}"
+        )
 
     def as_stored(path: Any, node: Any) -> Any:
         if not _is_state(node):
@@ -89,11 +104,11 @@ def restore(checkpointer: Any, folder: str | os.PathLike[str], like: PyTree) -> 
         # Orbax would silently drop an array where the template has None.
         wanted = _by_path(node)
         if odd := arrays ^ wanted.keys():
-            raise _misfit(folder, f"only one of them has {'.'.join(at + min(odd))}")
+            raise misfit(f"only one of them has {'.'.join(at + min(odd))}")
         for name, leaf in wanted.items():  # Orbax would log a traceback for each array.
-            shape = own[name].shape[: -1 if is_key(leaf) else None]
-            if tuple(shape) != leaf.shape:
-                raise _misfit(folder, f"{'.'.join(at + name)} has the shape {tuple(shape)}")
+            shape = tuple(own[name].shape[: -1 if is_key(leaf) else None])
+            if shape != leaf.shape:
+                raise misfit(f"{'.'.join(at + name)} has the shape {shape}, not {leaf.shape}")
         return node
 
     def as_new(node: Any, restored: Any) -> Any:
@@ -106,15 +121,8 @@ def restore(checkpointer: Any, folder: str | os.PathLike[str], like: PyTree) -> 
     try:
         restored = checkpointer.restore(folder, template)
     except ValueError as error:
-        raise _misfit(folder, f"Orbax says: {error}") from error
+        raise misfit(f"Orbax says: {error}") from error
     return jax.tree.map(as_new, like, restored, is_leaf=_is_state)
-
-
-def _misfit(folder: object, cause: str) -> UsageError:
-    return UsageError(
-        f"The checkpoint in {folder} does not fit the template ({cause}). Pass the whole tree that "
-        "was saved, with a fresh start of a batch that has the same env, options and wrappers."
-    )
 
 
 def _by_path(tree: PyTree, is_leaf: Any = None) -> dict[tuple[str, ...], Any]:

@@ -94,7 +94,8 @@ def read_settings(saved: object, kind: str) -> Settings:
         found = f" with the keys {list(saved)}" if isinstance(saved, Mapping) else ""
         raise UsageError(
             f"load_state_dict takes what state_dict gave, not a {type(saved).__name__}{found}. "
-            "A raw state needs no loading: restore it into a fresh one, and use it as it is."
+            "If you saved it inside a larger dict, pass that entry. A raw state needs no loading: "
+            "restore it into a fresh one, and use it as it is."
         )
     check_concrete(saved, "load_state_dict")
     if (version := version_of(saved)) not in (2, FORMAT_VERSION):

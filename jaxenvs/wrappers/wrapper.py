@@ -113,13 +113,20 @@ class Wrapper(VecEnv):
     def _check_settable(self, name: str) -> None:
         if has_own(self, name):
             return
-        for cls in type(self).__mro__:
-            if issubclass(cls, Wrapper) and name in inspect.signature(cls).parameters:
+        *stack, batch = layers(self)
+        for depth, layer in enumerate(stack):
+            if has_own(layer, name) and not hasattr(type(self), name):
                 raise UsageError(
-                    f"{cls.__name__} is compiled with its {name}, so setting it would change "
-                    f"nothing. Wrap the batch again, with {name}=."
+                    f"{name} belongs to the {type(layer).__name__} inside, so setting it here "
+                    f"would change nothing. Set envs{'.envs' * depth}.{name}."
                 )
-        layers(self)[-1]._check_settable(name)
+            for cls in type(layer).__mro__:
+                if issubclass(cls, Wrapper) and name in inspect.signature(cls).parameters:
+                    raise UsageError(
+                        f"{cls.__name__} is compiled with its {name}, so setting it would change "
+                        f"nothing. Wrap the batch again, with {name}=."
+                    )
+        batch._check_settable(name)
 
     def _attribute_values(self) -> object:
         return self._own_values(), self.envs._attribute_values()

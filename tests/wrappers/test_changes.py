@@ -237,6 +237,15 @@ def test_a_method_cannot_be_replaced_on_an_instance(wrap):
             setattr(envs, name, lambda *args: None)
 
 
+def test_setting_an_inner_wrappers_attribute_on_an_outer_one_is_refused():
+    inner = wrappers.NormalizeReward(Paying(BACKENDS["native"](3), lambda envs: 1))
+    envs = wrappers.FrameStack(inner, 2)
+    with pytest.raises(jaxenvs.UsageError, match=r"Paying inside.*Set envs.envs.envs.table"):
+        envs.table = np.ones(1)
+    with pytest.raises(jaxenvs.UsageError, match="NormalizeReward is compiled with its gamma"):
+        envs.gamma = 0.5
+
+
 def test_a_subclass_may_use_the_name_of_an_argument_or_a_field_from_the_start():
     class Own(wrappers.NormalizeReward):
         def __init__(self, envs):
