@@ -82,9 +82,10 @@ def test_a_template_of_another_batch_is_refused(release_0_2, mistake):
 
 def test_a_part_of_the_tree_or_a_state_dict_is_refused(release_0_2):
     like = template(run_of("masks").envs)
-    for folder, part in [("raw.orbax", like["envs"]), ("state_dict.orbax", {"envs": like["envs"]})]:
-        with pytest.raises(jaxenvs.UsageError, match="whole tree that was saved"):
-            upgraded(release_0_2 / "masks" / folder, part)
+    with pytest.raises(jaxenvs.UsageError, match=r"whole tree that was saved, whose keys.*'envs'"):
+        upgraded(release_0_2 / "masks" / "raw.orbax", like["envs"])
+    with pytest.raises(jaxenvs.UsageError, match="a state dict: restore it with no template"):
+        upgraded(release_0_2 / "masks" / "state_dict.orbax", {"envs": like["envs"]})
 
 
 def test_a_missing_folder_is_named(tmp_path):
