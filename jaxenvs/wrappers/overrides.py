@@ -73,17 +73,20 @@ def unmatched(wrapper: VecEnv, methods: Collection[str], twins: Collection[str])
 
 
 def comparable(value: Any, depth: int = _DEEPEST) -> object:
-    """An attribute's value, in a form that equals a later one unless it is replaced or edited."""
-    if isinstance(value, int | float | str):
+    """An attribute's value, in a form that equals a later one unless it is replaced or edited.
+
+    It runs in every direct call, so it tests types with tuples, which are quicker than unions.
+    """
+    if isinstance(value, (int, float, str)):
         return type(value), value
     if isinstance(value, np.ndarray):
         return value.shape, value.dtype, value.tobytes()
     parts: Any = ()
     if isinstance(value, dict):
         parts = [*value, *value.values()]
-    elif isinstance(value, list | tuple | set):
+    elif isinstance(value, (list, tuple, set)):
         parts = value
-    elif isinstance(value, types.SimpleNamespace | argparse.Namespace):
+    elif isinstance(value, (types.SimpleNamespace, argparse.Namespace)):
         parts = vars(value).values()
     elif dataclasses.is_dataclass(value):
         parts = [getattr(value, field.name, None) for field in dataclasses.fields(value)]

@@ -80,10 +80,6 @@ class HookRunner:
         self.start, self.before = jax.jit(self._start), jax.jit(self._before)
         self.after, self.restore = jax.jit(self._after), jax.jit(self._restore)
 
-    def checks_actions(self, rows: Rows) -> bool:
-        """Whether `before` must run, since the batch inside could not judge the actions."""
-        return self.transformation.on_actions is not None or rows.action_mask is not None
-
     def _start(self, key: jax.Array, seed_ids: jax.Array, ts: VecTimeStep) -> Any:
         """After `reset`: the shared memory, and the rows, the time step and any added endings."""
 
@@ -204,7 +200,8 @@ class HookRunner:
         if rows.stopped is not None:
             rows = rows.replace(stopped=jnp.where(updated, ts.done, rows.stopped))
         per_env = trees.where(updated, memory.per_env, rows.memory)
-        is_kept = self.checks_actions(rows) and self.inner.capabilities.is_on_host
+        checks_actions = own.on_actions is not None or rows.action_mask is not None
+        is_kept = checks_actions and self.inner.capabilities.is_on_host
         rejected = jnp.zeros_like(updated) if is_kept else None
         rows = rows.replace(memory=per_env, shown=shown, acting=ts.acting, rejected=rejected)
         return memory.shared, (rows, ts, added)

@@ -43,7 +43,9 @@ from jaxenvs.wrappers.runner import HookRunner, WrapperState
 # The function of the protocol that each hook becomes.
 _HOOKS = {"init_memory": "init", "on_action": "on_actions", "on_timestep": "on_timesteps"}
 _SIZED = ("observation_space", "action_space", "action_mask")  # Made on first use.
-_BOOKKEEPING = frozenset({*_SIZED, "_has_state", "_is_built", "_jit_runner", "_jit_cache"})
+_BOOKKEEPING = frozenset(
+    {*_SIZED, "_has_state", "_changes_actions", "_is_built", "_jit_runner", "_jit_cache"}
+)
 
 
 class Wrapper(VecEnv):
@@ -362,12 +364,13 @@ class Wrapper(VecEnv):
     def _before(
         self, state: WrapperState, actions: PyTree, active: Any = None, env_ids: Any = None
     ) -> tuple[WrapperState, PyTree]:
-        if not self._has_state or not (runner := self._runner).checks_actions(state.rows):
+        # Otherwise the batch inside can judge the actions.
+        if not (self._changes_actions or (self._has_state and state.rows.action_mask is not None)):
             return state, actions
         count = self.num_envs if env_ids is None else len(env_ids)
         actions = guards.conform(self, actions, count)
         active = None if active is None else guards.as_mask("active", active, count)
-        shared, ((memory, rejected), passed_on, is_bad) = runner.before(
+        shared, ((memory, rejected), passed_on, is_bad) = self._runner.before(
             *trees.detached((state.shared, state.rows)), actions, active, env_ids
         )
         if not trees.is_traced(is_bad) and placement.is_local(is_bad):
@@ -409,6 +412,10 @@ class Wrapper(VecEnv):
     @functools.cached_property
     def _has_state(self) -> bool:
         return not self._runner.transformation.is_identity
+
+    @functools.cached_property
+    def _changes_actions(self) -> bool:
+        return self._runner.transformation.on_actions is not None
 
     def _overrides(self, *names: str) -> bool:
         return any(getattr(type(self), name) is not getattr(Wrapper, name) for name in names)
