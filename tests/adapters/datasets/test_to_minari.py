@@ -169,7 +169,7 @@ def test_what_minari_cannot_hold_is_refused_and_leaves_nothing(root):
         (ID, long, {"data_format": "hdf"}, "Did you mean 'hdf5'"),
         (ID, long, {"author": 3}, "author must be"),
         (ID, long, {"append": True, "overwrite": True}, "not both"),
-        (ID, "CartPole-v1", {}, "batch from make_vec"),
+        (ID, "CartPole-v1", {}, "needs a batch, not a str"),
         ("tests/set", long, {}, "no Minari dataset id"),
         ("t/set-v0", long, {}, "no Minari dataset id"),
     ]:
