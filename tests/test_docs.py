@@ -1,14 +1,12 @@
 """The manual's snippets run, and its links lead somewhere."""
 
 import re
-import sys
-import types
 from pathlib import Path
 
 import pytest
 from markdown.extensions.toc import slugify
 
-from jaxenvs.registry import backends, ids
+from tests.notebook import fresh_notebook
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
@@ -37,16 +35,11 @@ def anchors_of(page):
     "page", [page for page in PAGES if SNIPPET.search(page.read_text())], ids=name_of
 )
 def test_snippets_run(page, tmp_path, monkeypatch, request):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
-    monkeypatch.setattr(backends, "BACKENDS", dict(backends.BACKENDS))
-    request.addfinalizer(ids._entries.cache_clear)
-    notebook = types.ModuleType("__main__")
-    monkeypatch.setitem(sys.modules, "__main__", notebook)
+    notebook = fresh_notebook(tmp_path, monkeypatch, request)
     text = page.read_text()
     for match in SNIPPET.finditer(text):
         padding = "\n" * text.count("\n", 0, match.start(1))  # So that line numbers are the page's.
-        exec(compile(padding + match[1], page, "exec"), vars(notebook))
+        exec(compile(padding + match[1], page, "exec"), notebook)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)

@@ -2,12 +2,11 @@
 
 import subprocess
 import sys
-import types
 from pathlib import Path
 
 import pytest
 
-from jaxenvs.registry import backends, ids
+from tests.notebook import fresh_notebook
 from tests.releases.make_programs import kept_programs
 
 pytestmark = pytest.mark.slow
@@ -51,13 +50,8 @@ def upgraded(name):
 @pytest.mark.filterwarnings("default")
 @pytest.mark.parametrize("name", [name for name in PROGRAMS if "/snippets/" in name])
 def test_snippets_run(name, tmp_path, monkeypatch, request):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
-    monkeypatch.setattr(backends, "BACKENDS", dict(backends.BACKENDS))
-    request.addfinalizer(ids._entries.cache_clear)
-    notebook = types.ModuleType("__main__")
-    monkeypatch.setitem(sys.modules, "__main__", notebook)
-    exec(compile(upgraded(name), name, "exec"), vars(notebook))
+    notebook = fresh_notebook(tmp_path, monkeypatch, request)
+    exec(compile(upgraded(name), name, "exec"), notebook)
 
 
 @pytest.mark.parametrize("name", [name for name in PROGRAMS if "/examples/" in name])
