@@ -287,7 +287,7 @@ def main():
     parser.add_argument("--games", nargs="+", help="ROM names, for the cases with both pools")
     args = parser.parse_args()
     report, call = Report(args.json), functools.partial
-    few, more = [(2, 3, 1)] * 2 if args.quick else ((16, 50, 15), (64, 16, 11))
+    few, more = [(2, 3, 1)] * 2 if args.quick else ((16, 100, 9), (64, 32, 7))
     games = args.games or GAMES[: 1 if args.quick else None]
     cases = {
         "pools-16": call(against_pools, report, games, *few),

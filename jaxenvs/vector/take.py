@@ -57,8 +57,9 @@ def _as_traced(indices: object) -> jax.Array:
     return array
 
 
-def _take_traced(leaf: Any, rows: Any, axis: int) -> jax.Array:
-    leaf, rows = (placement.whole(jnp.asarray(x)) for x in (leaf, rows))
+@functools.partial(jax.jit, static_argnums=2, inline=True)  # Eager indexing takes a millisecond.
+def _take_rows(leaf: jax.Array, rows: jax.Array, axis: int) -> jax.Array:
+    leaf, rows = map(placement.whole, (leaf, rows))
     index = (slice(None),) * axis + (rows,)
     return leaf.at[index].get(mode="clip" if is_key(leaf) else "fill", wrap_negative_indices=False)
 
@@ -104,12 +105,13 @@ def take(
                     f"{name} is {describe(leaf)}, which has no axis {part_axis}. In axis=, mark "
                     'it None to leave it alone, or its list "items" if that has one entry an env.'
                 )
-            rows = positions(leaf.shape[part_axis], name)
-            if is_traced((leaf, rows)):
-                return _take_traced(leaf, rows, part_axis % leaf.ndim)
-            # A sharded batch, too, comes back unsharded.
-            leaf = placement.gather(leaf, getattr(getattr(leaf, "sharding", None), "mesh", None))
-            return leaf[(slice(None),) * (part_axis % leaf.ndim) + (rows,)]
+            rows, own_axis = positions(leaf.shape[part_axis], name), int(part_axis % leaf.ndim)
+            if not is_traced((leaf, rows)):
+                if not isinstance(leaf, jax.Array):
+                    return leaf[(slice(None),) * own_axis + (rows,)]
+                # A sharded batch, too, comes back unsharded.
+                leaf = placement.gather(leaf, getattr(leaf.sharding, "mesh", None))
+            return _take_rows(leaf, rows, own_axis)
 
         if part_axis is None:
             return part
