@@ -6,18 +6,24 @@ import pickle
 import re
 import shutil
 
+import cv2
 import jax
 import numpy as np
 import pytest
+from ale_py.vector_env import AtariVectorEnv
 from flax import serialization
 
 import jaxenvs
 from jaxenvs import wrappers
 from jaxenvs.adapters import MinariWriter
+from jaxenvs.adapters.atari import console
+from jaxenvs.adapters.atari.game import Game
+from jaxenvs.adapters.atari.options import Options
+from jaxenvs.adapters.atari.stepper import COUNTS
 from tests.releases.make_fixtures import play
 from tests.releases.make_fixtures_0_2 import USERS_OWN
-from tests.releases.runs import NEXT_KEY, START_KEY, make
-from tests.releases.runs_0_2 import DATASETS, RUNS, SPECS, run_of
+from tests.releases.runs import NEXT_KEY, START_KEY, STEPS, make
+from tests.releases.runs_0_2 import ATARI, DATASETS, RUNS, SPECS, run_of
 from tests.releases.stored import (
     FIXTURES,
     assert_as_released,
@@ -89,13 +95,55 @@ def assert_goes_on(folder, name, loaded):
     run, (state, ts) = run_of(name), loaded["envs"]
     assert_as_released(folder, f"{name}/faults", run.faults(loaded))
     ours, theirs = run.advance(loaded, NEXT_KEY)[1], released(folder, f"{name}/after")
-    if name == "atari":  # A seed now gives other no-ops and sticky actions.
+    if name == "atari":
         assert_as_released(folder, "atari/statistics", wrappers.statistics(state))
-        steps = (jax.tree.unflatten(jax.tree.structure(ts), one) for one in (ours, theirs))
+        steps = [jax.tree.unflatten(jax.tree.structure(ts), one) for one in (ours, theirs)]
+        assert_games_follow_from_the_same_seeds(run.envs, ts, *steps)
+        by_chance = dict.fromkeys(("obs", "next_obs", "info", "reset_info"))
         ours, theirs = (
-            x.replace(obs=None, next_obs=None, info=x.info["lives"], reset_info=None) for x in steps
+            (x.replace(**by_chance), dict(x.info.mask), dict(x.reset_info.mask)) for x in steps
         )
     assert_close(ours, theirs)
+
+
+def assert_games_follow_from_the_same_seeds(envs, ts, ours, theirs):
+    """A seed now gives other no-ops and sticky actions, so each release has its own reference.
+
+    Release 0.2 ran ale-py's pool. If that gives its numbers, then the seeds are still its seeds.
+    """
+    seeds, policy = envs.envs._backend._session.envs._seeds.tolist(), jaxenvs.random_policy(envs)
+    actions = np.array([policy(key, ts) for key in jax.random.split(NEXT_KEY, STEPS)])
+    for env, seed in enumerate(seeds):
+        for player, steps in ((by_ale_pys_pool, theirs), (by_todays_game, ours)):
+            moments = player(seed, actions[steps.valid[:, env], env])
+            stack, info = np.zeros(ts.obs.shape[1:], np.uint8), None
+            for t, is_valid in enumerate([True, *steps.valid[:, env]], -1):
+                if is_valid:
+                    frame, info = next(moments)
+                    stack = np.stack([*stack[1:], frame])
+                if t >= 0:
+                    shown = steps.info if is_valid else steps.reset_info
+                    assert {key: shown[key][t, env] for key in COUNTS} == info
+                    np.testing.assert_array_equal(steps.obs[t, env], stack)
+                    np.testing.assert_array_equal(steps.next_obs[t, env], stack)
+
+
+def by_ale_pys_pool(seed, actions):
+    pool = AtariVectorEnv("breakout", 1, **ATARI | {"episodic_life": False})
+    for obs, *_, info in [pool.reset(seed=seed), *map(pool.step, actions[:, None])]:
+        yield obs[0, -1], {key: info[key][0] for key in COUNTS}
+
+
+def by_todays_game(seed, actions):
+    game = Game(console.load("breakout"), Options.from_keywords(ATARI), None)
+    game.reset(seed)
+    for action in [None, *actions]:
+        if action is not None:
+            game.step((game.actions[action], 1.0))
+        ale, size = game.console.ale, (ATARI["img_width"], ATARI["img_height"])
+        counts = ale.lives(), ale.getFrameNumber(), ale.getEpisodeFrameNumber()
+        frame = cv2.resize(ale.getScreenGrayscale(), size, interpolation=cv2.INTER_AREA)
+        yield frame, dict(zip(COUNTS, counts, strict=True))
 
 
 @pytest.mark.parametrize("name", RUNS)
@@ -106,6 +154,15 @@ def test_a_state_dict_resumes(release_0_2, name):
     assert_same(jax.device_get(by_orbax(path.with_suffix(".orbax"))), saved)
     loaded = run.load(saved)
     assert_goes_on(release_0_2, name, loaded)
+
+
+def test_an_atari_state_dict_still_has_its_keywords_compared(release_0_2):
+    saved = by_pickle(release_0_2 / "atari" / "state_dict")["envs"]
+    with (
+        jaxenvs.make_vec("ALE/Breakout-v5", 2, **ATARI | {"frameskip": 4}) as envs,
+        pytest.raises(jaxenvs.UsageError, match=r"frameskip=3.*is now.*frameskip=4"),
+    ):
+        wrappers.NormalizeReward(envs).load_state_dict(saved, restart_episodes=True)
 
 
 @pytest.fixture(scope="module")
