@@ -15,7 +15,7 @@ from gymnasium.spaces import Box, Discrete, Space
 
 from jaxenvs.core.attributes import Access
 from jaxenvs.core.backend import Backend, Task
-from jaxenvs.core.errors import import_extra
+from jaxenvs.core.errors import MissingExtraError, import_extra
 from jaxenvs.core.info import padding
 from jaxenvs.core.memory import check_fits
 
@@ -28,6 +28,7 @@ from ..host.protocol import HostEnvs, HostResults
 from ..host.stepper import Call
 from ..host.worker_pool import WorkerPool
 from ..host.worker_process import live_workers
+from .console import ALE_PY
 from .frame_stack import StackingBackend
 from .options import RAM_BYTES, Options, rom_name
 from .stepper import COUNTS, AtariStepper
@@ -39,6 +40,11 @@ _OBS_COPIES = 4  # The old stack and the new, and two in a time step.
 def make_backend(source: str, num_envs: int, env_kwargs: Mapping[str, Any]) -> Backend:
     """`num_envs` envs of one game, named by its id or its ROM."""
     rom, options = rom_name(source), Options.from_keywords(env_kwargs)
+    if (version := import_extra("ale_py", "atari").__version__) != ALE_PY:
+        raise MissingExtraError(
+            f"Atari games need ale-py {ALE_PY}, not {version}. Install the extra "
+            "jaxenvs[atari]: in a clone, pip install '.[atari]'."
+        )
     shape, workers = options.obs_shape, _count_workers(num_envs, options.num_threads)
     check_fits(
         f"A batch of {num_envs:,} envs of {source}, with observations of shape {shape},",
@@ -51,14 +57,15 @@ def make_backend(source: str, num_envs: int, env_kwargs: Mapping[str, Any]) -> B
         pool = _GamesInWorkers(context, make, workers) if workers else _LocalGames(context, make())
         on_failure.callback(pool.close)
         pool.share_out(num_envs)
-        pool.rom, pool.options = rom, options
-        (num_actions, game_bytes), *_ = pool.build(pool.shares) or [make().make_env()[1]]
+        traits = pool.build(pool.shares) or [make().make_env()[1]]  # The batch may have no envs.
+        num_actions, game_bytes, variation = traits[0]
+        pool.rom, pool.options = rom, dataclasses.replace(options, **variation)
         action_space: Space[Any] = Discrete(num_actions)
         if options.continuous:
             action_space = Box(*np.array([[0, -np.pi, 0], [1, np.pi, 1]], np.float32))
 
         frame_space = Box(0, 255, (1, *shape[1:]), np.uint8)
-        optional = ["score"] * options.reward_clipping + ["life_lost"] * options.ends_on_life_loss
+        optional = ["score"] * options.reward_clipping + ["life_lost"] * options.episodic_life
         infos = dict.fromkeys(COUNTS, jax.ShapeDtypeStruct((), np.int32))
         infos |= {"ram": jax.ShapeDtypeStruct((RAM_BYTES,), np.uint8)} if options.ram_info else {}
         results = HostResults(num_envs, frame_space, padding.template(infos), optional)
@@ -103,8 +110,12 @@ class _Games(Pool):
         return self._buffers.saved
 
     def _snapshot_format(self) -> str:
-        version = import_extra("ale_py", "atari").__version__
-        return f"{self.rom}, {self.options.mode}, {self.options.difficulty}, ale-py {version}"
+        return f"{self.rom}, {self.options.mode}, {self.options.difficulty}, ale-py {ALE_PY}"
+
+    def _snapshot_in_words(self) -> str:
+        names = ("mode", "difficulty", "ram_info", "obs_shape")
+        words = ", ".join(f"{name}={getattr(self.options, name)}" for name in names)
+        return f"{self.rom} ({words}) on ale-py {ALE_PY}"
 
     def _shared_settings(self) -> dict[str, str]:
         options = dataclasses.asdict(self.options)

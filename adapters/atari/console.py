@@ -18,6 +18,7 @@ import numpy as np
 
 from ..host.stepper import RefusalError
 
+ALE_PY = "0.12.1"  # The places below are those of this version's saved states.
 NOOP, FIRE = 0, 1  # Among the console's 18 actions.
 _STATE_BYTES = 9216  # Room for ALE's state, whose length varies, in any game.
 _MARKERS = 0xFB, 0xFD  # A game's colours are even numbers.
@@ -58,6 +59,7 @@ class Console:
     Attributes:
         screen, earlier: the last two frames, as indices into the `palette`. Each frame is written
             in the array of the one before the last.
+        variation: the mode and the difficulty, each None if it is the game's own.
     """
 
     def __init__(self, rom: str, mode: int | None, difficulty: int | None) -> None:
@@ -66,11 +68,16 @@ class Console:
         self.ale = ale = ale_py.ALEInterface()
         ale.setFloat("repeat_action_probability", 0.0)
         ale.loadROM(ale_py.roms.get_rom_path(rom))
-        for name, value, known, choose in (
-            ("mode", mode, ale.getAvailableModes(), ale.setMode),
-            ("difficulty", difficulty, ale.getAvailableDifficulties(), ale.setDifficulty),
+        own = ale.cloneState()
+        self.variation = {
+            "mode": None if mode == own.getCurrentMode() else mode,
+            "difficulty": None if difficulty == own.getDifficulty() else difficulty,
+        }
+        for name, known, choose in (
+            ("mode", ale.getAvailableModes(), ale.setMode),
+            ("difficulty", ale.getAvailableDifficulties(), ale.setDifficulty),
         ):
-            if value in known:
+            if (value := self.variation[name]) in known:
                 choose(value)
             elif value is not None:
                 raise RefusalError(f"{rom} has no {name} {value}. Choose from {known}.")
@@ -92,15 +99,16 @@ class Console:
             for marker, pixels in zip(_MARKERS, self._old_pixels, strict=True):
                 np.copyto(screen, pixels, where=screen == marker)
 
-    def reset(self) -> None:
-        """Start a new game. As on a real console, it may depend on what the last one left."""
+    def reset(self, afresh: bool = False) -> None:
+        """Start a new game. As on a real console, it may depend on what the last one left.
+
+        With `afresh` it does not, as after loading the ROM again, which is a thousand times slower.
+        """
+        if afresh:
+            self._put(self._switched_on, np.stack([self.screen] * 2))
         self.ale.reset_game()
         self._old_pixels = None
         self._read(self.screen)
-
-    def forget(self) -> None:
-        """Become what loading the ROM again would give, a thousand times faster. `reset` next."""
-        self._put(self._switched_on, np.stack([self.screen] * 2))
 
     @property
     def saved_bytes(self) -> int:
@@ -194,8 +202,8 @@ class _MiniatureGolf(Console):
         self._count()
         return score
 
-    def reset(self) -> None:
-        super().reset()
+    def reset(self, afresh: bool = False) -> None:
+        super().reset(afresh)
         self._counts = (0,) * 5
         self._count()
 

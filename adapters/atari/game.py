@@ -1,7 +1,6 @@
 """One Atari env: a console, with its sticky actions, idle starts and frame skip."""
 
 import struct
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,12 +13,7 @@ _MULTIPLIER, _INCREMENT, _MODULUS = 6364136223846793005, 1442695040888963407, 2*
 _PLAY = struct.Struct("<qdq")  # The held action, its paddle strength and the frames played.
 
 Controls = tuple[int, float]  # One of the console's actions, and how hard it turns a paddle.
-
-
-class Step(NamedTuple):
-    score: int
-    game_over: bool
-    out_of_frames: bool
+_IDLE: Controls = NOOP, 1.0
 
 
 class Game:
@@ -42,36 +36,35 @@ class Game:
             console.screen, console.earlier = screens
         self._sticks_below = int(options.repeat_action_probability * _MODULUS)
         self.key = self.seed = self.episode = self.lives = self._played = 0
-        self._held: Controls = NOOP, 1.0
+        self._held = _IDLE
 
     def reset(self, seed: int | None) -> None:
         """Start a new game. After a seed, nothing depends on the games before."""
         console, options = self.console, self._options
         if seed is not None:
             self.seed, self.episode = seed, 0
-            console.forget()
         words = np.random.SeedSequence([self.seed, self.episode]).generate_state(2, np.uint64)
         self.key, chance = words.tolist()
         self.episode += 1
         idle_frames = chance % max(options.noop_max, 1)
 
-        console.reset()
-        self._held = NOOP, 1.0
+        console.reset(afresh=seed is not None)
+        self._held = _IDLE
         if options.use_fire_reset and FIRE in self.actions:
             if options.repeat_action_probability < 1:  # If it stuck, Breakout would not serve.
                 self._held = FIRE, 1.0
             console.act(*self._held)
             idle_frames -= 1
         for _ in range(idle_frames):
-            self._play((NOOP, 1.0))
+            self._play(_IDLE)
             if console.ale.game_over():
                 console.reset()
-                self._held = NOOP, 1.0
+                self._held = _IDLE
         self._played = 0
         self._look(pools=False)
 
-    def step(self, controls: Controls) -> Step:
-        """Play up to `frameskip` frames."""
+    def step(self, controls: Controls) -> tuple[int, bool, bool]:
+        """Play up to `frameskip` frames: their score, and whether the game is over or cut short."""
         options, is_over = self._options, self.console.ale.game_over
         frames_left = options.max_num_frames_per_episode - self._played
         score, frames, game_over = self._play(controls), 1, is_over()
@@ -79,7 +72,7 @@ class Game:
             score, frames, game_over = score + self._play(controls), frames + 1, is_over()
         self._played += frames
         self._look(pools=options.maxpool and frames > 1)
-        return Step(score, game_over, frames >= frames_left and not game_over)
+        return score, game_over, frames >= frames_left and not game_over
 
     def _play(self, controls: Controls) -> int:
         self.key = (self.key * _MULTIPLIER + _INCREMENT) % _MODULUS
@@ -111,6 +104,3 @@ class Game:
         self._held = action, strength
         self.console.restore(saved[_PLAY.size :])
         self.lives = self.console.ale.lives()
-
-    def close(self) -> None:
-        """It holds only memory."""

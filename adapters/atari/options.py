@@ -5,7 +5,6 @@ ale-py answers some bad values by ending the process, so none may reach it.
 
 import dataclasses
 import difflib
-import importlib.util
 import numbers
 import re
 from collections.abc import Mapping
@@ -23,11 +22,8 @@ _MULTIPLAYER = ("combat", "joust", "maze_craze", "warlords")
 _USE_GYMNASIUM = "Use backend='gymnasium' for this option."
 _MOST_FRAMES = 2**31 - 2  # Frames are counted in an int32.
 # Keywords of `gymnasium.make`, with the values that ask for what a batch does anyway.
-_NEEDLESS = {
-    "render_mode": (None, "rgb_array"),
-    "sound_obs": (False,),
-    **dict.fromkeys(("mode", "difficulty", "obs_type"), (None,)),
-}
+_NEEDLESS = {"render_mode": (None, "rgb_array"), "sound_obs": (False,)}
+_FOR_PIXELS = ("img_height", "img_width", "grayscale", "maxpool")
 _REFUSED = {
     "game": "Name the game in make_vec's first argument.",
     "batch_size": "Give it to envs.recv(state, batch_size), after envs.send.",
@@ -42,7 +38,6 @@ _RANGES = {
     "img_height": (1, 1024),
     "img_width": (1, 1024),
     "noop_max": (0, 10_000),
-    "max_num_frames_per_episode": (1, _MOST_FRAMES),
     **dict.fromkeys(("num_threads", "mode", "difficulty"), (0, 2**31 - 1)),
 }
 # Where each paper differs from the defaults. The manual's Atari page gives the sources.
@@ -67,7 +62,7 @@ _PROTOCOLS: dict[str, dict[str, Any]] = {
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """The keywords of ale-py's `AtariVectorEnv`, and four more. The manual describes each."""
+    """What the keywords of a batch come to. The manual describes each."""
 
     frameskip: int = 4
     stack_num: int = 4
@@ -83,7 +78,6 @@ class Options:
     continuous_action_threshold: float = 0.5
     max_num_frames_per_episode: int = 108_000
     episodic_life: bool = False
-    life_loss_info: bool = False
     reward_clipping: bool = False
     num_threads: int = 0
     mode: int | None = None
@@ -99,66 +93,61 @@ class Options:
         shape = (self.stack_num, self.img_height, self.img_width)
         return shape if self.grayscale else (*shape, 3)
 
-    @property
-    def ends_on_life_loss(self) -> bool:
-        """ale-py's two names for it differ only in whether it then throws the game away."""
-        return self.episodic_life or self.life_loss_info
-
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> Self:
         """The defaults with these changes, or an error that names the keyword at fault."""
-        kinds = {field.name: field.type for field in dataclasses.fields(cls)}
-        keywords = _in_vector_terms(keywords)
-        if (protocol := keywords.pop("protocol", None)) is not None:
-            check_choice("protocol", protocol, _PROTOCOLS)
-            keywords = _PROTOCOLS[protocol] | keywords
-        for name in keywords:
-            if name in _REFUSED:
-                raise UsageError(f"Atari envs do not take {name}=. {_REFUSED[name]}")
-            if name not in kinds:
-                known = [*kinds, "protocol"]
-                raise UsageError(
-                    f"Atari envs have no option {name!r}.{suggest(str(name), known)} "
-                    f"They take: {', '.join(known)}."
-                )
-        return cls(**{name: _checked(name, kinds[name], value) for name, value in keywords.items()})
+        given = {
+            name: _checked(name, value)
+            for name, value in keywords.items()
+            if not any(_is(value, needless) for needless in _NEEDLESS.get(name, ()))
+        }
+        # ale-py's two names for this differ only in whether it then throws the game away.
+        if "life_loss_info" in given:
+            given["episodic_life"] = given.pop("life_loss_info") | given.get("episodic_life", False)
+        options = cls(**_PROTOCOLS.get(given.pop("protocol", None), {}) | given)
+        for name in _FOR_PIXELS if options.obs_type else ():
+            if getattr(options, name) != getattr(cls, name):
+                raise UsageError(f"{name}= is for pixels, so leave it out with obs_type='ram'.")
+        return options
 
 
-def _in_vector_terms(keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """The keywords, with what only `gymnasium.make` takes dropped, translated or refused."""
-    kept = {
-        name: value
-        for name, value in keywords.items()
-        if not any(_is(value, needless) for needless in _NEEDLESS.get(name, ()))
-    }
-    if any(_is(kept.get("max_num_frames_per_episode", 1), no_limit) for no_limit in (None, 0)):
-        kept["max_num_frames_per_episode"] = _MOST_FRAMES
-    if isinstance(kept.get("frameskip"), tuple | list):
-        raise UsageError(f"frameskip must be an int, not a range. {_USE_GYMNASIUM}")
-    return kept
+_DEFAULTS = dataclasses.asdict(Options()) | {"life_loss_info": False, "protocol": None}
 
 
 def _is(value: object, constant: object) -> bool:
     return type(value) is type(constant) and value == constant
 
 
-def _checked(name: str, kind: Any, value: Any) -> Any:
+def _checked(name: str, value: Any) -> Any:
+    if name in _REFUSED:
+        raise UsageError(f"Atari envs do not take {name}=. {_REFUSED[name]}")
+    if name not in _DEFAULTS:
+        raise UsageError(
+            f"Atari envs have no option {name!r}.{suggest(str(name), _DEFAULTS)} "
+            f"They take: {', '.join(_DEFAULTS)}."
+        )
+    default, is_bool = _DEFAULTS[name], isinstance(value, bool | np.bool_)
+    is_number = isinstance(value, numbers.Real) and not is_bool
+    if value is None and default is None:
+        return None
+    if name == "max_num_frames_per_episode":
+        return whole_number(name, 0 if value is None else value, 0, _MOST_FRAMES) or _MOST_FRAMES
+    if name == "frameskip" and isinstance(value, tuple | list):
+        raise UsageError(f"frameskip must be an int, not a range. {_USE_GYMNASIUM}")
     if name in _RANGES:
         return whole_number(name, value, *_RANGES[name])
-    if name == "obs_type":
-        if not _is(value, "ram"):
-            raise UsageError(
-                f"obs_type must be 'ram' or left out, not {value!r}. For pixels, use grayscale=, "
-                "img_height= and img_width=, or else backend='gymnasium'."
-            )
-        return value
-    is_bool = isinstance(value, bool | np.bool_)
-    if kind is bool and not is_bool:
+    if name == "protocol":
+        check_choice(name, value, _PROTOCOLS)
+    elif name == "obs_type" and not _is(value, "ram"):
+        raise UsageError(
+            f"obs_type must be 'ram' or left out, not {value!r}. For pixels, use grayscale=, "
+            "img_height= and img_width=, or else backend='gymnasium'."
+        )
+    elif type(default) is bool and not is_bool:
         raise UsageError(f"{name} must be True or False, not {value!r}.")
-    is_number = isinstance(value, numbers.Real) and not is_bool
-    if kind is float and not (is_number and 0 <= value <= 1):
+    elif type(default) is float and not (is_number and 0 <= value <= 1):
         raise UsageError(f"{name} must be a number from 0 to 1, not {value!r}.")
-    return kind(value)
+    return value if default is None else type(default)(value)
 
 
 def rom_name(source: object) -> str:
@@ -169,16 +158,13 @@ def rom_name(source: object) -> str:
             f"{source!r}. For a factory of Gymnasium envs, leave backend= out."
         )
     roms = import_extra("ale_py.roms", "atari").get_all_rom_ids()
-    by_id = {_id_of(rom): rom for rom in roms}
-    rom = by_id.get(source, source)
+    rom = {_id_of(rom): rom for rom in roms}.get(source, source)
     if rom in _MULTIPLAYER:
         raise UsageError(f"{source} is for two players, and ale-py cannot run it for one.")
     if rom not in roms:
-        # Every id starts and ends alike, so only the names between can say which is near.
-        names = {name: rom for name, rom in by_id.items() if rom not in _MULTIPLAYER}
-        spelt = {rom: name if source.startswith("ALE/") else rom for name, rom in names.items()}
-        near = difflib.get_close_matches(_bare_name(source), spelt, n=1)
-        hint = f" Did you mean {spelt[near[0]]!r}?" if near else ""
+        hint = near = _nearest_rom(source, 0.6)
+        if near:
+            hint = f" Did you mean {_id_of(near) if source.startswith('ALE/') else near!r}?"
         raise UsageError(
             f"No Atari game is called {source!r}.{hint} Ids look like 'ALE/MsPacman-v5', and "
             "ale_py.roms.get_all_rom_ids() lists the ROM names."
@@ -187,17 +173,16 @@ def rom_name(source: object) -> str:
 
 
 def nearest_id(source: str) -> str | None:
-    """The id of the game that a name such as "Pong-v5" means, if any does and ale-py is there."""
-    if importlib.util.find_spec("ale_py") is None:
-        return None
-    roms = import_extra("ale_py.roms", "atari").get_all_rom_ids()
-    near = difflib.get_close_matches(_bare_name(source), roms, n=1, cutoff=0.85)
-    return _id_of(near[0]) if near else None
+    """The id of the game that a name such as "Pong-v5" means, if any does."""
+    return _id_of(near) if (near := _nearest_rom(source, 0.85)) else None
+
+
+def _nearest_rom(source: str, cutoff: float) -> str:
+    """Every id starts and ends alike, so only the name between can say which is near."""
+    name = re.sub(r"^ale/|(noframeskip|deterministic|-ram)?-v\d+$", "", source.lower())
+    roms = set(import_extra("ale_py.roms", "atari").get_all_rom_ids()) - set(_MULTIPLAYER)
+    return "".join(difflib.get_close_matches(name, roms, n=1, cutoff=cutoff))
 
 
 def _id_of(rom: str) -> str:
     return f"ALE/{rom.title().replace('_', '')}-v5"
-
-
-def _bare_name(source: str) -> str:
-    return re.sub(r"^ale/|(noframeskip|deterministic|-ram)?-v\d+$", "", source.lower())

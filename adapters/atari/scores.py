@@ -3,10 +3,12 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike
 
 from jaxenvs.core.errors import UsageError
+from jaxenvs.core.trees import describe
 
 from .options import rom_name
 
@@ -77,7 +79,8 @@ def human_normalized(game: str, returns: ArrayLike) -> Any:
 
     Args:
         game: the id or the ROM's name of one of the 57 games of the benchmark.
-        returns: unclipped scores of whole games, of any shape. A JAX array gives a JAX array.
+        returns: unclipped scores of whole games, of any shape. A JAX array gives a JAX array,
+            and a NaN stays a NaN.
 
     Raises:
         UsageError: if the game has no published scores.
@@ -86,10 +89,15 @@ def human_normalized(game: str, returns: ArrayLike) -> Any:
         >>> human_normalized("ALE/Pong-v5", [-20.7, 14.6]).tolist()
         [0.0, 1.0]
     """
+    scores = returns if isinstance(returns, jax.Array) else np.asarray(returns)
+    if not isinstance(game, str) or not jnp.issubdtype(scores.dtype, np.number):
+        raise UsageError(
+            f"human_normalized takes one game's id and then its scores, not {describe(game)} and "
+            f"{describe(returns)}. For several games, call it for each item of result.by_task()."
+        )
     if (rom := rom_name(game)) not in SCORES:
         raise UsageError(
             f"{game} is not among the 57 games with published human scores. Report its raw score."
         )
     random, human = SCORES[rom]
-    scores = returns if isinstance(returns, jax.Array) else np.asarray(returns)
     return (scores - random) / (human - random)

@@ -1,7 +1,6 @@
 """`AtariStepper`: some envs of one game, here or in a worker."""
 
 import itertools
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,12 +8,14 @@ import numpy as np
 
 from ..host.stepper import OnNext, Stepper
 from . import console
-from .console import NOOP
+from .console import FIRE, NOOP
 from .game import Controls, Game
 from .images import Images
 from .options import Options
 
 COUNTS = ("lives", "frame_number", "episode_frame_number")
+# The console's action for each push of the stick, by y and then x, from -1. The button adds 8.
+_STICK = (9, 5, 8), (4, NOOP, 3), (7, 2, 6)
 
 
 class AtariStepper(Stepper):
@@ -26,7 +27,7 @@ class AtariStepper(Stepper):
         self._palettes: dict[bool, np.ndarray] = {}  # By whether it is grey.
         self._images: Images | None = None  # Those of the latest env.
 
-    def make_env(self) -> tuple[Game, tuple[int, int]]:
+    def make_env(self) -> tuple[Game, tuple[int, int, dict[str, Any]]]:
         options = self._options
         loaded = console.load(self._rom, options.mode, options.difficulty)
         self._palettes = self._palettes or {grey: loaded.palette(grey) for grey in (False, True)}
@@ -34,7 +35,7 @@ class AtariStepper(Stepper):
             palette = self._palettes[options.grayscale]
             self._images = Images(loaded.screen.shape, options.obs_shape[1:], palette)
         game = Game(loaded, options, self._images)
-        return game, (len(game.actions), game.saved_bytes)
+        return game, (len(game.actions), game.saved_bytes, loaded.variation)
 
     def draw(self, env: Game) -> np.ndarray:
         return self._palettes[False][env.console.screen]
@@ -100,21 +101,19 @@ class AtariStepper(Stepper):
     def _controls(self, row: int, game: Game) -> Controls:
         if not self._options.continuous:
             return game.actions[self._actions[row]], 1.0
-        from ale_py import AtariEnv
-
         radius, angle, fire = self._actions[row].astype(np.float32)
         threshold = self._options.continuous_action_threshold
-        x, y = (
-            int(math.copysign(abs(push) > threshold, push))
-            for push in (radius * np.cos(angle), radius * np.sin(angle))
-        )
-        pressed = AtariEnv.map_action_idx(x, y, bool(fire > threshold)).value
+        pushes = radius * np.cos(angle), radius * np.sin(angle)
+        x, y = (1 + int(push > threshold) - int(push < -threshold) for push in pushes)
+        stick = _STICK[y][x]
+        pressed = (stick + 8 if stick else FIRE) if fire > threshold else stick
         # Skiing and Lost Luggage forbid the button, and the console then ignores the stick too.
         return pressed if pressed in game.actions else NOOP, float(radius)
 
     def snapshot(self, rows: list[int]) -> None:
         """Write these envs' games in the shared memory."""
         for row, game in self._each(rows):
+            _write_info(row, game, self._reset_info)  # A copy's episode starts right here.
             game.save(self._saved["game"][row])
             self._saved["key"][row] = divmod(game.key, 2**32)
             self._saved["seed"][row] = game.seed, game.episode

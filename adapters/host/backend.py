@@ -29,6 +29,7 @@ from jaxenvs.core.capabilities import Capabilities
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.info import spill_ids_of
 from jaxenvs.numerics import threefry
+from jaxenvs.vector.snapshots import FORMAT
 
 from .callback import Bridge, HostFunction, finish_dispatched_calls
 from .packing import Packing
@@ -174,8 +175,8 @@ class CallbackBackend(Overlap, HostSnapshots):
 
     def snapshot(self, state: PyTree) -> dict[str, PyTree]:
         packing = self._format.packing(self.num_envs)
-        write = functools.partial(self._format.write, packing)
-        snapshot = functools.partial(self._session.snapshot, write)
+        save = functools.partial(self._format.save, packing)
+        snapshot = functools.partial(self._session.snapshot, save)
         _, *blocks = self._call(snapshot, state, [], packing.blocks, only_reads=True)
         return self._format.to_snapshot(packing.unpack(blocks))
 
@@ -186,9 +187,9 @@ class CallbackBackend(Overlap, HostSnapshots):
         self, state: PyTree, saved: dict[str, PyTree], mask: jax.Array, with_seed: bool = False
     ) -> tuple[PyTree, Observed]:
         packing = self._format.packing(self.num_envs)
-        put = functools.partial(self._format.put, packing, with_seed)
+        load = functools.partial(self._format.load, packing, with_seed)
         blocks = [*_blocks_of(mask), *packing.pack(self._format.from_snapshot(saved))]
-        restore = functools.partial(self._session.restore, put)
+        restore = functools.partial(self._session.restore, load)
         stamp, outcome = self._fetch(restore, state, blocks, is_reset=True)
         return stamp, outcome.observed
 
@@ -203,8 +204,10 @@ class CallbackBackend(Overlap, HostSnapshots):
 
     def settings(self, *, shared_only: bool = False) -> dict[str, str]:
         envs = self._session.envs
-        shared = super().settings() | envs._shared_settings()
-        return shared if shared_only else shared | envs._settings()
+        if not shared_only:
+            return super().settings() | envs._shared_settings() | envs._settings()
+        form = envs._snapshot_in_words()  # It names the env, however the user spelt that.
+        return ({FORMAT: form} if form else super().settings()) | envs._shared_settings()
 
     def _encode(self, command: Command) -> list[jax.Array]:
         """The blocks that carry a step's orders to the host."""

@@ -251,7 +251,11 @@ class HostEnvs(abc.ABC):
         return self.snapshot()
 
     def _snapshot_format(self) -> str:
-        """Envs that differ in this cannot read each other's snapshots, even with `strict=False`."""
+        """It goes into each row's checksum, so stored rows open only while it stays the same."""
+        return ""
+
+    def _snapshot_in_words(self) -> str:
+        """Envs that differ in this refuse each other's snapshots, even with `strict=False`."""
         return ""
 
     def _shared_settings(self) -> dict[str, str]:

@@ -65,7 +65,7 @@ class EpisodeFormat:
         """How this many episodes cross between XLA and the host."""
         return Packing(trees.with_axes(self._row, num_envs))
 
-    def write(self, packing: Packing, envs: HostEnvs, blocks: Sequence[np.ndarray]) -> None:
+    def save(self, packing: Packing, envs: HostEnvs, blocks: Sequence[np.ndarray]) -> None:
         """On the host: save every env in these blocks."""
         out, saved = packing.tree_in(blocks), envs.snapshot()
         for name in _SHOWN:
@@ -77,7 +77,7 @@ class EpisodeFormat:
         if out["key"] is not None:
             np.copyto(out["key"], saved["key"], "no")
 
-    def put(
+    def load(
         self,
         packing: Packing,
         with_seed: bool,

@@ -112,15 +112,15 @@ class Session:
         self._advance(outputs, method, first, *_read_options(options, inputs))
         self._report(outputs)
 
-    def snapshot(self, write: Callable[..., None], inputs: Arrays, outputs: Arrays) -> None:
+    def snapshot(self, save: Callable[..., None], inputs: Arrays, outputs: Arrays) -> None:
         """The stamp stays as it is."""
-        self._advance(outputs, write, self.envs, outputs[1:], by=0)
+        self._advance(outputs, save, self.envs, outputs[1:], by=0)
 
-    def restore(self, put: Callable[..., None], inputs: Arrays, outputs: Arrays) -> None:
+    def restore(self, load: Callable[..., None], inputs: Arrays, outputs: Arrays) -> None:
         seeds, self._due_seeds = self._due_seeds, None
         if seeds is not None:  # The envs may have failed, or may never have started.
             self._advance(outputs, self.envs.reset, seeds, by=0)
-        self._advance(outputs, put, self.envs, inputs[2:], _mask(inputs))
+        self._advance(outputs, load, self.envs, inputs[2:], _mask(inputs))
         self._report(outputs)
 
     def is_live(self, stamp: np.ndarray) -> bool:

@@ -191,6 +191,11 @@ def _check_options(options: dict[str, Any], resolved: Sequence[str]) -> None:
     for owner, entry in backends.BACKENDS.items():
         for name in entry.options:
             if name in options and owner not in resolved:
+                if name == "workers" and "ale" in resolved:
+                    raise UsageError(
+                        "workers= is for backend='gymnasium'. For Atari games, num_threads= "
+                        "limits the number of workers."
+                    )
                 raise UsageError(
                     f"{name}= is for backend={owner!r}, but this batch runs on "
                     f"{' and '.join(sorted(set(resolved)))}. Choose that backend, or pass "

@@ -208,6 +208,8 @@ class Batch(VecEnv):
     ) -> tuple[BatchState, VecTimeStep]:
         self._check_state(state)
         snapshots.check_source(self, snapshot, self._episode_settings, mask, strict)
+        if self._capabilities.is_on_host:
+            snapshots.refuse_damaged(self, self._closed(state), snapshot, mask)
         return self._opened(self._jit_restore(self._closed(state), snapshot, mask))
 
     @functools.cached_property
@@ -264,6 +266,7 @@ class Batch(VecEnv):
 
         acting, phase = state.stats.acting, state.stats.phase
         state = self._unless_in_flight(state, "step")
+        state = state.replace(queue=state.queue and state.queue.after_step())
         state, ts = inner_step(state, jnp.ones_like(bad_action) if active is None else active)
         if self.action_repeat > 1:
             state, ts = jax.lax.fori_loop(1, self.action_repeat, repeat, (state, ts))
@@ -397,16 +400,22 @@ class Batch(VecEnv):
             "task_ids": in_words(self.task_ids),
             "max_episode_steps": self._limits_in_words(),
         }
+        # These two backends give the values that their keywords led to.
+        settings |= self._keywords_in_words({*self.spec.backends} - {"jax", "ale"})
+        if self._capabilities.is_on_host:
+            settings["reset_options"] = in_words(self.spec.options.get("reset_options") or {})
+        return settings | self._backend.settings()
+
+    def _keywords_in_words(self, backends: set[str]) -> Settings:
+        settings = {}
         for task, keywords in enumerate(self.spec.env_kwargs):
-            if self.spec.backends[task] != "jax":  # A native env's are among its fields.
+            if self.spec.backends[task] in backends:
                 words = (f"{name}={in_words(keywords[name])}" for name in sorted(keywords))
                 settings[f"the env_kwargs of task {task}"] = ", ".join(words) or "none"
                 if isinstance(factory := self.spec.ids[task], functools.partial):
                     bound = in_words((factory.args, factory.keywords))
                     settings[f"the arguments of the partial of task {task}"] = bound
-        if self._capabilities.is_on_host:
-            settings["reset_options"] = in_words(self.spec.options.get("reset_options") or {})
-        return settings | self._backend.settings()
+        return settings
 
     def _limits_in_words(self) -> str:
         limits = np.unique(self._limits_by_task)

@@ -40,9 +40,11 @@ def state_dict(envs: VecEnv, state: PyTree, ts: VecTimeStep) -> StateDict:
     axes = ts.first.shape[:-1] if isinstance(ts, VecTimeStep) else ()
     like = trees.with_axes(_shapes_of_reset(envs), *axes)
     is_on_host, is_exact = envs.capabilities.is_on_host, envs.capabilities.can_snapshot
+    keeps_ts = is_exact
     if is_on_host and isinstance(ts, VecTimeStep):
-        is_exact = is_exact and trees.same_shapes(state, like[0]) and _is_at_rest(envs, state, ts)
-        ts = ts if is_exact else like[1]  # It is not saved, so the part that `recv` gives will do.
+        is_exact = is_exact and trees.same_shapes(state, like[0]) and _is_at_rest(envs, state)
+        keeps_ts = is_exact and _has_each_envs_row(_batch_state_in(state), ts)
+        ts = ts if keeps_ts else like[1]  # It is not saved, so the part that `recv` gives will do.
     if not trees.same_shapes((state, ts), like):
         raise UsageError(
             f"state_dict takes a state of {envs!r} and the whole time step that came with it: "
@@ -50,18 +52,26 @@ def state_dict(envs: VecEnv, state: PyTree, ts: VecTimeStep) -> StateDict:
         )
     state, ts = placement.gather((state, ts), envs.mesh)
     tree = {"state": jit_for(envs, _save, "runs")(state, runs=len(axes))}
-    if is_exact:
+    if keeps_ts:
         tree["time_step"] = ts
-        if is_on_host:
-            tree["running"] = jit_for(envs, _save_running, "runs")(state, runs=len(axes))
+    if is_exact and is_on_host:
+        tree["running"] = jit_for(envs, _save_running, "runs")(state, runs=len(axes))
     return state_dicts.write(_KIND, settings, tree)
 
 
-def _is_at_rest(envs: VecEnv, state: PyTree, ts: VecTimeStep) -> bool:
-    """Whether the host envs stand where `state` and `ts` say. If not, it warns."""
+def _has_each_envs_row(state: BatchState, ts: VecTimeStep) -> bool:
+    """Whether `ts` shows where each env stands. That of a `recv` or of an earlier call may not."""
+    stats, is_shuffled = state.stats, state.queue and state.queue.is_shuffled
+    if is_shuffled or ts.episode_length.shape != stats.episode_length.shape:
+        return False
+    return bool((stats.first | (ts.episode_length == stats.episode_length)).all())
+
+
+def _is_at_rest(envs: VecEnv, state: PyTree) -> bool:
+    """Whether the host envs stand where `state` says. If not, it warns."""
     inner = _batch_state_in(state)
-    if ts.first.shape[-1] != envs.num_envs or (inner.queue and inner.queue.in_flight.any()):
-        cause = "some steps are in flight, or ts has only some envs. Save after a step or a reset"
+    if inner.queue and inner.queue.in_flight.any():
+        cause = "some steps are in flight. Save after the last recv"
     elif not all(part.is_live(own) for part, own in _host_parts(envs, inner.backend)):
         cause = "the state is stale, or the batch is closed. Save before evaluate, reset and close"
     else:
@@ -80,7 +90,8 @@ def load_state_dict(
 ) -> tuple[PyTree, VecTimeStep]:
     settings = state_dicts.read_settings(saved, _KIND)
     state, ts = _shapes_of_reset(envs)  # First, since a wrapper may set an attribute in its reset.
-    own = settings_of(envs)
+    # Release 0.2 stored an Atari batch's keywords, and not its options.
+    own = settings_of(envs) | _batch_of(envs)._keywords_in_words({"ale"})
     if strict:
         remedy = f"{_REMEDY} If the change is meant, pass strict=False."
         state_dicts.check_settings(settings, own, repr(envs), remedy)
@@ -91,7 +102,8 @@ def load_state_dict(
             + _RESTART
         )
     like = {"state": jax.eval_shape(lambda state: _save(envs, state, 0), state)}
-    like |= {} if restart_episodes else {"time_step": ts}
+    has_ts = "time_step" in saved if resumes_host else not restart_episodes
+    like |= {"time_step": ts} if has_ts else {}
     if resumes_host:
         like["running"] = jax.eval_shape(lambda state: _save_running(envs, state, 0), state)
     if state_dicts.version_of(saved) == 2:
@@ -106,13 +118,13 @@ def load_state_dict(
     load: Callable[..., Any] = functools.partial(jit_for(envs, _load, "runs"), runs=len(axes))
     if envs.mesh is not None:
         fresh = placement.vmap_over(envs.reset, len(axes))(np.broadcast_to(_ANY_KEY, (*axes, 2)))
-        kept = fresh[0], None if restart_episodes else fresh[1]
+        kept = fresh[0], fresh[1] if has_ts else None
         load = jax.jit(load, out_shardings=jax.tree.map(lambda leaf: leaf.sharding, kept))
     state, ts = load(tree["state"], tree.get("running"), tree.get("time_step"))
-    if not restart_episodes:
+    if has_ts:
         return state, ts
-    every = np.ones(envs.num_envs, bool)
-    return placement.vmap_over(lambda state: envs.reset_where(state, every), len(axes))(state)
+    mask = np.full(envs.num_envs, bool(restart_episodes))  # To reset none still shows them all.
+    return placement.vmap_over(lambda state: envs.reset_where(state, mask), len(axes))(state)
 
 
 def _from_format_2(saved: StateDict, state: PyTree) -> StateDict:

@@ -23,6 +23,7 @@ BAD_SEND = (
 BAD_RECV = "recv asked for more envs than are in flight. Call send first, or lower batch_size."
 ORDERS = ("sent", "ready")
 _IDLE = np.iinfo(np.int32).max
+_MOVED = _IDLE - 1  # Idle too, and a `recv` has just given its results in another env's row.
 
 
 class Queue(struct.PyTreeNode):
@@ -39,7 +40,16 @@ class Queue(struct.PyTreeNode):
     @property
     def in_flight(self) -> jax.Array:
         """For each env, whether it is sent and not yet received."""
-        return self.place != _IDLE
+        return self.place < _MOVED
+
+    @property
+    def is_shuffled(self) -> jax.Array:
+        """Whether the latest time step's rows are out of the envs' order."""
+        return (self.place == _MOVED).any()
+
+    def after_step(self) -> "Queue":
+        """The queue that goes with a time step of all the envs, in order."""
+        return self.replace(place=jnp.full_like(self.place, _IDLE))
 
     def push(
         self, env_ids: jax.Array, chosen: jax.Array, bad_action: jax.Array
@@ -60,7 +70,9 @@ class Queue(struct.PyTreeNode):
         taken = self.place[env_ids]
         gaps = jnp.zeros_like(self.place).at[taken].set(1, mode="drop").cumsum()
         place = jnp.where(self.in_flight, self.place - gaps.at[self.place].get(mode="clip"), _IDLE)
-        return self.replace(place=place.at[env_ids].set(_IDLE)), (taken == _IDLE).any()
+        idle = jnp.where(env_ids == jnp.arange(len(env_ids), dtype=jnp.int32), _IDLE, _MOVED)
+        place = place.at[env_ids].set(idle.astype(jnp.int32))
+        return self.replace(place=place), (taken >= _MOVED).any()
 
 
 def receive(

@@ -25,6 +25,7 @@ from jaxenvs.vector.episode_stats import without_step
 from jaxenvs.vector.state import BatchState
 
 REMEDY = "Restore it into a batch with the same env, varied fields, masks and wrappers."
+FORMAT = "the saved form"  # A host backend's setting that must match, even with `strict=False`.
 
 
 def check_able(envs: VecEnv) -> None:
@@ -112,12 +113,18 @@ def check_source(
 ) -> None:
     """Refuse, if that can be known now, a snapshot whose episodes would not go on as they were."""
     theirs = dict(snapshot._settings)
-    for name, value in own if strict and own != snapshot._settings else ():
-        if theirs.get(name, value) != value:
+    differing = [(name, value) for name, value in own if theirs.get(name, value) != value]
+    for name, value in differing:
+        if name.startswith(FORMAT):
             raise UsageError(
-                f"The snapshot does not match {envs!r}: {name} was {theirs[name]}, and is here "
-                f"{value}. {REMEDY} If the difference is meant, pass strict=False."
+                f"The snapshot does not fit {envs!r}: it is of {theirs[name]}, and this batch "
+                f"takes {value}. Restore it into a batch that is made as its source was."
             )
+    for name, value in differing if strict else ():
+        raise UsageError(
+            f"The snapshot does not match {envs!r}: {name} was {theirs[name]}, and is here "
+            f"{value}. {REMEDY} If the difference is meant, pass strict=False."
+        )
     if snapshot._wrappers:
         raise UsageError(
             f"The snapshot holds the memory of a {snapshot._wrappers[-1].owner}, which no wrapper "
@@ -133,23 +140,29 @@ def check_source(
                 f"The snapshot has another task's row for {wrong} of {envs!r}. "
                 "Match snapshot.task to envs.task_ids, or leave those out of mask."
             )
-    is_known = not (trees.is_tracing() or trees.is_traced((snapshot, mask)))
-    if envs.capabilities.is_on_host and is_known:
-        _refuse_damaged(envs, snapshot, mask)
 
 
-def _refuse_damaged(envs: VecEnv, snapshot: Snapshot, mask: Any) -> None:
-    is_damaged = np.asarray(jit_for(envs, _is_damaged)(snapshot))
-    if len(rows := np.flatnonzero(is_damaged if mask is None else is_damaged & mask)):
+def refuse_damaged(envs: VecEnv, state: BatchState, snapshot: Snapshot, mask: Any) -> None:
+    """Refuse, outside compiled code, the rows that must not reach the host."""
+    if trees.is_traced((state, snapshot, mask)):
+        return
+    is_damaged = jit_for(envs, _is_damaged)(state, snapshot)
+    if trees.is_traced(is_damaged):  # The caller's `jit` closed over the arguments.
+        return
+    if len(rows := np.flatnonzero(np.asarray(is_damaged) & (True if mask is None else mask))):
         raise UsageError(
-            f"The snapshot's row for {faults.name_envs(rows)} of {envs!r} is damaged, or is of "
-            "another game, mode or version of the emulator. Host envs take only rows that "
-            "envs.snapshot gave, unchanged."
+            f"The snapshot's row for {faults.name_envs(rows)} of {envs!r} is damaged. Host envs "
+            "take only rows that envs.snapshot gave, unchanged."
         )
 
 
-def _is_damaged(batch: Any, snapshot: Snapshot) -> jax.Array:
-    return batch._backend.is_damaged(_saved_in(snapshot))
+def _is_damaged(batch: Any, state: BatchState, snapshot: Snapshot) -> jax.Array:
+    return batch._backend.is_damaged(_saved_in(_fitted_to(batch._backend, state, snapshot)))
+
+
+def _fitted_to(backend: Snapshots, state: BatchState, snapshot: Snapshot) -> Snapshot:
+    like = jax.eval_shape(lambda: of_batch(backend, state))
+    return fitted(snapshot.replace(_settings=()), like, "snapshot")
 
 
 def of_batch(backend: Snapshots, state: BatchState) -> Snapshot:
@@ -179,9 +192,8 @@ def into_batch(
     backend: Snapshots, state: BatchState, snapshot: Snapshot, mask: jax.Array | None
 ) -> tuple[BatchState, VecTimeStep]:
     """Traced, for one device's envs."""
-    stats, like = state.stats, jax.eval_shape(lambda: of_batch(backend, state))
+    stats, snapshot = state.stats, _fitted_to(backend, state, snapshot)
     no = jnp.zeros_like(stats.first)
-    snapshot = fitted(snapshot.replace(_settings=()), like, "snapshot")
     saved = _saved_in(snapshot)
     chosen = ~no if mask is None else mask
     is_own = snapshot.task == _task_ids(backend, snapshot.task)

@@ -9,11 +9,13 @@ from pathlib import Path
 
 import gymnasium
 import jax
+import numpy as np
 import pytest
 from ale_py import AtariEnv
 from ale_py.vector_env import AtariVectorEnv
 
 import jaxenvs
+from jaxenvs.adapters.atari.console import ALE_PY
 from jaxenvs.adapters.atari.options import Options, rom_name
 
 
@@ -52,7 +54,11 @@ def test_every_registered_id_names_its_rom():
         ({"mode": 2}, r"pong has no mode 2. Choose from \[0, 1\]"),
         ({"mode": -1}, "mode must be an int from 0"),
         ({"protocol": "rainbow"}, "protocol.*'machado'"),
-        ({"workers": 2}, "workers= is for backend='gymnasium'"),
+        ({"workers": 2}, "workers= is for backend='gymnasium'.*num_threads="),
+        ({"obs_type": "ram", "img_height": 64}, "img_height= is for pixels"),
+        ({"obs_type": "ram", "grayscale": False}, "grayscale= is for pixels"),
+        ({"frameskip": None}, "frameskip must be an int"),
+        ({"maxpool": None}, "maxpool must be True or False"),
         ({"frameskip": (2, 5)}, "frameskip must be an int.*backend='gymnasium'"),
         ({"render_mode": "human"}, "render_mode=.*backend='gymnasium'"),
         ({"obs_type": "rgb"}, "obs_type must be 'ram'.*backend='gymnasium'"),
@@ -76,6 +82,7 @@ def test_every_option_of_ale_py_is_taken_with_its_default_or_refused_with_a_reme
     for name in ("batch_size", "autoreset_mode", "thread_affinity_offset"):
         with pytest.raises(jaxenvs.UsageError, match=f"do not take {name}="):
             Options.from_keywords({name: theirs.pop(name)})
+    assert Options.from_keywords({"life_loss_info": theirs.pop("life_loss_info")}) == Options()
     changed = {"repeat_action_probability": 0.25, "reward_clipping": False}
     added = {"mode": None, "difficulty": None, "obs_type": None, "ram_info": False}
     assert dataclasses.asdict(Options()) == theirs | changed | added
@@ -93,13 +100,33 @@ def test_a_protocol_sets_the_defaults_in_the_manuals_table(protocol):
     assert changed == Options(**listed | {"use_fire_reset": True})
 
 
+def test_either_name_for_lives_wins_over_a_protocol():
+    for name in ("episodic_life", "life_loss_info"):
+        assert not Options.from_keywords({"protocol": "dqn", name: False}).episodic_life
+        both = {"episodic_life": False, "life_loss_info": False, name: True}
+        assert Options.from_keywords(both) == Options(episodic_life=True)
+
+
+@pytest.mark.parametrize("value", [None, 0, np.int64(0)], ids=repr)
+def test_none_or_zero_frames_is_no_limit(value):
+    options = Options.from_keywords({"max_num_frames_per_episode": value})
+    assert options == Options(max_num_frames_per_episode=2**31 - 2)
+
+
+def test_an_ale_py_with_other_saved_states_is_refused(monkeypatch):
+    project = (Path(__file__).parents[3] / "pyproject.toml").read_text()
+    assert f'"ale-py=={ALE_PY}"' in project
+    monkeypatch.setattr("ale_py.__version__", "0.11.2")
+    with pytest.raises(jaxenvs.MissingExtraError, match=rf"need ale-py {ALE_PY}, not 0\.11\.2"):
+        jaxenvs.make_vec("ALE/Pong-v5")
+
+
 @pytest.mark.slow
 def test_gymnasiums_keywords_are_taken_at_their_defaults():
     parameters = inspect.signature(AtariEnv).parameters.values()
     theirs = {p.name: p.default for p in parameters if p.name not in ("game", "obs_type")}
     endless = Options(max_num_frames_per_episode=2**31 - 2)
     assert Options.from_keywords(theirs) == endless
-    assert Options.from_keywords({"max_num_frames_per_episode": 0}) == endless
     with jaxenvs.make_vec("ALE/Pong-v5", **theirs | {"render_mode": "rgb_array"}) as envs:
         assert envs.render(envs.reset(jax.random.key(0))[0]).shape == (210, 160, 3)
 

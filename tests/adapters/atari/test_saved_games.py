@@ -54,8 +54,7 @@ def test_each_of_a_games_first_frames_can_be_saved(game):
     source.reset()
     never_saved = frames(source, actions)
     source.save(later)
-    source.forget()
-    source.reset()
+    source.reset(afresh=True)
     for t in range(12):
         source.save(saved)
         copy.restore(later)
@@ -113,6 +112,8 @@ def test_a_copy_has_its_sources_chance_stack_lives_and_totals(envs, compile_it):
     assert (ts.first.all(), ts.valid.any(), ts.fault.any()) == (True, False, False)
     assert (before.obs[0] != before.obs[1]).any()
     assert (ts.obs == before.obs[1:]).all()
+    assert not before.first.any()
+    np.testing.assert_equal(ts.reset_info.to_list(), before.info.to_list()[1:] * 2)
     _, copies = play(envs, state, ACTIONS)
 
     _, steps = play(envs, envs.step(midgame(envs), ACTIONS[0])[0], ACTIONS)
@@ -157,6 +158,10 @@ def test_a_damaged_row_never_reaches_the_emulator(envs):
         damaged = snapshot.replace(env=snapshot.env.replace(data=data.at[1, place].add(1)))
         with pytest.raises(jaxenvs.UsageError, match=r"row for env 1 .* is damaged"):
             envs.restore(state, damaged)
+    with pytest.raises(jaxenvs.UsageError, match=r"snapshot.env.data.*shape"):
+        envs.restore(state, snapshot.replace(env=snapshot.env.replace(data=data[:, :-3])))
+    with pytest.raises(jaxenvs.UsageError, match="does not fit this batch"):
+        envs.restore(state, snapshot.replace(env=(snapshot.env,)))  # As a mixed batch's is.
     state, ts = jax.jit(envs.restore)(state, damaged)
     assert ts.fault.tolist() == [0, Fault.BAD_SNAPSHOT]
     _, steps = play(envs, state, ACTIONS)
@@ -167,9 +172,10 @@ def test_a_damaged_row_never_reaches_the_emulator(envs):
 @pytest.mark.parametrize(
     ("game", "options", "message", "can_be_meant"),
     [
-        ("ALE/Pong-v5", {}, "was ALE/Breakout-v5, and is here ALE/Pong-v5", False),
-        slow("ALE/Breakout-v5", {"mode": 4}, "mode was None, and is here 4", False),
-        slow("ALE/Breakout-v5", {"stack_num": 2}, "stack_num was 4, and is here 2", False),
+        ("ALE/Pong-v5", {}, "is of breakout .* takes pong", False),
+        slow("ALE/Breakout-v5", {"mode": 4}, "mode=None.* takes .*mode=4", False),
+        slow("ALE/Breakout-v5", {"stack_num": 2}, r"\(4, 42, 42\).* takes .*\(2, 42", False),
+        slow("ALE/Breakout-v5", {"ram_info": False}, "ram_info=True.* takes .*=False", False),
         ("ALE/Breakout-v5", {"frameskip": 2}, "frameskip was 4, and is here 2", True),
     ],
 )
@@ -179,13 +185,49 @@ def test_a_snapshot_of_another_game_or_options_is_refused(
     snapshot = envs.snapshot(midgame(envs))
     with jaxenvs.make_vec(game, 2, **OPTIONS | options) as other:
         state, _ = other.reset(KEY)
-        with pytest.raises(jaxenvs.UsageError, match=message):
+        with pytest.raises(jaxenvs.UsageError, match=message) as refusal:
             other.restore(state, snapshot)
+        assert ("strict=False" in str(refusal.value)) == can_be_meant
         if can_be_meant:
             assert (other.restore(state, snapshot, strict=False)[1].obs == snapshot.obs).all()
         else:
-            with pytest.raises(jaxenvs.UsageError, match=r"another game, mode|shape"):
+            with pytest.raises(jaxenvs.UsageError, match=message):
                 other.restore(state, snapshot, strict=False)
+
+
+@pytest.mark.usefixtures("in_this_process")
+def test_the_same_game_and_options_in_other_words_are_the_same(envs):
+    state, ts = envs.step(midgame(envs), ACTIONS[0])
+    saved, snapshot = envs.state_dict(state, ts), envs.snapshot(state)
+    _, expected = envs.step(state, ACTIONS[0])
+    spelt = {"mode": 0, "difficulty": 0, "frameskip": 4, "num_threads": 1, "life_loss_info": True}
+    with breakouts(**spelt, episodic_life=False) as other:
+        state, _ = other.load_state_dict(saved)
+        chex.assert_trees_all_equal(other.step(state, ACTIONS[0])[1], expected)
+    with jaxenvs.make_vec("breakout", 2, backend="ale", **OPTIONS, **spelt) as other:
+        assert (other.restore(other.reset(KEY)[0], snapshot)[1].obs == ts.obs).all()
+
+
+@pytest.mark.parametrize("given", ["shuffled", "sorted", "half", "old", "stepped"])
+def test_a_checkpoint_shows_each_env_in_its_own_row_whatever_time_step_it_was_given(envs, given):
+    state, old = envs.step(midgame(envs), ACTIONS[0])
+    state = envs.send(state, ACTIONS[0], np.array([1, 0]))
+    for size in [1, 1] if given == "half" else [2]:
+        state, ts, env_ids = envs.recv(state, size)
+    if given in ("old", "stepped"):
+        state, ts = envs.step(state, ACTIONS[0])
+    ts = jaxenvs.take(ts, env_ids.argsort()) if given == "sorted" else old if given == "old" else ts
+    saved, now = envs.state_dict(state, ts), envs.snapshot(state)
+    assert (now.obs[0] != now.obs[1]).any()
+    _, steps = play(envs, state, ACTIONS)
+
+    state, loaded = envs.load_state_dict(saved)
+    assert (loaded.obs == now.obs).all()
+    assert (loaded.episode_length == now.episode_length).all()
+    assert not loaded.first.any()
+    if given == "stepped":
+        chex.assert_trees_all_equal(loaded, ts)
+    chex.assert_trees_all_equal(play(envs, state, ACTIONS)[1], steps)
 
 
 def test_a_snapshot_needs_the_live_state_and_a_whole_restore_does_not(envs):
@@ -261,6 +303,18 @@ def test_a_checkpoint_and_a_snapshot_go_on_exactly_in_new_processes(make):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("make", [lambda: wrappers.FrameStack(wrapped(), 2), mixed])
+def test_a_checkpoint_after_recv_goes_on_exactly_under_wrappers_and_in_a_mix(make):
+    with make() as envs:
+        state, ts, _ = envs.recv(envs.send(midgame(envs), ACTIONS[0], np.array([1, 0])), 2)
+        saved = envs.state_dict(state, ts)
+        _, steps = play(envs, state, ACTIONS)
+        state, loaded = envs.load_state_dict(saved)
+        np.testing.assert_array_equal(loaded.obs, ts.obs[::-1])
+        chex.assert_trees_all_equal(play(envs, state, ACTIONS)[1], steps)
+
+
+@pytest.mark.slow
 def test_vmapped_runs_are_saved_and_restored_each_by_itself():
     with breakouts(runs=2, max_episode_steps=45) as envs:
 
@@ -307,6 +361,7 @@ def test_a_damaged_checkpoint_loads_only_with_new_games(envs):
 def test_a_checkpoint_of_another_ale_py_loads_only_with_new_games(envs, monkeypatch):
     saved = envs.state_dict(*envs.reset(KEY))
     monkeypatch.setattr(ale_py, "__version__", "0.13.0")
+    monkeypatch.setattr(backend, "ALE_PY", "0.13.0")
     with breakouts() as newer:
         assert_only_restarts(newer, saved, "version of the emulator")
 

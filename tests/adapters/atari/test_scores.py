@@ -31,3 +31,12 @@ def test_the_human_beats_random_play_in_each_of_57_games():
 def test_another_game_is_refused(game, message):
     with pytest.raises(jaxenvs.UsageError, match=message):
         human_normalized(game, 0.0)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [(["pong", "breakout"], [1, 2]), (np.ones(2), "pong"), ("pong", None), ("pong", "3")],
+)
+def test_it_says_what_it_takes(arguments):
+    with pytest.raises(jaxenvs.UsageError, match=r"one game's id and then its scores.*by_task"):
+        human_normalized(*arguments)
