@@ -178,21 +178,18 @@ def resetting(report, player, _, repeats):
 
 
 def main_process(report, player, steps, repeats):
-    """In the longer scan, the kept observations need new memory at each call."""
-    count = player.envs.num_envs
-    for length in (steps, 2 * steps):
-        actions = random_actions(player.envs, length)
-        peer = ale_pools(["pong"], count, actions)
-        keep = jax.jit(functools.partial(jax.lax.scan, lambda obs, _: (obs, obs), length=length))
-        loops = {
-            "keeping the observations": player.scan(actions),
-            "not keeping them": player.scan(actions, keeps=False),  # As with an accelerator.
-            "keeping them, and carrying no time step": player.scan_of_states(actions),
-            "only keeping them, with no env": functools.partial(keep, player.now[1].obs),
-        }
-        for name, loop in loops.items():
-            share = serial_share(loop, peer, length, repeats)
-            report.add(f"The main process in {length} steps of {count} Pongs, {name}", **share)
+    count, actions = player.envs.num_envs, random_actions(player.envs, steps)
+    peer = ale_pools(["pong"], count, actions)
+    keep = jax.jit(functools.partial(jax.lax.scan, lambda obs, _: (obs, obs), length=steps))
+    loops = {
+        "keeping the observations": player.scan(actions),
+        "not keeping them": player.scan(actions, keeps=False),  # As with an accelerator.
+        "keeping them, and carrying no time step": player.scan_of_states(actions),
+        "only keeping them, with no env": functools.partial(keep, player.now[1].obs),
+    }
+    for name, loop in loops.items():
+        share = serial_share(loop, peer, steps, repeats)
+        report.add(f"The main process in {steps} steps of {count} Pongs, {name}", **share)
 
 
 def pausing(report, player, steps, repeats):
