@@ -100,9 +100,10 @@ def envpool_of(game, actions):
     except ImportError:
         return {"EnvPool": None, "EnvPool, in scan": None}
     name = f"{game.title().replace('_', '')}-v5"
-    pool = envpool.make(name, "gymnasium", num_envs=actions.shape[1], seed=0, **ENVPOOL)
-    pool.reset()
-    handle, _, _, xla_step = pool.xla()
+    options = ENVPOOL | {"num_envs": actions.shape[1], "seed": 0}
+    pool, other = (envpool.make(name, "gymnasium", **options) for _ in range(2))
+    pool.reset(), other.reset()
+    handle, _, _, xla_step = other.xla()
 
     def step(handle, row):
         handle, (obs, *_) = xla_step(handle, row)
@@ -111,7 +112,7 @@ def envpool_of(game, actions):
     scan = jax.jit(lambda handle: jax.lax.scan(step, handle, actions))
     return {
         "EnvPool": lambda: [pool.step(row)[0] for row in actions],
-        "EnvPool, in scan": lambda: scan(handle),
+        "EnvPool, in scan": lambda other=other: scan(handle),  # The handle does not keep it alive.
     }
 
 
@@ -120,10 +121,8 @@ def against_pools(report, games, count, steps, repeats):
     for game in games:
         with make(game, count) as envs:
             actions = random_actions(envs, steps)
-            player = Player(envs)
-            contenders = {
-                "jaxenvs, in scan": player.scan(actions),
-                "the same, carrying no time step": player.scan_of_states(actions),
+            contenders = {  # Each has envs of its own, so that all reach the ends of games alike.
+                "jaxenvs, in scan": Player(envs).scan(actions),
                 "ale-py": ale_pools([game], count, actions),
                 **envpool_of(game, actions),
             }
@@ -131,8 +130,6 @@ def against_pools(report, games, count, steps, repeats):
         own = {
             "over_ale_py": ratio(rates, "jaxenvs, in scan", "ale-py"),
             "over_envpool": ratio(rates, "jaxenvs, in scan", *envpool),
-            "bare_over_ale_py": ratio(rates, "the same, carrying no time step", "ale-py"),
-            "bare_over_envpool": ratio(rates, "the same, carrying no time step", *envpool),
         }
         report.add(f"{game}, {count} envs", rates, **own)
         ratios.append(own)
