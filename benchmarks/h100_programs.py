@@ -58,10 +58,12 @@ def versus(make: Make) -> jaxenvs.VecEnv:
 
 
 def replayed(envs: jaxenvs.VecEnv) -> tuple[Any, ...]:
-    buffer = replay.Buffer(envs, 4096, n_step=3, alpha=0.6)
+    buffer = replay.Buffer(envs, 4096, n_step=3, alpha=0.6, aux_example=0.0)
 
     def run(traj: jaxenvs.Transition, key: jax.Array) -> Any:
-        stored = buffer.add(buffer.init(), traj)
+        stored = buffer.add(buffer.init(), traj.replace(aux=traj.reward))
+        steps = buffer.sample_steps(stored, key, 32, 4)
+        stored = buffer.update_aux(stored, steps.index, steps.reward)
         batch = buffer.sample(stored, key, 32)
         sequences = buffer.sample_sequences(stored, key, 32, 4)
         return buffer.update_priorities(stored, batch.index, batch.reward), batch, sequences

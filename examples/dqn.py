@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import orbax.checkpoint as ocp
 from flax import serialization
@@ -74,6 +75,9 @@ def save(folder: Path, turn: int, run: Run, envs: jaxenvs.VecEnv, buffer: replay
         "buffer": buffer.state_dict(run.stored),
         "envs": envs.state_dict(*run.start),
     }
+    # Or Orbax would copy the buffer first.
+    handler = ocp.type_handlers.NumpyHandler(deepcopy_host_arrays=False)
+    ocp.type_handlers.register_type_handler(np.ndarray, handler, override=True)
     with ocp.CheckpointManager(folder, options=ocp.CheckpointManagerOptions(max_to_keep=1)) as kept:
         kept.save(turn, args=ocp.args.StandardSave(saved))
 

@@ -65,7 +65,9 @@ class Trainer:
 
     def __init__(self, envs, key):
         self.envs = envs
-        self.buffer = jaxenvs.her.Buffer(envs, CAPACITY, strategy="future", relabel_ratio=0.8)
+        self.buffer = jaxenvs.her.Buffer(
+            envs, CAPACITY, strategy="future", relabel_ratio=0.8, gamma=DISCOUNT
+        )
         self.actor, self.critic = MLP(envs.single_action_space.shape[0]), MLP(1)
         # The networks scale their own inputs, so the buffer holds the env's goals as they are.
         _, traj = jaxenvs.rollout(envs, jaxenvs.random_policy(envs), envs.reset(key), key, EPISODE)
@@ -99,7 +101,7 @@ class Trainer:
         batch = self.buffer.sample(stored, sample_key, BATCH_SIZE)
         action = self.act(actor.target, TARGET_NOISE, noise_key, batch.replace(obs=batch.next_obs))
         next_value = jnp.minimum(*(self.value(q, batch.next_obs, action) for q in critics.target))
-        target = batch.reward + DISCOUNT * jnp.where(batch.terminated, 0, next_value)
+        target = batch.reward + batch.discount * next_value
         target = jnp.clip(target, -1 / (1 - DISCOUNT), 0)
 
         def loss(both):

@@ -14,6 +14,7 @@ from jaxtyping import PyTree
 
 from jaxenvs.core.backend import Stamped
 from jaxenvs.core.errors import UsageError
+from jaxenvs.core.records import Record
 from jaxenvs.core.snapshot import Snapshot
 from jaxenvs.numerics.threefry import is_key
 from jaxenvs.vector.episode_stats import EpisodeStats
@@ -90,6 +91,12 @@ def restore(checkpointer: Any, folder: str | os.PathLike[str], like: PyTree) -> 
             f"The checkpoint in {folder} does not fit the template ({cause}). {remedy}"
         )
 
+    def with_stored_fields(path: Any, node: Any) -> Any:
+        if not isinstance(node, Record):
+            return node
+        at = _names(path)
+        return node._with_only({name[len(at)] for name in stored if name[:-1][: len(at)] == at})
+
     def as_stored(path: Any, node: Any) -> Any:
         if not _is_state(node):
             return node
@@ -120,6 +127,7 @@ def restore(checkpointer: Any, folder: str | os.PathLike[str], like: PyTree) -> 
         # flax's loaders know the old fields.
         return serialization.from_state_dict(node, serialization.to_state_dict(restored))
 
+    like = jax.tree.map_with_path(with_stored_fields, like, is_leaf=lambda x: isinstance(x, Record))
     template = jax.tree.map_with_path(as_stored, like, is_leaf=_is_state)
     try:
         restored = checkpointer.restore(folder, template)

@@ -5,7 +5,7 @@ import functools
 import itertools
 import operator
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -35,17 +35,21 @@ if TYPE_CHECKING:
 _STEP_BYTES = 21  # The reward, the totals and the flags.
 
 
-def from_minari(dataset: "MinariDataset | str") -> Transition:
-    """A dataset's episodes, end to end, as a `[T, 1]` `Transition` that fills a HER buffer.
+def from_minari(
+    dataset: "MinariDataset | str", episodes: slice | Sequence[int] | None = None
+) -> Transition:
+    """A dataset's episodes, end to end, as a `[T, 1]` `Transition` for a buffer's `extend`.
 
     A part that no JAX array can hold, such as a Text observation, becomes an info of strings, with
     one warning.
 
     Args:
-        dataset: a `minari.MinariDataset`, whoever recorded it, or the id of a local one. All of
-            it is loaded; for a part, pass `dataset.filter_episodes(...)`.
+        dataset: a `minari.MinariDataset`, whoever recorded it, or the id of a local one.
+        episodes: those to read, by their positions, as in `range(100)` or `slice(100, 200)`. A
+            range or a slice stops at the dataset's end. By default, all.
     """
     dataset = _open(dataset)
+    dataset = dataset if episodes is None else _part_of(dataset, episodes)
     traj, notes = _load(dataset)
     if notes:
         remedy = "dataset[i] and read_info_dicts(dataset[i]) give the originals."
@@ -123,6 +127,22 @@ def _open(dataset: Any) -> "MinariDataset":
         )
     layout.check_version(dataset.storage.metadata)
     return dataset
+
+
+def _part_of(dataset: "MinariDataset", episodes: Any) -> "MinariDataset":
+    count, chosen = len(dataset), episodes
+    if isinstance(episodes, range) and min(episodes.start, episodes.step - 1, episodes.stop) >= 0:
+        chosen = slice(episodes.start, episodes.stop, episodes.step)
+    try:
+        ids = np.asarray(dataset.episode_indices)[chosen]
+    except (IndexError, TypeError, ValueError):
+        ids = np.empty(0)
+    if ids.ndim != 1 or not ids.size:
+        raise UsageError(
+            f"episodes={episodes!r} must pick some of the {count:,} episodes of {dataset.id} by "
+            f"their positions, as range({count}) does."
+        )
+    return folders.import_minari().MinariDataset(dataset.storage, ids)
 
 
 def _load(dataset: "MinariDataset") -> tuple[Transition, list[str]]:
@@ -237,7 +257,7 @@ def _check_fits(dataset: "MinariDataset", infos: Columns) -> None:
     twice = row_bytes(dataset.observation_space) + sum(c[:1].nbytes for c in infos.values())
     size = dataset.total_steps * (2 * twice + row_bytes(dataset.action_space) + _STEP_BYTES)
     what = f"the {dataset.total_steps:,} steps of {dataset.id}"
-    remedy = "Load a part at a time: from_minari(minari.split_dataset(dataset, sizes)[0])."
+    remedy = "Load a part at a time: from_minari(dataset, range(100))."
     memory.check_fits(f"A Transition of {what}", size, remedy)
     memory.check_fits(f"Reading and joining {what}", 2 * size, remedy, host=True)
 

@@ -41,7 +41,9 @@ class Compiles:
         self._make_jits()
 
 
-def jit_for(envs: Compiles, fn: Callable[..., Any], *static: str, **options: Any) -> Any:
+def jit_for(
+    envs: Compiles, fn: Callable[..., Any], *static: str, donated: str | None = None, **options: Any
+) -> Any:
     """`fn(envs, ...)`, jitted once for this batch and these options of the compiler.
 
     The cache lives on the batch. As a static argument of a global `jit`, the batch and its
@@ -59,5 +61,7 @@ def jit_for(envs: Compiles, fn: Callable[..., Any], *static: str, **options: Any
             return result
 
         traced.__name__ = fn.__name__  # A profile shows it.
-        entry.jitted = jax.jit(traced, static_argnames=static, compiler_options=options)
+        entry.jitted = jax.jit(
+            traced, static_argnames=static, donate_argnames=donated, compiler_options=options
+        )
     return cache[key].jitted

@@ -5,7 +5,7 @@ even a field that holds None would keep an older file from restoring.
 """
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any, Self
 
 import jax
@@ -29,6 +29,10 @@ class Record(struct.PyTreeNode):
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
+
+    def _with_only(self, names: Container[str]) -> Self:
+        """This as a template for a file with these fields, perhaps of an earlier release."""
+        return self
 
 
 def _register(cls: type) -> None:
@@ -69,9 +73,11 @@ def _register(cls: type) -> None:
     def to_dict(node: Any) -> dict[str, Any]:
         return {name: getattr(node, name) for name in (*always, *used(node))}
 
+    def from_dict(node: Any, saved: dict[str, Any]) -> Any:
+        node = node._with_only(saved)
+        return node.replace(**serialization.from_state_dict(to_dict(node), saved))
+
     jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
     serialization.register_serialization_state(
-        cls,
-        lambda node: serialization.to_state_dict(to_dict(node)),
-        lambda node, saved: node.replace(**serialization.from_state_dict(to_dict(node), saved)),
+        cls, lambda node: serialization.to_state_dict(to_dict(node)), from_dict
     )

@@ -80,9 +80,11 @@ def check_concrete(tree: PyTree, method: str) -> None:
 
 
 def write(kind: str, settings: Settings, tree: Mapping[str, PyTree]) -> StateDict:
-    """The state dict of concrete, unsharded arrays. They are copied, so they outlive a donation."""
+    """The state dict of concrete, unsharded arrays. JAX's are copied, so they can be donated."""
     arrays = {
-        path: np.array(jax.random.key_data(leaf) if is_key(leaf) else leaf)
+        path: leaf
+        if isinstance(leaf, np.ndarray)
+        else np.array(jax.random.key_data(leaf) if is_key(leaf) else leaf)
         for path, leaf in _by_path(tree).items()
         if leaf.size  # Orbax refuses an empty array.
     }
@@ -137,9 +139,9 @@ def check_settings(saved: Settings, own: Settings, owner: str, remedy: str) -> N
 def read(
     saved: StateDict, like: Mapping[str, PyTree], owner: str, remedy: str
 ) -> tuple[PyTree, tuple[int, ...]]:
-    """Copies of the saved arrays in the tree of `like`, and any leading axes that they add."""
+    """The saved arrays, not copied, in the tree of `like`, and any leading axes that they add."""
     found = traverse_util.flatten_dict({name: saved[name] for name in like if name in saved})
-    found = {path: np.array(leaf) for path, leaf in found.items()}
+    found = {path: np.asarray(leaf) for path, leaf in found.items()}
     leaves = _by_path(like)
     stored = {
         path: jax.eval_shape(jax.random.key_data, leaf) if is_key(leaf) else leaf

@@ -1,20 +1,25 @@
 """What a step gives: for one env, for a batch, and as a stored transition."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
+import numpy.typing as npt
 from flax import struct
 from jaxtyping import Array, ArrayLike, Bool, Float32, Int32, PyTree, Real, Shaped
 
+from jaxenvs.core import offline_arrays
 from jaxenvs.core.info import Info
 from jaxenvs.core.records import Record, optional
 from jaxenvs.core.trees import detached, index_leading, summarize
 
 # The fields that say where an env stands, whatever the last call did, and so come before an action.
-OBS_FIELDS = ("obs", "obs_mask", "first", "reset_info", "action_mask", "acting", "global_obs")
+_SEEN = ("obs", "raw_obs", "obs_mask", "global_obs")
+OBS_FIELDS = (*_SEEN, "first", "reset_info", "action_mask", "acting")
+# What a learning normaliser scales, and where it leaves the value that it was given.
+RAW_FIELDS = {"obs": "raw_obs", "next_obs": "next_raw_obs", "reward": "raw_reward"}
 
 
 class _Step(Record):
@@ -40,6 +45,20 @@ class _Rows(_Step):
         if isinstance(index, str):
             raise TypeError(f"A {type(self).__name__}'s fields are attributes: write .{index}.")
         return index_leading(self, index, self.valid.shape)  # type: ignore[attr-defined]
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with other values. A raw field is dropped if what was scaled from it changes.
+
+        Args:
+            **changes: any of the attributes.
+        """
+        # Or a buffer would store the raw value, and pass over the change.
+        stale = {raw: None for name, raw in RAW_FIELDS.items() if name in changes}
+        return super().replace(**stale | changes)
+
+    def _with_only(self, names: Container[str]) -> Self:
+        dropped = {raw: None for raw in raw_fields_in(self) if raw not in names}
+        return self.replace(**dropped) if dropped else self
 
 
 class TimeStep(_Step):
@@ -97,6 +116,9 @@ class VecTimeStep(_Rows):
         next_global_obs: likewise, beside `next_obs`.
         was_reset: None, or under `AgentsAsEnvs`, the rows in which this call began an episode.
         episode_totals: None, or by key, the sums so far of the infos that `totals=` names.
+        raw_obs: None, or what a learning `NormalizeObservation` scaled into `obs`, for replay.
+        next_raw_obs: likewise, for `next_obs`.
+        raw_reward: None, or what a learning `NormalizeReward` scaled into `reward`.
     """
 
     obs: PyTree[Shaped[Array, "envs ..."]]
@@ -122,14 +144,18 @@ class VecTimeStep(_Rows):
     next_global_obs: PyTree[Shaped[Array, "envs ..."]] | None = optional()
     was_reset: Bool[Array, " envs"] | None = optional()
     episode_totals: dict[str, Float32[Array, "envs ..."]] | None = optional()
+    raw_obs: PyTree[Shaped[Array, "envs ..."]] | None = optional()
+    next_raw_obs: PyTree[Shaped[Array, "envs ..."]] | None = optional()
+    raw_reward: Float32[Array, " envs"] | None = optional()
 
 
 class Transition(_Rows):
     """An observation, the action taken on it, and what followed.
 
-    `obs`, `obs_mask`, `first`, `reset_info`, `action_mask`, `acting` and `global_obs` describe the
-    moment before `action`. The other fields of `VecTimeStep` describe the step. Split episodes on
-    `first & valid`, since a `reset_where`, a `restore` or a restart ends one without `done`.
+    `obs`, `raw_obs`, `obs_mask`, `first`, `reset_info`, `action_mask`, `acting` and `global_obs`
+    describe the moment before `action`. The other fields of `VecTimeStep` describe the step. Split
+    episodes on `first & valid`, since a `reset_where`, a `restore` or a restart ends one without
+    `done`.
 
     Every leaf starts with the axes `*batch`: `[steps, envs]` from `rollout`, `[envs]` from
     `between`, and `[batch_size]` from a buffer. Indexing, as in `traj[0]`, applies to those axes.
@@ -165,6 +191,9 @@ class Transition(_Rows):
     global_obs: PyTree[Array] | None = optional()
     next_global_obs: PyTree[Array] | None = optional()
     episode_totals: dict[str, Float32[Array, "..."]] | None = optional()
+    raw_obs: PyTree[Array] | None = optional()
+    next_raw_obs: PyTree[Array] | None = optional()
+    raw_reward: Float32[Array, "*batch"] | None = optional()
 
     @classmethod
     def between(
@@ -182,3 +211,43 @@ class Transition(_Rows):
         )
         values = {name: getattr(ts if name in OBS_FIELDS else next_ts, name) for name in names}
         return cls(action=detached(action), **values)
+
+    @classmethod
+    def from_arrays(
+        cls,
+        obs: PyTree[npt.ArrayLike],
+        action: PyTree[npt.ArrayLike],
+        reward: npt.ArrayLike,
+        next_obs: PyTree[npt.ArrayLike],
+        terminated: npt.ArrayLike,
+        truncated: npt.ArrayLike,
+    ) -> "Transition":
+        """Offline data as `[T, 1]` transitions, for a replay buffer. Not under `jit`.
+
+        Each array has a row for each step, with the episodes end to end. 64-bit numbers are
+        narrowed as JAX would, flags may be 0 and 1, and a trailing axis of one is dropped from
+        rewards, flags and integer actions. An episode that stops with neither flag is truncated:
+        that is at the last row, and wherever the next row's `obs` is not this one's `next_obs`.
+
+        Args:
+            obs: an array, or a dict or tuple of arrays.
+            action: likewise.
+            reward: one number for each step.
+            next_obs: the true result of each step, and never the next episode's first observation.
+            terminated: the step reached a state with no future.
+            truncated: the step cut its episode short, as a time limit does.
+
+        Raises:
+            UsageError: if the arrays disagree, or hold a value that is not finite or does not fit.
+
+        Examples:
+            >>> data = Transition.from_arrays([0, 1, 5], [1] * 3, [2] * 3, [1, 2, 6], [0, 1, 0], 0)
+            >>> data.first[:, 0].tolist(), data.episode_return[:, 0].tolist()
+            ([True, False, True], [2.0, 4.0, 2.0])
+        """
+        return cls(**offline_arrays.as_fields(obs, action, reward, next_obs, terminated, truncated))
+
+
+def raw_fields_in(rows: _Rows) -> list[str]:
+    """The names of the raw fields that are not None."""
+    return [raw for raw in RAW_FIELDS.values() if getattr(rows, raw) is not None]

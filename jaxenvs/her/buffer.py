@@ -1,31 +1,34 @@
 """`Buffer`: a replay buffer that relabels goals as it samples."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int32, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, PRNGKeyArray
 
 from jaxenvs.core import memory, trees
 from jaxenvs.core.errors import UsageError, whole_number
 from jaxenvs.core.goal import PairFunction
 from jaxenvs.core.info import Info
-from jaxenvs.core.keys import as_key
-from jaxenvs.core.state_dicts import StateDict
 from jaxenvs.core.timestep import Transition
-from jaxenvs.core.vec_env import VecEnv
+from jaxenvs.core.vec_env import VecEnv, check_one_agent
 from jaxenvs.her.audit import audit_rows
 from jaxenvs.her.hindsight import Hindsight
-from jaxenvs.her.strategies import Strategy, check_strategy, choose_goals
+from jaxenvs.her.strategies import Strategy, as_gamma, check_strategy, choose_goals
 from jaxenvs.numerics import placement
 from jaxenvs.numerics.fusion import once
 from jaxenvs.replay import devices, transitions
-from jaxenvs.replay.ring import BufferState, Ring, View, choose_rows
-from jaxenvs.replay.sampling import random_words
+from jaxenvs.replay.ring import BufferState, Ring, choose_rows
+from jaxenvs.replay.sampling import Sample, random_words
+from jaxenvs.replay.source import Source
+from jaxenvs.replay.view import View
+from jaxenvs.wrappers.moments import Statistics
 
 _COIN_SIDES = 2**24
 
 
-class Buffer(View):
+class Buffer(View[BufferState]):
     """Hindsight replay for a batch. Like the batch, it is an object that jitted code closes over.
 
     Args:
@@ -39,9 +42,10 @@ class Buffer(View):
             oldest stored row. Only stored transitions count.
         relabel_ratio: the chance that a sampled row gets a new goal.
         reward_fn: `(achieved_goal, desired_goal, info) -> reward` for one pair, in JAX. It
-            replaces the env's `compute_reward`.
+            replaces the env's `compute_reward`. It works inside any learning normaliser: it gets
+            raw goals, and its result is scaled.
         terminated_fn: the same for `compute_terminated`.
-        gamma: for "geometric". By default 0.99.
+        gamma: a draw's `discount`, and the ratio for "geometric". It may be traced.
 
     Attributes:
         capacity: the transitions that it can hold, after rounding.
@@ -65,16 +69,20 @@ class Buffer(View):
         *,
         reward_fn: PairFunction | None = None,
         terminated_fn: PairFunction | None = None,
-        gamma: float | None = None,
+        gamma: ArrayLike | None = 0.99,
     ) -> None:
-        self.gamma = check_strategy(strategy, gamma)
+        check_strategy(strategy)
+        self.gamma = as_gamma(gamma)
         if not isinstance(relabel_ratio, int | float | np.number) or not 0 <= relabel_ratio <= 1:
             raise UsageError(
                 f"relabel_ratio must be a number from 0 to 1, not {relabel_ratio!r}. "
                 "For k new goals to each real one, use k / (k + 1)."
             )
-        self._hindsight = Hindsight(envs, reward_fn, terminated_fn)
-        self._ring = Ring(envs, capacity)
+        check_one_agent(envs, "jaxenvs.her needs")
+        source = Source(envs)
+        assert source.envs is not None
+        self._hindsight = Hindsight(source.envs, reward_fn, terminated_fn)
+        self._ring = Ring(source, capacity, transitions.row_layout(source.envs))
         self.capacity, self.nbytes = self._ring.capacity, self._ring.nbytes
         self.strategy, self.relabel_ratio = strategy, float(relabel_ratio)
         self._check_functions(self._ring.like.info)
@@ -84,17 +92,13 @@ class Buffer(View):
         like = self._ring.like
         self._jit_add = jax.jit(self._add)
         self._jit_audit_rows = jax.jit(lambda traj: audit_rows(transitions.fitted(traj, like)))
-        self._jit_sample = jax.jit(self._sample, static_argnums=2)
+        self._jit_sample = jax.jit(self._sample, static_argnums=3)
 
     def __repr__(self) -> str:
         return (
             f"Buffer(capacity={self.capacity:_}, strategy={self.strategy!r}, "
             f"relabel_ratio={self.relabel_ratio}, nbytes={self.nbytes:_})"
         )
-
-    def init(self) -> BufferState:
-        """Allocate an empty buffer, sharded as the batch is."""
-        return self._ring.init()
 
     def add(self, stored: BufferState, traj: Transition) -> BufferState:
         """Append transitions, leaving out invalid and faulted rows, and `aux`.
@@ -110,10 +114,10 @@ class Buffer(View):
             UsageError: if the env's own functions do not give the rewards or endings in `traj`.
                 Under `jit` that is an `EnvWarning`.
         """
-        axes = self._ring.check_addition(stored, traj)
+        traj = self._ring.to_add(stored, traj)
         stored, traj = trees.detached((stored, traj.replace(aux=None)))
         stored = self._jit_add(stored, traj)
-        if self.relabel_ratio and self._hindsight.audit.fields and 0 not in axes:
+        if self.relabel_ratio and self._hindsight.audit.fields and traj.valid.size:
             self._hindsight.audit.check(self._jit_audit_rows(traj), self._ring.mesh)
         return stored
 
@@ -124,14 +128,10 @@ class Buffer(View):
             self._check_functions(trees.without_axes(traj.info, rows.valid.ndim))
         return self._ring.append(stored, rows)
 
-    def size(self, stored: BufferState) -> Int32[Array, ""]:
-        """How many transitions there are to sample.
-
-        Args:
-            stored: what `init` or `add` last returned.
-        """
-        self._ring.check(stored)
-        return jnp.sum(trees.detached(stored.episodes.cursor.size), dtype=jnp.int32)
+    def _check_data(self, data: Transition) -> None:
+        if self.relabel_ratio and self._hindsight.audit.fields:
+            self._check_functions(trees.without_axes(data.info, 2))
+            self._hindsight.audit.check(audit_rows(data), None)
 
     def can_sample(self, stored: BufferState) -> Bool[Array, ""]:
         """Whether any transition is stored. Until one is, no sampled row is `valid`.
@@ -141,28 +141,37 @@ class Buffer(View):
         """
         return self.size(stored) > 0
 
-    def sample(self, stored: BufferState, key: PRNGKeyArray, batch_size: int) -> Transition:
+    def sample(
+        self,
+        stored: BufferState,
+        key: PRNGKeyArray,
+        batch_size: int,
+        *,
+        stats: Statistics | None = None,
+    ) -> Sample:
         """Draw stored transitions uniformly, with replacement, and relabel some.
 
         Args:
             stored: what `add` last returned.
             key: a random key.
             batch_size: the rows to draw. Over a mesh, every device gets them all.
+            stats: under a learning normaliser, `wrappers.statistics(state)`, to scale the rows by.
 
         Returns:
-            `[batch_size]` transitions. Those marked `relabeled` have a new desired goal in `obs`
+            `[batch_size]` rows. Those marked `relabeled` have a new desired goal in `obs`
                 and `next_obs`, and their `reward` and `terminated` recomputed.
         """
         self._ring.check(stored)
         batch_size = whole_number("batch_size", batch_size)
-        return self._jit_sample(trees.detached(stored), as_key(key), batch_size)
+        return self._jit_sample(*self._given(stored, key, stats), batch_size)
 
-    def _sample(self, stored: BufferState, key: jax.Array, batch_size: int) -> Transition:
+    def _sample(self, stored: BufferState, key: jax.Array, stats: Any, batch_size: int) -> Sample:
         ring = self._ring
         nbytes = batch_size * memory.size_of(ring.like)
         memory.check_fits(f"batch_size={batch_size:_}", nbytes, "Draw fewer rows at a time.")
 
-        def draw(stored: BufferState, key: jax.Array) -> Transition:
+        def draw(stored: BufferState, key: jax.Array, stats: Any, traced: Any) -> Sample:
+            gamma = self.gamma if traced is None else traced
             high, low, goal_bits, coin = random_words(key, batch_size, 4)
             sizes = stored.episodes.cursor.size
             all_sizes = devices.of_all_envs(ring.mesh, sizes)
@@ -170,9 +179,7 @@ class Buffer(View):
             env -= devices.first_env(ring.mesh, len(sizes))
             rows, episode = ring.read(stored, env, slot)
             source = once(
-                choose_goals(
-                    stored.episodes, self.strategy, self.gamma, env, slot, episode, goal_bits
-                )
+                choose_goals(stored.episodes, self.strategy, gamma, env, slot, episode, goal_bits)
             )
             goals = ring.read_part(stored, env, source, lambda row: row.next_obs["achieved_goal"])
             rows, goals = devices.pool(ring.mesh, env < len(sizes), (rows, goals))
@@ -180,35 +187,16 @@ class Buffer(View):
             valid = jnp.broadcast_to(all_sizes.any(), (batch_size,))
             chosen = valid & (coin % _COIN_SIDES < round(self.relabel_ratio * _COIN_SIDES))
             rows = rows.replace(valid=valid, fault=jnp.zeros(batch_size, jnp.int32))
-            if not self.relabel_ratio:
-                return rows.replace(relabeled=chosen)
-            return self._hindsight.apply(rows, goals, chosen)
+            rows = rows.replace(relabeled=chosen)
+            rows = self._hindsight.apply(rows, goals, chosen) if self.relabel_ratio else rows
+            scale = ring.source.scale(stats)
+            rows = scale.observations(rows).replace(reward=scale.reward(rows.reward))
+            discount = jnp.where(rows.terminated, 0, jnp.asarray(gamma, np.float32))
+            return Sample(**vars(rows), discount=discount, weight=valid.astype(np.float32))
 
-        return placement.on_each_device(ring.mesh, draw, (0, None), None)(stored, key)
-
-    def state_dict(self, stored: BufferState) -> StateDict:
-        """A checkpoint that depends on no device or mesh. Not under `jit`.
-
-        Args:
-            stored: what `add` last returned, or the stacked states of vmapped runs.
-
-        Returns:
-            Nested dicts with string keys and NumPy arrays, which are a copy on the host.
-        """
-        return self._ring.state_dict(stored)
-
-    def load_state_dict(self, saved: StateDict, *, strict: bool = True) -> BufferState:
-        """The stored transitions of a checkpoint, sharded as the batch is. Not under `jit`.
-
-        Args:
-            saved: what `state_dict` gave. The strategy and the ratio may have been others.
-            strict: with False, only the rows must fit: the batch's wrappers, its envs' fields and
-                its other settings may differ.
-
-        Raises:
-            UsageError: if its capacity, its batch or its rows differ from this buffer's.
-        """
-        return self._ring.load_state_dict(saved, strict=strict)
+        traced = self.gamma if trees.is_traced(self.gamma) else None
+        on_devices = placement.on_each_device(ring.mesh, draw, (0, None, None, None), None)
+        return on_devices(stored, key, stats, traced)
 
     def _check_functions(self, info: Info) -> None:
         """Trace the goal functions, so that they fail here and not at the first sample."""

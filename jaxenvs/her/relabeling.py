@@ -1,9 +1,11 @@
 """`relabel`: hindsight for a whole trajectory, with no buffer."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
-from jaxtyping import PRNGKeyArray, PyTree
+from jaxtyping import ArrayLike, PRNGKeyArray, PyTree
 
 from jaxenvs.core import spaces, trees
 from jaxenvs.core.errors import UsageError
@@ -13,7 +15,7 @@ from jaxenvs.core.timestep import Transition
 from jaxenvs.core.vec_env import VecEnv
 from jaxenvs.her.audit import audit_rows
 from jaxenvs.her.hindsight import Hindsight
-from jaxenvs.her.strategies import Strategy, check_strategy, choose_goals
+from jaxenvs.her.strategies import Strategy, as_gamma, check_strategy, choose_goals
 from jaxenvs.numerics import placement, threefry
 from jaxenvs.replay import cuts, devices, transitions
 from jaxenvs.replay.episodes import Episodes
@@ -27,7 +29,7 @@ def relabel(
     *,
     reward_fn: PairFunction | None = None,
     terminated_fn: PairFunction | None = None,
-    gamma: float | None = None,
+    gamma: ArrayLike | None = None,
 ) -> Transition:
     """Give every valid, unfaulted row a goal that its own episode achieved.
 
@@ -39,7 +41,7 @@ def relabel(
         reward_fn: `(achieved_goal, desired_goal, info) -> reward` for one pair, in JAX. It
             replaces the env's `compute_reward`.
         terminated_fn: the same for `compute_terminated`.
-        gamma: for "geometric". By default 0.99.
+        gamma: for "geometric". By default 0.99. It may be traced.
 
     Returns:
         `traj` with new desired goals, rewards and `terminated` in the rows marked `relabeled`.
@@ -55,7 +57,10 @@ def relabel(
         >>> relabel(envs, traj, key, "final").reward[-1].tolist()  # The last step meets its goal.
         [0.0, 0.0]
     """
-    gamma = check_strategy(strategy, gamma)
+    check_strategy(strategy)
+    if gamma is not None and strategy != "geometric":
+        raise UsageError('gamma= is for strategy="geometric". Pass that, or leave gamma out.')
+    gamma = as_gamma(gamma)
     hindsight = Hindsight(envs, reward_fn, terminated_fn)
     axes = transitions.leading_axes(traj)
     if len(axes) != 2:
@@ -72,7 +77,7 @@ def relabel(
     traj = placement.place(mesh, traj, 1)
     stride = cuts.stride_of(envs)
     # A function may read variables that have changed since, so it is traced each time.
-    draw = _draw_goals if callable(strategy) else _jit_draw_goals
+    draw = _draw_goals if callable(strategy) or trees.is_traced(gamma) else _jit_draw_goals
     goals, chosen = draw(traj.replace(aux=None), as_key(key), strategy, gamma, stride, mesh)
     relabeled = hindsight.apply(traj, goals, chosen)
     if hindsight.audit.fields:
@@ -84,7 +89,7 @@ def _draw_goals(
     traj: Transition,
     key: jax.Array,
     strategy: Strategy,
-    gamma: float | None,
+    gamma: Any,
     stride: int | None,
     mesh: Mesh | None,
 ) -> tuple[PyTree, jax.Array]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxenvs.core.conform import real_number
 from jaxenvs.core.errors import UsageError, check_choice
-from jaxenvs.core.trees import describe
+from jaxenvs.core.trees import describe, is_traced
 from jaxenvs.numerics import threefry
 from jaxenvs.numerics.multiply import top_word
 from jaxenvs.replay.episodes import Episodes
@@ -20,8 +20,8 @@ Strategy = str | Callable[[jax.Array, jax.Array, jax.Array], Any]
 STRATEGIES = ("future", "final", "episode", "geometric")
 
 
-def check_strategy(strategy: Strategy, gamma: object) -> float | None:
-    """Refuse a strategy that cannot work, and give the `gamma` that it uses."""
+def check_strategy(strategy: Strategy) -> None:
+    """Refuse a strategy that cannot work."""
     if callable(strategy):
         try:
             inspect.signature(strategy).bind(None, None, None)
@@ -31,17 +31,17 @@ def check_strategy(strategy: Strategy, gamma: object) -> float | None:
         jax.eval_shape(lambda *arguments: _ask(strategy, *arguments), word, word, word)
     else:
         check_choice("strategy", strategy, STRATEGIES)
-    if strategy == "geometric":
-        return 0.99 if gamma is None else real_number("gamma", gamma, 0, 1)
-    if gamma is not None:
-        raise UsageError('gamma= is for strategy="geometric". Pass that, or leave gamma out.')
-    return None
+
+
+def as_gamma(gamma: object) -> Any:
+    """A float from 0 to 1, or a traced scalar."""
+    return 0.99 if gamma is None else real_number("gamma", gamma, 0, 1, may_be_traced=True)
 
 
 def choose_goals(
     episodes: Episodes,
     strategy: Strategy,
-    gamma: float | None,
+    gamma: Any,
     env: jax.Array,
     slot: jax.Array,
     episode: jax.Array,
@@ -56,18 +56,21 @@ def choose_goals(
         age = oldest - _ask(strategy, bits, oldest - own, oldest - last + 1)
     elif strategy == "final":
         age = last
-    elif strategy == "geometric" and gamma is not None and gamma < 1:
+    elif strategy == "geometric" and (is_traced(gamma) or gamma < 1):
         age = own - _geometric(bits, own - last + 1, gamma)
     else:
         age = last + top_word(bits, (oldest if strategy == "episode" else own) - last + 1)
     return episodes.mirror(env, age)
 
 
-def _geometric(bits: jax.Array, count: jax.Array, gamma: float) -> jax.Array:
+def _geometric(bits: jax.Array, count: jax.Array, gamma: Any) -> jax.Array:
     """A number k below `count`, with a chance in proportion to `gamma ** k`."""
-    if not gamma:
-        return jnp.zeros_like(count)
-    rate, uniform = math.log(gamma), (bits >> 8).astype(np.float32) * 2.0**-24
+    # Finite and below 0, so that the formula also serves 0 and 1.
+    if is_traced(gamma):
+        rate = jnp.log(jnp.clip(gamma.astype(np.float32), 1e-30)).clip(max=-1e-20)
+    else:
+        rate = math.log(max(gamma, 1e-30))  # type: ignore[assignment]
+    uniform = (bits >> 8).astype(np.float32) * 2.0**-24
     steps = jnp.log1p(uniform * jnp.expm1(rate * count.astype(np.float32))) / rate
     return jnp.minimum(steps.astype(np.uint32), count - 1)
 

@@ -14,7 +14,7 @@ from jaxenvs.core.compiles import jit_for
 from jaxenvs.core.errors import UsageError, whole_number
 from jaxenvs.core.info import bundles
 from jaxenvs.core.keys import as_key
-from jaxenvs.core.timestep import Transition, VecTimeStep
+from jaxenvs.core.timestep import Transition, VecTimeStep, raw_fields_in
 from jaxenvs.core.vec_env import VecEnv
 from jaxenvs.loops import policies
 from jaxenvs.loops.engine import Engine
@@ -143,6 +143,7 @@ def _step(
     state, ts, *carry = start
     actions, carry, aux = policies.act(envs, policy, key, ts, tuple(carry), plan.has_aux)
     state, next_ts = envs.step(state, actions)
+    next_ts = next_ts._with_only(raw_fields_in(ts))  # The start may have lost some.
     return (state, next_ts, *carry), Transition.between(ts, actions, next_ts).replace(aux=aux)
 
 

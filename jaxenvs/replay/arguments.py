@@ -9,13 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
-from jaxenvs.core import trees
+from jaxenvs.core import conform, trees
 from jaxenvs.core.errors import UsageError, suggest, whole_number
 from jaxenvs.core.info import padding
 from jaxenvs.core.info.columns import columns, from_columns
 from jaxenvs.core.timestep import Transition
 from jaxenvs.core.vec_env import VecEnv
 from jaxenvs.numerics.threefry import is_key
+from jaxenvs.replay import transitions
 
 
 def kept_part(like: Transition, info_keys: Collection[str], aux_example: PyTree) -> Transition:
@@ -44,11 +45,10 @@ def _aux_layout(leaf: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(getattr(leaf, "shape", ()), jnp.result_type(leaf))
 
 
-def depth_of(envs: VecEnv, obs: PyTree[jax.ShapeDtypeStruct], given: object) -> int:
+def depth_of(envs: VecEnv | None, obs: PyTree[jax.ShapeDtypeStruct], given: object) -> int:
     """The frames in an observation."""
-    depth = (
-        envs.capabilities.stacked_frames if given is None else whole_number("stacked_frames", given)
-    )
+    declared = 1 if envs is None else envs.capabilities.stacked_frames
+    depth = declared if given is None else whole_number("stacked_frames", given)
     if depth == 1 or all(leaf.shape[:1] == (depth,) for leaf in jax.tree.leaves(obs)):
         return depth
     if given is None:
@@ -70,3 +70,16 @@ def priorities(index: Any, priority: Any) -> tuple[Any, Any]:
         )
     with np.errstate(over="ignore"):
         return index.astype(np.int32).ravel(), priority.astype(np.float32).ravel()
+
+
+def new_aux(index: Any, aux: PyTree, like: PyTree) -> tuple[Any, PyTree]:
+    """`index` and `aux`, if there is one aux for each index."""
+    index = conform.as_array(index)
+    if like is None or not jnp.issubdtype(index.dtype, jnp.integer):
+        raise UsageError(
+            "update_aux takes a draw's index and an aux for each of its rows, for a buffer that "
+            f"was made with aux_example=. This index is {trees.describe(index)}, and this "
+            f"buffer's aux is {jax.tree.map(trees.describe, like)}."
+        )
+    transitions.check_aux(aux, like, index.shape, "aux", "Give one for each index, in its dtypes.")
+    return index.astype(np.int32), trees.detached(aux)

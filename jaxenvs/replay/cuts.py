@@ -14,12 +14,11 @@ from jax import lax
 from jaxtyping import Array, Bool, Int32, PyTree
 
 from jaxenvs.core import trees
+from jaxenvs.core.offline_arrays import ROUNDING
 from jaxenvs.core.timestep import Transition
 from jaxenvs.core.vec_env import VecEnv, layers
 from jaxenvs.numerics import columns, fusion
 from jaxenvs.replay.rows import as_bits
-
-_ROUNDING = 1e-5  # A user's function, compiled once for each of two equal inputs, may differ so.
 
 
 class Latest(NamedTuple):
@@ -83,7 +82,7 @@ def find_gaps(
     for obs, next_obs in zip(_as_frames(traj.obs, 2, depth), last[0], strict=True):
         same = near = as_bits(obs) == as_bits(next_obs)
         if jnp.issubdtype(obs.dtype, jnp.floating):
-            near = abs(obs - next_obs) <= _ROUNDING * (1 + abs(obs))
+            near = abs(obs - next_obs) <= ROUNDING * (1 + abs(obs))
         is_same, is_near = is_same & same.all((2, 3)), is_near & near.all((2, 3))
     if (length := traj.episode_length) is not None:
         is_next = (length > last[1]) & (stride is None or length - last[1] <= stride)

@@ -12,13 +12,14 @@ from jaxenvs.core import trees
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.state_dicts import Settings
 from jaxenvs.core.timestep import Transition
-from jaxenvs.core.vec_env import VecEnv
+from jaxenvs.numerics import placement
 from jaxenvs.numerics.fusion import once, true_after
 from jaxenvs.replay import devices
 from jaxenvs.replay.cuts import usable_rows
 from jaxenvs.replay.frames import Frames, FrameStore
 from jaxenvs.replay.priorities import Priorities, mass_of
 from jaxenvs.replay.ring import BufferState, Ring
+from jaxenvs.replay.source import Source
 
 _MOST_ROWS = 2**28  # An index has 31 bits, and must tell a row from those that took its slot.
 
@@ -26,8 +27,8 @@ _MOST_ROWS = 2**28  # An index has 31 bits, and must tell a row from those that 
 class ReplayState(BufferState):
     """What a buffer stores: plain arrays, whose first axis runs over envs. Treat it as opaque."""
 
-    frames: Frames
-    priorities: Priorities | None
+    frames: Frames  # type: ignore[misc]
+    priorities: Priorities | None  # type: ignore[misc]
 
 
 class FrameRing(Ring):
@@ -39,12 +40,17 @@ class FrameRing(Ring):
         alpha: the exponent of the priorities, or 0 for none.
     """
 
+    rows_to_open = 1
+
     def __init__(
-        self, envs: VecEnv, capacity: int, like: Transition, depth: int, alpha: float
+        self, source: Source, capacity: int, like: Transition, depth: int, alpha: float
     ) -> None:
         self._depth, self.alpha = depth, alpha
-        self._clock_bits = 31 - (envs.num_envs - 1).bit_length()
-        super().__init__(envs, capacity, like)
+        super().__init__(source, capacity, like)
+
+    @property
+    def _clock_bits(self) -> int:
+        return 31 - (self.num_envs - 1).bit_length()
 
     @property
     def frames(self) -> FrameStore:
@@ -62,7 +68,15 @@ class FrameRing(Ring):
     def _empty(self, count: int) -> ReplayState:
         ring = super()._empty(count)
         priorities = Priorities.empty(count, self.slots) if self.alpha else None
-        return ReplayState(ring.matrices, ring.episodes, self.frames.empty(count), priorities)
+        return ReplayState(**vars(ring), frames=self.frames.empty(count), priorities=priorities)
+
+    def live(self, stored: ReplayState) -> jax.Array:
+        return stored.frames.live
+
+    def used(self, stored: ReplayState) -> jax.Array:
+        # The first frame goes in slot 1, so slot 0 has a writer only once the ring has wrapped.
+        is_full = (stored.frames.writers[..., 0] != 0) | (stored.episodes.cursor.size == self.slots)
+        return jnp.where(is_full, self.slots, jnp.minimum(stored.frames.last.newest, self.slots))
 
     def _append(self, stored: ReplayState, rows: Transition) -> ReplayState:  # type: ignore[override]
         # Every write then follows any draw that the actions came from, so XLA copies nothing.
@@ -75,7 +89,7 @@ class FrameRing(Ring):
         )
         episodes, slot, episode = stored.episodes.record(rows, is_gap)
         matrices = self._written(stored, rows.replace(obs=place, next_obs=None), slot, episode)
-        after = ReplayState(matrices, episodes, frames, stored.priorities)
+        after = stored.replace(matrices=matrices, episodes=episodes, frames=frames)
         return self._with_new_priorities(stored, after, len(usable)) if self.alpha else after
 
     def _end_of(self, stored: Any, env: jax.Array, slot: jax.Array) -> tuple[PyTree, jax.Array]:
@@ -120,24 +134,58 @@ class FrameRing(Ring):
         env += devices.first_env(self.mesh, len(stored.frames.live))
         return (env << self._clock_bits | clock & (2**self._clock_bits - 1)).astype(np.int32)
 
-    def reprioritize(
-        self, stored: ReplayState, index: jax.Array, priority: jax.Array
-    ) -> Priorities:
-        """On one device: give new priorities to those of these rows that are its own, and live."""
-        assert stored.priorities is not None
+    def _find(self, stored: ReplayState, index: jax.Array) -> tuple[jax.Array, ...]:
+        """On one device: the env and the slot of each row, and whether it is here and live."""
         count, index = len(stored.frames.live), index.astype(np.uint32)
         env = (index >> self._clock_bits) - devices.first_env(self.mesh, count)
         clock, live = trees.rows(
             (stored.episodes.cursor.clock, stored.frames.live), jnp.minimum(env, count - 1)
         )
         age = (clock - 1 - index) & (2**self._clock_bits - 1)
-        is_meant = (env < count) & (age < live) & jnp.isfinite(priority)
-        mass = jnp.where(is_meant, mass_of(priority, self.alpha), 0)
-        tree = stored.priorities.with_masses(env, stored.episodes.mirror(env, age), mass, is_meant)
-        return tree.replace(highest=jnp.maximum(tree.highest, mass.max(initial=0)))
+        return env, stored.episodes.mirror(env, age), (env < count) & (age < live)
 
-    def _settings(self) -> Settings:
-        return super()._settings() | {
-            "alpha": f"{self.alpha:g}",
-            "stacked_frames": str(self._depth),
-        }
+    def reprioritize(
+        self, stored: ReplayState, index: jax.Array, priority: jax.Array
+    ) -> Priorities:
+        """On one device: give new priorities to those of these rows that are its own, and live."""
+        assert stored.priorities is not None
+        env, slot, is_live = self._find(stored, index)
+        is_meant = is_live & jnp.isfinite(priority)
+        return stored.priorities.updated(env, slot, mass_of(priority, self.alpha), is_meant)
+
+    def with_aux(self, stored: ReplayState, index: jax.Array, aux: PyTree) -> dict[str, jax.Array]:
+        """On one device: the matrices, with a new aux in those of these rows that are live."""
+        env, slot, is_live = self._find(stored, index)
+        # The last of a row's values is written alone. A GPU could mix the numbers of several.
+        order = jnp.argsort(index, stable=True)
+        is_last = jnp.append(index[order][:-1] != index[order][1:], True)
+        slot = jnp.where(is_live & jnp.zeros_like(is_last).at[order].set(is_last), slot, self.slots)
+        rows, episode = once(self.read(stored, env, slot))
+        return self._written(stored, rows.replace(aux=aux), slot, episode, env)
+
+    def taken_out(
+        self, stored: ReplayState, env: jax.Array, age: jax.Array
+    ) -> tuple[Transition, Any]:
+        slot = stored.episodes.mirror(env, age)
+        rows, _ = self.read(stored, env, slot)
+        windows = {"obs": rows.obs.obs, "next_obs": self.frames.after(rows.obs)}
+        obs = {name: self.frames.read(stored.frames, env, one) for name, one in windows.items()}
+        return rows.replace(**obs), stored.priorities and stored.priorities.masses(env, slot)
+
+    def with_masses(self, stored: ReplayState, is_added: jax.Array, masses: Any) -> ReplayState:
+        def update(stored: ReplayState, is_added: jax.Array, masses: jax.Array) -> Priorities:
+            assert stored.priorities is not None
+            env = lax.broadcasted_iota(np.uint32, is_added.shape, 1)
+            age = lax.cumsum(is_added.astype(np.uint32), reverse=True) - 1
+            is_live = is_added & (age < stored.frames.live[None])
+            rows = env, stored.episodes.mirror(env, age), masses, is_live
+            return stored.priorities.updated(*(values.ravel() for values in rows))
+
+        if masses is None:
+            return stored
+        update = placement.on_each_device(self.mesh, update, (0, 1, 1), 0)
+        return stored.replace(priorities=update(stored, is_added, masses))
+
+    def settings(self) -> Settings:
+        own = {"alpha": f"{self.alpha:g}", "stacked_frames": str(self._depth)}
+        return super().settings() | own

@@ -48,12 +48,23 @@ class Priorities(struct.PyTreeNode):
         totals = self.totals.at[target].set(mass, mode="drop")
         return self.replace(levels=tuple(levels), totals=totals)
 
+    def updated(
+        self, env: jax.Array, slot: jax.Array, mass: jax.Array, is_meant: jax.Array
+    ) -> "Priorities":
+        """`with_masses`, for masses that may be the highest so far."""
+        mass = jnp.where(is_meant, mass, 0)
+        tree = self.with_masses(env, slot, mass, is_meant)
+        return tree.replace(highest=jnp.maximum(tree.highest, mass.max(initial=0)))
+
+    def masses(self, env: jax.Array, slot: jax.Array) -> jax.Array:
+        """Those of some slots."""
+        return self.levels[0].at[env, slot >> _SHIFT, slot & (_FAN - 1)].get(mode="clip")
+
     def draw(self, env: jax.Array, words: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
         """A slot of each of these envs and its mass, from random words for each level."""
         env = env.astype(np.int32)
         slot = _descend(self.levels, env, words)
-        mass = self.levels[0].at[env, slot >> _SHIFT, slot & (_FAN - 1)].get(mode="clip")
-        return slot.astype(np.uint32), mass
+        return slot.astype(np.uint32), self.masses(env, slot)
 
 
 def mass_of(priority: jax.Array, alpha: float) -> jax.Array:

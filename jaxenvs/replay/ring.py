@@ -1,79 +1,74 @@
 """`Ring`: stored transitions, with a ring of slots for each env. Buffers are views of it."""
 
+import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 from jax import lax
 from jaxtyping import PyTree
 
-from jaxenvs.core import memory, state_dicts, trees
-from jaxenvs.core.compiles import Compiles
+from jaxenvs.core import memory, trees
+from jaxenvs.core.compiles import Compiles, jit_for
 from jaxenvs.core.errors import UsageError, whole_number
-from jaxenvs.core.state_dicts import Settings, StateDict
+from jaxenvs.core.records import Record, optional
+from jaxenvs.core.state_dicts import Settings
 from jaxenvs.core.timestep import Transition
-from jaxenvs.core.vec_env import VecEnv
 from jaxenvs.numerics import placement
 from jaxenvs.numerics.multiply import top_word
 from jaxenvs.replay import cuts, transitions
 from jaxenvs.replay.episodes import Episodes
 from jaxenvs.replay.rows import RowLayout, unpack
-from jaxenvs.vector import checkpoints
+from jaxenvs.replay.source import Source
 
 _EPISODE = jax.ShapeDtypeStruct((), "uint32")
 _FEW_ENVS = 32
-_KIND = "replay buffer"
-_SETTINGS = {"capacity", "n_step", "gamma", "alpha", "info_keys", "aux_example", "stacked_frames"}
-_SETTINGS |= {"strategy", "relabel_ratio", "reward_fn", "terminated_fn"}
 
 
-class BufferState(struct.PyTreeNode):
+class BufferState(Record):
     """What a buffer stores: plain arrays, whose first axis runs over envs. Treat it as opaque."""
 
     matrices: dict[str, jax.Array]
     episodes: Episodes
-
-
-class View(Compiles):
-    """The base of a buffer, which is compiled with its settings."""
-
-    def __setattr__(self, name: str, value: object) -> None:
-        if name in _SETTINGS and "_jit_add" in vars(self):
-            raise UsageError(
-                f"{self!r} is compiled with its settings, so setting {name} would change nothing. "
-                "Make a new buffer. With the same capacity and alpha, it takes the same state."
-            )
-        super().__setattr__(name, value)
+    # Under a learning normaliser. It tells the state from one of scaled rows, as 0.2 stored them.
+    is_raw: jax.Array | None = optional()
 
 
 class Ring(Compiles):
     """The storage for one batch's transitions.
 
     Attributes:
-        like: the shapes and dtypes of one transition. By default, all that the batch gives.
+        source: where its rows come from.
+        like: the shapes and dtypes of one transition.
         capacity: the rows that it can hold, which the envs share equally.
         slots: the rows of each env.
+        layout: the shapes and dtypes of its state.
         nbytes: the memory that `init` will allocate.
     """
 
+    rows_to_open = 0  # What an episode takes besides its transitions.
     _depth = 1  # The frames in an observation.
 
-    def __init__(self, envs: VecEnv, capacity: int, like: Transition | None = None) -> None:
-        if not 0 < envs.num_envs <= whole_number("capacity", capacity):
+    def __init__(self, source: Source, capacity: int, like: Transition) -> None:
+        if not 0 < source.num_envs <= whole_number("capacity", capacity):
             raise UsageError(
-                f"capacity={capacity} cannot be shared by {envs.num_envs} envs. It counts the "
+                f"capacity={capacity} cannot be shared by {source.num_envs} envs. It counts the "
                 "transitions of all the envs, and each needs room for one at least."
             )
-        self._envs, self.num_envs, self.mesh = envs, envs.num_envs, envs.mesh
-        self.slots = int(capacity) // envs.num_envs
-        self.capacity = self.slots * envs.num_envs
-        self.like = transitions.row_layout(envs) if like is None else like
+        self.source, self.num_envs, self.mesh = source, source.num_envs, source.mesh
+        self.slots = int(capacity) // self.num_envs
+        self.capacity, self.like = self.slots * self.num_envs, like
         self._row = RowLayout(_stored_part(self._row_like(), _EPISODE))
-        self._layout = jax.eval_shape(lambda: self._empty(self.num_envs))
-        self.nbytes = memory.size_of(self._layout)
+        self.layout = jax.eval_shape(lambda: self._empty(self.num_envs))
+        self.nbytes = memory.size_of(self.layout)
         self._make_jits()
+
+    def resized(self, num_envs: int, capacity: int) -> Self:
+        """A ring of the same rows, on one device and for no batch."""
+        other = copy.copy(self)
+        Ring.__init__(other, Source(None, num_envs), capacity, self.like)
+        return other
 
     def _row_like(self) -> Transition:
         return self.like
@@ -88,6 +83,10 @@ class Ring(Compiles):
         self._check_fits()
         return self._jit_init()
 
+    def copied(self, stored: BufferState, runs: int = 0) -> Any:
+        """A state, or a stack of them, in new arrays that are sharded as the batch is."""
+        return jax.block_until_ready(jit_for(self, _copy, "runs")(stored, runs=runs))
+
     def _check_fits(self) -> None:
         remedy = (
             f"A row takes {self.nbytes // self.capacity:,} bytes: lower the capacity, or shrink "
@@ -98,7 +97,20 @@ class Ring(Compiles):
     def _empty(self, count: int) -> BufferState:
         widths = self._row.widths
         matrices = {name: jnp.zeros((count, self.slots, widths[name]), name) for name in widths}
-        return BufferState(matrices, Episodes.empty(count, self.slots))
+        is_raw = jnp.ones(count, bool) if self.source.normalizers else None
+        return BufferState(matrices, Episodes.empty(count, self.slots), is_raw=is_raw)
+
+    def live(self, stored: Any) -> jax.Array:
+        """How many of each env's latest rows can be drawn."""
+        return stored.episodes.cursor.size
+
+    def count(self, stored: Any) -> int:
+        """All the live rows of a concrete state."""
+        return int(placement.gather(self.live(stored), self.mesh).sum())
+
+    def used(self, stored: Any) -> jax.Array:
+        """How many of each env's slots have been written. They are the first ones."""
+        return stored.episodes.cursor.size
 
     def append(self, stored: BufferState, rows: Transition) -> BufferState:
         """Traced: add `[T, N]` or `[N]` transitions, which have been fitted to `like`."""
@@ -113,13 +125,15 @@ class Ring(Compiles):
 
     def _append(self, stored: BufferState, rows: Transition) -> BufferState:
         episodes, slot, episode = stored.episodes.record(rows, self._find_gaps(stored, rows)[0])
-        return BufferState(self._written(stored, rows, slot, episode), episodes)
+        return stored.replace(
+            matrices=self._written(stored, rows, slot, episode), episodes=episodes
+        )
 
     def _find_gaps(self, stored: BufferState, rows: Transition) -> tuple[jax.Array, jax.Array]:
         head, size = stored.episodes.cursor.head, stored.episodes.cursor.size
         env, slot = jnp.arange(len(size), dtype=jnp.uint32), jnp.where(head > 0, head, size) - 1
         latest = cuts.Latest(*self._end_of(stored, env, slot), size > 0)
-        return cuts.find_gaps(rows, cuts.stride_of(self._envs), latest, self._depth)
+        return cuts.find_gaps(rows, self.source.stride, latest, self._depth)
 
     def _end_of(self, stored: Any, env: jax.Array, slot: jax.Array) -> tuple[PyTree, jax.Array]:
         """The `next_obs` and `episode_length` of each env's latest row, which lies in `slot`."""
@@ -127,9 +141,9 @@ class Ring(Compiles):
         return row.next_obs, row.episode_length
 
     def _written(
-        self, stored: BufferState, rows: Transition, slot: jax.Array, episode: jax.Array
+        self, stored: BufferState, rows: Transition, slot: jax.Array, episode: Any, env: Any = None
     ) -> dict[str, jax.Array]:
-        env = lax.broadcasted_iota(jnp.uint32, slot.shape, 1)
+        env = lax.broadcasted_iota(jnp.uint32, slot.shape, 1) if env is None else env
         packed = self._row.pack(_stored_part(rows, episode), slot.shape)
         return {
             name: matrix.at[env, slot].set(packed[name], mode="drop")
@@ -153,33 +167,15 @@ class Ring(Compiles):
 
         return unpack(part(self._row.columns[0]), read, len(env))
 
-    def state_dict(self, stored: BufferState) -> StateDict:
-        """See `her.Buffer.state_dict`."""
-        state_dicts.check_concrete(stored, "state_dict")
-        runs = stored.episodes.bounds.ndim - 2 if isinstance(stored, BufferState) else 0
-        self.check(trees.without_axes(stored, runs) if runs else stored)
-        tree = {"stored": placement.gather(stored, self.mesh)}
-        return state_dicts.write(_KIND, self._source() | self._settings(), tree)
+    def taken_out(self, stored: Any, env: jax.Array, age: jax.Array) -> tuple[Transition, Any]:
+        """On one device: these rows as they were added, and what `with_masses` takes for them."""
+        return self.read(stored, env, stored.episodes.mirror(env, age))[0], None
 
-    def load_state_dict(self, saved: StateDict, *, strict: bool) -> Any:
-        """See `her.Buffer.load_state_dict`."""
-        remedy = "Make the buffer with the batch and the capacity that it was saved with."
-        old, new = state_dicts.read_settings(saved, _KIND), self._settings()
-        absent = {name: "absent" for name in old | new if name.startswith("traj")}
-        state_dicts.check_settings(absent | old, absent | new, "this buffer", remedy)
-        if strict:
-            lenient = f"{remedy} If the change is meant, pass strict=False."
-            source = self._source() | new  # Under `AgentsAsEnvs`, `num_envs` is not the batch's.
-            state_dicts.check_settings(old, source, "this buffer's batch", lenient)
-        tree, axes = state_dicts.read(saved, {"stored": self._layout}, "this buffer", remedy)
-        shard = placement.on_each_device(self.mesh, lambda stored: stored, (0,), 0)
-        return jax.jit(placement.vmap_over(shard, len(axes)))(trees.detached(tree["stored"]))
+    def with_masses(self, stored: Any, is_added: jax.Array, masses: Any) -> Any:
+        """Traced: give the `[T, N]` rows that were just added the priorities that they had."""
+        return stored
 
-    def _source(self) -> Settings:
-        """What made the rows: those of another batch would bring other rewards or dynamics."""
-        return checkpoints.settings_of(self._envs) if checkpoints.can_save(self._envs) else {}
-
-    def _settings(self) -> Settings:
+    def settings(self) -> Settings:
         """The columns are named, so the matrices can be read with no other knowledge."""
         leaves = jax.tree.leaves_with_path(_stored_part(self.like, None)[0])
         row = {f"traj{jax.tree_util.keystr(path)}": trees.describe(leaf) for path, leaf in leaves}
@@ -187,18 +183,24 @@ class Ring(Compiles):
 
     def check(self, stored: object) -> None:
         """Refuse anything but a state of this ring."""
-        if type(stored) is not type(self._layout):
+        if type(stored) is not type(self.layout):
             raise UsageError(
                 f"Expected the state from buffer.init() or buffer.add(), not a "
                 f"{type(stored).__name__}. It comes first: stored = buffer.add(stored, traj)."
             )
+        if self.layout.is_raw is not None and stored.is_raw is None:  # type: ignore[attr-defined]
+            raise UsageError(
+                "This state's rows are not the raw ones that a buffer holds under a learning "
+                "normaliser. If an earlier release stored them, use a buffer of the batch with its "
+                "normalisers frozen, by stats=jaxenvs.wrappers.statistics(state)."
+            )
         forms = [
-            [(x.shape, x.dtype) for x in jax.tree.leaves(one)] for one in (stored, self._layout)
+            [(x.shape, x.dtype) for x in jax.tree.leaves(one)] for one in (stored, self.layout)
         ]
         if forms[0] != forms[1]:
             found, wanted = (
                 [trees.describe(x) for x in jax.tree.leaves(one) if x.ndim > 2]
-                for one in (stored, self._layout)
+                for one in (stored, self.layout)
             )
             raise UsageError(
                 f"This state holds {found}, but this buffer's holds {wanted}. Use the batch, "
@@ -206,18 +208,24 @@ class Ring(Compiles):
                 "jax.vmap."
             )
 
-    def check_addition(self, stored: object, traj: Transition) -> tuple[int, ...]:
-        """Refuse what `append` must not get and `fitted` lets pass. Gives the leading axes."""
+    def to_add(self, stored: object, traj: Transition) -> Transition:
+        """The raw rows of `traj`. It refuses what `append` must not get and `fitted` lets pass."""
         self.check(stored)
         axes = transitions.leading_axes(traj)
         if axes[-1] != self.num_envs:
             raise UsageError(
                 f"The transitions have the leading axes {axes}, but the last must be the buffer's "
                 f"{self.num_envs} envs, each in its own column. To add only some, set valid "
-                "to false in the other columns."
+                "to false in the other columns. For offline data, use extend."
             )
+        traj = self.source.raw_rows(traj)
         transitions.check_ranges(traj, self.like)
-        return axes
+        return traj
+
+
+def _copy(ring: Ring, stored: BufferState, runs: int) -> BufferState:
+    shard = placement.on_each_device(ring.mesh, lambda x: jax.tree.map(jnp.copy, x), (0,), 0)
+    return placement.vmap_over(shard, runs)(stored)
 
 
 def _stored_part(rows: Transition, episode: object) -> tuple[Transition, object]:

@@ -18,6 +18,7 @@ from jaxenvs.vector.state import shapes_of_reset
 
 _MASKS = ("obs_mask", "action_mask", "next_action_mask")
 _REMEDY = "Pass the batch, with its wrappers, that gave the transitions."
+_AUX_REMEDY = "Give one env's example for one step, in its dtypes, and has_aux=True to rollout."
 
 
 def row_layout(envs: VecEnv) -> Transition:
@@ -36,7 +37,7 @@ def leading_axes(traj: object) -> tuple[int, ...]:
     if not isinstance(traj, Transition):
         raise UsageError(
             f"Expected a jaxenvs.Transition, not a {type(traj).__name__}. rollout returns one, "
-            "and Transition.between(ts, action, next_ts) builds one."
+            "and Transition.between(ts, action, next_ts) and Transition.from_arrays build one."
         )
     if traj.acting is not None:
         raise UsageError(f"These transitions are of a batch with several agents. {AS_ONE}")
@@ -62,19 +63,16 @@ def fitted(traj: Transition, like: Transition) -> Transition:
         elif field.name in ("aux", "relabeled", "episode_totals", *_MASKS[1:]) and wanted is None:
             value = None
         elif field.name == "aux":
-            _check_aux(value, wanted, axes)
+            check_aux(value, wanted, axes, name, _AUX_REMEDY)
         fields[field.name] = cast(value, wanted, axes, name)
     return Transition(**fields)
 
 
-def _check_aux(aux: PyTree, like: PyTree, axes: tuple[int, ...]) -> None:
-    wanted = with_axes(like, *axes)
-    if jax.tree.map(describe, aux) != jax.tree.map(describe, wanted):  # A cast could change it.
-        raise UsageError(
-            f"traj.aux is {jax.tree.map(describe, aux)}, but aux_example asks for "
-            f"{jax.tree.map(describe, wanted)}. Give the example of one env and one step, in the "
-            "same dtypes, and pass has_aux=True to rollout."
-        )
+def check_aux(aux: PyTree, like: PyTree, axes: tuple[int, ...], name: str, remedy: str) -> None:
+    """Refuse other shapes or dtypes. A cast could change it."""
+    found, wanted = jax.tree.map(describe, (aux, with_axes(like, *axes)))
+    if found != wanted:
+        raise UsageError(f"{name} is {found}, but aux_example asks for {wanted}. {remedy}")
 
 
 def with_steps_checked(traj: Transition, obs: PyTree[jax.ShapeDtypeStruct]) -> Transition:

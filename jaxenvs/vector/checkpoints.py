@@ -21,7 +21,7 @@ from jaxenvs.core import old_formats, spaces, state_dicts, trees
 from jaxenvs.core.compiles import jit_for
 from jaxenvs.core.errors import EnvWarning, UsageError, explaining
 from jaxenvs.core.state_dicts import Settings, StateDict
-from jaxenvs.core.timestep import VecTimeStep
+from jaxenvs.core.timestep import VecTimeStep, raw_fields_in
 from jaxenvs.core.vec_env import VecEnv, layers
 from jaxenvs.numerics import placement
 from jaxenvs.vector import guards
@@ -45,6 +45,8 @@ def state_dict(envs: VecEnv, state: PyTree, ts: VecTimeStep) -> StateDict:
         is_exact = is_exact and trees.same_shapes(state, like[0]) and _is_at_rest(envs, state)
         keeps_ts = is_exact and _has_each_envs_row(_batch_state_in(state), ts)
         ts = ts if keeps_ts else like[1]  # It is not saved, so the part that `recv` gives will do.
+    if isinstance(ts, VecTimeStep):
+        like = like[0], like[1]._with_only(raw_fields_in(ts))
     if not trees.same_shapes((state, ts), like):
         raise UsageError(
             f"state_dict takes a state of {envs!r} and the whole time step that came with it: "
@@ -90,8 +92,7 @@ def load_state_dict(
 ) -> tuple[PyTree, VecTimeStep]:
     settings = state_dicts.read_settings(saved, _KIND)
     state, ts = _shapes_of_reset(envs)  # First, since a wrapper may set an attribute in its reset.
-    # Release 0.2 stored an Atari batch's keywords, and not its options.
-    own = settings_of(envs) | _batch_of(envs)._keywords_in_words({"ale"})
+    own = settings_to_load(envs)
     if strict:
         remedy = f"{_REMEDY} If the change is meant, pass strict=False."
         state_dicts.check_settings(settings, own, repr(envs), remedy)
@@ -103,13 +104,14 @@ def load_state_dict(
         )
     like = {"state": jax.eval_shape(lambda state: _save(envs, state, 0), state)}
     has_ts = "time_step" in saved if resumes_host else not restart_episodes
-    like |= {"time_step": ts} if has_ts else {}
+    like |= {"time_step": ts._with_only(saved.get("time_step", ()))} if has_ts else {}
     if resumes_host:
         like["running"] = jax.eval_shape(lambda state: _save_running(envs, state, 0), state)
     if state_dicts.version_of(saved) == 2:
         saved = _from_format_2(saved, state)
     remedy = f"{_REMEDY} If the emulator has changed: {_RESTART}" if resumes_host else _REMEDY
     tree, axes = state_dicts.read(saved, like, repr(envs), remedy)
+    tree = trees.detached(tree)
     if resumes_host and jit_for(envs, _is_damaged, "runs")(tree["running"], runs=len(axes)).any():
         raise UsageError(
             f"The checkpoint's running episodes of {envs!r} are damaged, or are of another game, "
@@ -118,13 +120,15 @@ def load_state_dict(
     load: Callable[..., Any] = functools.partial(jit_for(envs, _load, "runs"), runs=len(axes))
     if envs.mesh is not None:
         fresh = placement.vmap_over(envs.reset, len(axes))(np.broadcast_to(_ANY_KEY, (*axes, 2)))
-        kept = fresh[0], fresh[1] if has_ts else None
+        kept = fresh[0], fresh[1]._with_only(saved["time_step"]) if has_ts else None
         load = jax.jit(load, out_shardings=jax.tree.map(lambda leaf: leaf.sharding, kept))
-    state, ts = load(tree["state"], tree.get("running"), tree.get("time_step"))
-    if has_ts:
-        return state, ts
+    state, loaded = load(tree["state"], tree.get("running"), tree.get("time_step"))
+    if trees.same_structure(loaded, ts):
+        return state, loaded
     mask = np.full(envs.num_envs, bool(restart_episodes))  # To reset none still shows them all.
-    return placement.vmap_over(lambda state: envs.reset_where(state, mask), len(axes))(state)
+    state, ts = placement.vmap_over(lambda state: envs.reset_where(state, mask), len(axes))(state)
+    raw = {name: getattr(ts, name) for name in raw_fields_in(ts)}  # Earlier releases saved none.
+    return state, loaded.replace(**raw) if has_ts else ts
 
 
 def _from_format_2(saved: StateDict, state: PyTree) -> StateDict:
@@ -258,6 +262,11 @@ def settings_of(envs: VecEnv) -> Settings:
         "the wrapped observation space": _space_in_words(envs.single_observation_space),
         "the wrapped action space": _space_in_words(guards.space_of(envs)),
     }
+
+
+def settings_to_load(envs: VecEnv) -> Settings:
+    """Also those that only release 0.2 stored: an Atari batch's keywords, for its options."""
+    return settings_of(envs) | _batch_of(envs)._keywords_in_words({"ale"})
 
 
 def _space_in_words(space: Space[Any]) -> str:

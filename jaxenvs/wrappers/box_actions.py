@@ -28,7 +28,7 @@ class BoxAction(Wrapper):
         super().__init__(envs)
         self._low, self._high = low, high
         leaves = leaves_of(space_of(envs))
-        if not any(map(_is_continuous, leaves)):
+        if not any(map(is_continuous, leaves)):
             raise UsageError(
                 f"{type(self).__name__} needs continuous actions (a Box of floats), but {envs!r} "
                 f"has {space_of(envs)}. Leave the wrapper out."
@@ -40,7 +40,7 @@ class BoxAction(Wrapper):
                 f"{type(self).__name__} needs one set of bounds, but the agents of {envs!r} "
                 f"differ in theirs. {AS_ONE}"
             )
-        if envs.single_action_space is not None or all(map(_is_continuous, leaves)):
+        if envs.single_action_space is not None or all(map(is_continuous, leaves)):
             self.single_action_space = map_leaves(
                 lambda leaf: self._offer(leaf, shape_of(envs, leaf)), space_of(envs)
             )
@@ -50,7 +50,7 @@ class BoxAction(Wrapper):
         return map_leaves(lambda leaf: self._offer(leaf, leaf.shape), self.envs.action_space)
 
     def _offer(self, leaf: Any, shape: tuple[int, ...]) -> Space[Any]:
-        if not _is_continuous(leaf):
+        if not is_continuous(leaf):
             return leaf
         low, high = (np.full(shape, bound, leaf.dtype) for bound in (self._low, self._high))
         return Box(low, high, dtype=leaf.dtype)
@@ -62,7 +62,7 @@ class BoxAction(Wrapper):
         self, memory: Memory, actions: PyTree, env_ids: jax.Array | None
     ) -> tuple[Memory, PyTree]:
         def convert(_: str, leaf: Space[Any], action: jax.Array) -> jax.Array:
-            if not _is_continuous(leaf):
+            if not is_continuous(leaf):
                 return action
             return self._convert(action, *bounds_of(self.envs, leaf, action, env_ids))
 
@@ -72,13 +72,13 @@ class BoxAction(Wrapper):
         raise NotImplementedError
 
 
-def _is_continuous(leaf: Space[Any]) -> bool:
+def is_continuous(leaf: Space[Any]) -> bool:
     return isinstance(leaf, Box) and leaf.dtype.kind == "f"
 
 
 def _has_bounds(whole: Any, single: Any) -> bool:
     """Whether every agent's continuous actions, but for padding, have these bounds."""
-    if not _is_continuous(single):
+    if not is_continuous(single):
         return True
     is_same = (whole.low == single.low) & (whole.high == single.high)
     return bool((is_same | (whole.low == whole.high)).all())
@@ -129,7 +129,7 @@ class RescaleAction(BoxAction):
             if not (np.isfinite(low) & np.isfinite(high) & (low < high)).all():
                 raise ValueError("each minimum must be finite and below its maximum")
             super().__init__(envs, low, high)
-            for leaf in filter(_is_continuous, leaves_of(space_of(envs))):
+            for leaf in filter(is_continuous, leaves_of(space_of(envs))):
                 np.broadcast_to(low + high, shape_of(envs, leaf))
                 if not leaf.is_bounded():
                     raise UsageError(

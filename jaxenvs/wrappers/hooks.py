@@ -56,6 +56,7 @@ class Transformation(NamedTuple):
             they are stored if there is a memory for each env, which they could depend on.
         stays_finite: finite values cannot come out non-finite, so the check is skipped.
         is_exact: it only moves an observation's values about, so nothing can round.
+        keeps_raw: the fields whose inner values it passes on too, as `raw_obs` and the like.
     """
 
     init: Init | None = None
@@ -65,6 +66,7 @@ class Transformation(NamedTuple):
     keeps_shown: bool = False
     stays_finite: bool = False
     is_exact: bool = False
+    keeps_raw: tuple[str, ...] = ()
 
     @property
     def is_identity(self) -> bool:

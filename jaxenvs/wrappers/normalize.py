@@ -1,7 +1,7 @@
 """`NormalizeObservation` and `NormalizeReward`: values scaled by their running moments."""
 
 import functools
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import jax
@@ -30,8 +30,10 @@ class Normalizer(Wrapper):
 
     per_agent = True
     # Statistics that are being learnt come from the checkpoint.
-    _not_settings = ("_axis_names", "_given", "_kind", "_space")
+    _not_settings = ("_axis_names", "_fields", "_given", "_keeps_raw", "_kind", "_space")
     _kind: str  # Its field in `Statistics`.
+    _fields: tuple[str, ...]  # Those of a time step that it scales.
+    _keeps_raw: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -44,6 +46,8 @@ class Normalizer(Wrapper):
     ) -> None:
         self._learns = stats is None or bool(keep_learning)
         super().__init__(envs)
+        if self._learns and envs.agents is None and not self._has_overrides:
+            self._keeps_raw = self._fields  # For replay, which takes one agent's rows.
         names = axis_name if isinstance(axis_name, tuple) else (axis_name,)
         self._axis_names = names if self._learns and axis_name is not None else ()
         self._epsilon = real_number("epsilon", epsilon, 0, may_be_traced=True)
@@ -54,9 +58,17 @@ class Normalizer(Wrapper):
                 lambda _, leaf: (np.zeros(leaf.shape), np.ones(leaf.shape), np.zeros(())), space
             )
         else:
-            self._given = spaces.map_space(
-                _as_moments, space, *_unpack(stats, self._kind), path="stats"
-            )
+            self._given = self._moments_in(stats)
+
+    def _moments_in(self, stats: object) -> PyTree:
+        return spaces.map_space(_as_moments, self._space, *_unpack(stats, self._kind), path="stats")
+
+    def _scaler(self, stats: object) -> Callable[..., PyTree]:
+        """What this wrapper would do to a vector of values, if it were frozen at `stats`."""
+        return functools.partial(self._scaled, self._tally_of(self._moments_in(stats)).parts)
+
+    def _scaled(self, parts: PyTree, values: PyTree, mask: PyTree = None) -> PyTree:
+        raise NotImplementedError
 
     def _space_of_values(self) -> Space[Any]:
         raise NotImplementedError
@@ -68,7 +80,7 @@ class Normalizer(Wrapper):
         frozen = {} if self._learns else {f"the frozen {self._kind} stats": in_words(self._given)}
         return super()._settings() | frozen
 
-    def _first_tally(self, counts_elements: bool = False) -> Tally:
+    def _tally_of(self, moments: PyTree, counts_elements: bool = False) -> Tally:
         def start(_: str, leaf: Space[Any], given: Any) -> Running | None:
             if not isinstance(leaf, Box):
                 return None
@@ -76,7 +88,7 @@ class Normalizer(Wrapper):
             count = jnp.broadcast_to(count, leaf.shape) if counts_elements else count
             return Running.starting_at(mean, var, count, float_for(leaf))
 
-        return Tally(spaces.map_space(start, self._space, self._given), self._kind)
+        return Tally(spaces.map_space(start, self._space, moments), self._kind)
 
     def _pooled_axes(self) -> tuple[Hashable, ...]:
         try:
@@ -157,7 +169,7 @@ class NormalizeObservation(Normalizer):
         (4,)
     """
 
-    _kind = "observation"
+    _kind, _fields = "observation", ("obs", "next_obs")
 
     def __init__(
         self,
@@ -193,10 +205,12 @@ class NormalizeObservation(Normalizer):
         return own.replace(stacked_frames=1)  # Each place in a stack has its own statistics.
 
     def _transformation(self) -> Transformation:
-        return Transformation(self._start, on_timesteps=self._observe, keeps_shown=self._learns)
+        return Transformation(
+            self._start, None, self._observe, keeps_shown=self._learns, keeps_raw=self._keeps_raw
+        )
 
     def _start(self, keys: jax.Array, ts: VecTimeStep) -> Memory:
-        return Memory(shared=self._first_tally(self._learns and ts.obs_mask is not None))
+        return Memory(shared=self._tally_of(self._given, self._learns and ts.obs_mask is not None))
 
     def _observe(
         self, memory: Memory, ts: VecTimeStep, updated: jax.Array
@@ -218,17 +232,20 @@ class NormalizeObservation(Normalizer):
             values = shared.parts, ts.obs, mask, ts.next_obs, next_mask
             shared = shared.replace(parts=spaces.map_space(update, self._space, *values))
         else:
-            shared = self._first_tally()
+            shared = self._tally_of(self._given)
+        scaled = functools.partial(self._scaled, shared.parts)
+        ts = ts.replace(obs=scaled(ts.obs, mask), next_obs=scaled(ts.next_obs, next_mask))
+        return memory._replace(shared=shared), ts
 
+    def _scaled(self, parts: PyTree, values: PyTree, mask: PyTree = None) -> PyTree:
         def normalize(_: str, leaf: Any, part: Any, x: jax.Array, real: Any) -> jax.Array:
             if part is None:
                 return x
             x = self._limit(part.center(x) / part.deviation(self._epsilon)[None])
             return x if real is None else jnp.where(real, x, 0)
 
-        apply = functools.partial(spaces.map_space, normalize, self._space, shared.parts)
-        ts = ts.replace(obs=apply(ts.obs, mask), next_obs=apply(ts.next_obs, next_mask))
-        return memory._replace(shared=shared), ts
+        mask = jax.tree.map(lambda _: None, values) if mask is None else mask
+        return spaces.map_space(normalize, self._space, parts, values, mask)
 
 
 def _both(rows: jax.Array, elements: jax.Array | None) -> jax.Array:
@@ -275,7 +292,7 @@ class NormalizeReward(Normalizer):
             `reset` and `step` must then run under it.
     """
 
-    _kind = "reward"
+    _kind, _fields = "reward", ("reward",)
 
     def __init__(
         self,
@@ -298,10 +315,10 @@ class NormalizeReward(Normalizer):
         return super().derive_capabilities(inner).with_other_rewards(type(self).__name__)
 
     def _transformation(self) -> Transformation:
-        return Transformation(self._start, on_timesteps=self._observe)
+        return Transformation(self._start, on_timesteps=self._observe, keeps_raw=self._keeps_raw)
 
     def _start(self, keys: jax.Array, ts: VecTimeStep) -> Memory:
-        return Memory(jnp.zeros_like(ts.reward), self._first_tally())
+        return Memory(jnp.zeros_like(ts.reward), self._tally_of(self._given))
 
     def _observe(
         self, memory: Memory, ts: VecTimeStep, updated: jax.Array
@@ -314,10 +331,11 @@ class NormalizeReward(Normalizer):
                 parts=shared.parts.update([(returns, counts)], self._pooled_axes())
             )
         else:
-            shared = self._first_tally()
-        part = shared.parts
-        # With no spread beyond rounding, as after one step, epsilon alone would set the scale.
-        has_spread = ~(part.var.value <= (1e-6 * part.mean.value) ** 2)
-        reward = ts.reward / jnp.where(has_spread, part.deviation(self._epsilon), 1)
+            shared = self._tally_of(self._given)
         memory = Memory(jnp.where(ts.first, 0, returns), shared)
-        return memory, ts.replace(reward=self._limit(reward))
+        return memory, ts.replace(reward=self._scaled(shared.parts, ts.reward))
+
+    def _scaled(self, parts: PyTree, values: PyTree, mask: PyTree = None) -> PyTree:
+        # With no spread beyond rounding, as after one step, epsilon alone would set the scale.
+        has_spread = ~(parts.var.value <= (1e-6 * parts.mean.value) ** 2)
+        return self._limit(values / jnp.where(has_spread, parts.deviation(self._epsilon), 1))

@@ -20,19 +20,25 @@ from jaxenvs.core.timestep import VecTimeStep
 from jaxenvs.core.vec_env import VecEnv, inner_steps, layers, noted
 from jaxenvs.wrappers import endings
 
+CALLS = ("reset", "reset_where", "restore", "step", "recv")  # Those that give a time step.
+
 _DEEPEST = 8  # An edit below this many containers goes unseen.
 _DATA = (int, float, str, enum.Enum, np.generic, np.ndarray, jax.Array)
 _WHOLE = (*_DATA, types.NoneType, type, Space, VecEnv)  # Never looked into.
 
 
 def guard(cls: Any) -> None:
-    """See to it that an ending set by the class's `step` or `recv` is carried out, or a fault."""
+    """See to it that an ending set by the class's `step` or `recv` is carried out, or a fault.
+
+    An override may change any field, so none of the wrapper's calls passes on the raw ones.
+    """
     cls._from_mixins = set()
-    for name in ("step", "recv"):
+    for name in CALLS:
         owner = next(base for base in cls.__mro__ if name in vars(base))
         is_mixin = not issubclass(owner, VecEnv)
         if owner is cls or is_mixin:
             setattr(cls, name, _guarded(vars(owner)[name], name))
+            cls._has_overrides = True
         if is_mixin:
             cls._from_mixins.add(name)
 
@@ -49,7 +55,11 @@ def _guarded(method: Any, name: str) -> Callable[..., Any]:
         if not (isinstance(result, tuple) and isinstance(result[1], VecTimeStep)):
             return result
         state, ts, *rest = result
-        if not any(ts.terminated is x.terminated and ts.truncated is x.truncated for x in seen):
+        ts = ts._with_only(())
+        has_own_endings = name in ("step", "recv") and not any(
+            ts.terminated is x.terminated and ts.truncated is x.truncated for x in seen
+        )
+        if has_own_endings:
             if ts.was_reset is not None:
                 endings.refuse_for_one_agent(wrapper)
             keeps_rows = wrapper.num_envs == layers(wrapper)[-1].num_envs and ts.valid.ndim == 1

@@ -18,7 +18,7 @@ from jaxenvs.core import conform, faults, old_formats, trees
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.faults import Fault
 from jaxenvs.core.keys import serializing_keys
-from jaxenvs.core.timestep import VecTimeStep
+from jaxenvs.core.timestep import RAW_FIELDS, VecTimeStep
 from jaxenvs.numerics import fusion, gradients, jaxprs, placement, threefry, varying
 from jaxenvs.numerics.columns import all_finite
 from jaxenvs.vector import guards, snapshots
@@ -86,7 +86,7 @@ class HookRunner:
         def start(root: tuple[jax.Array, jax.Array], ids: jax.Array, ts: VecTimeStep) -> Any:
             init, no = self.transformation.init, jnp.zeros_like(ts.first)
             keys = threefry.wrap(*threefry.block(*root, self._stream, ids))
-            memory = init(keys, ts) if init else Memory()
+            memory = init(keys, ts._with_only(())) if init else Memory()
             tracks_stops = self.transformation.on_actions and not self.wrapper.autoreset
             rows = Rows(memory.per_env, jnp.zeros_like(ts.fault), no if tracks_stops else None)
             rows = rows.replace(finished=ts.agent_terminated)
@@ -173,9 +173,10 @@ class HookRunner:
         own, memory = self.transformation, Memory(rows.memory, shared, rows.shown, rows.finished)
         if rows.rejected is not None:
             ts, rows = self._report_actions(ts, rows, rows.rejected)
-        old, before = ts, memory
-        memory, new = own.on_timesteps(memory, ts, updated) if own.on_timesteps else (memory, ts)
-        changed = changes.between(ts, new, self.wrapper.single_observation_space, self._name)
+        # A hook gets no raw fields, so that its `replace` never changes the tree.
+        old, before = ts._with_only(()), memory
+        memory, new = own.on_timesteps(memory, old, updated) if own.on_timesteps else (memory, old)
+        changed = changes.between(old, new, self.wrapper.single_observation_space, self._name)
         ts, fault, shown, added = ts.replace(**changed), jnp.zeros_like(ts.fault), None, None
         if "obs" in changed:
             ts, rows = self._narrow(ts, rows, updated)
@@ -219,6 +220,7 @@ class HookRunner:
         is_kept = checks_actions and self.inner.capabilities.is_on_host
         rejected = jnp.zeros_like(updated) if is_kept else None
         rows = rows.replace(memory=per_env, shown=shown, acting=ts.acting, rejected=rejected)
+        ts = ts.replace(**{RAW_FIELDS[name]: getattr(old, name) for name in own.keeps_raw})
         return memory.shared, (rows, ts, added)
 
     def _report_actions(

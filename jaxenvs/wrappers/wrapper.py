@@ -89,6 +89,7 @@ class Wrapper(VecEnv):
     per_agent = False
     _not_settings: tuple[str, ...] = ()  # Attributes that a checkpoint does not compare.
     _class_attributes: tuple[str, ...] = ()  # The plain values that subclasses define.
+    _has_overrides = False  # Of the methods that give a time step.
     _seed_ids: np.ndarray | None = None  # After `take`: each env's index in the original batch.
 
     def __init__(self, envs: VecEnv) -> None:
@@ -273,7 +274,7 @@ class Wrapper(VecEnv):
     def reset(
         self, key: jax.Array, *, fields: ByEnv | None = None, options: ByEnv | None = None
     ) -> tuple[PyTree, VecTimeStep]:
-        inner, ts = self.envs.reset(key, **given(fields=fields, options=options))
+        inner, ts = self._taken(*self.envs.reset(key, **given(fields=fields, options=options)))
         if not self._has_state:
             return inner, ts
         ids = np.arange(self.num_envs) if self._seed_ids is None else self._seed_ids
@@ -308,7 +309,7 @@ class Wrapper(VecEnv):
         saved: dict[str, PyTree] = {}
         if self._has_state and state.rows.of_episodes():
             snapshot, saved = snapshots.without_wrapper(snapshot, type(self).__name__)
-        inner, ts = snapshots.pass_on(self.envs, inner, snapshot, mask, strict)
+        inner, ts = self._taken(*snapshots.pass_on(self.envs, inner, snapshot, mask, strict))
         if not self._has_state:
             return inner, ts
         shared, (rows, ts, _) = self._runner.restore(
@@ -402,6 +403,7 @@ class Wrapper(VecEnv):
     def _after(
         self, state: PyTree, inner: PyTree, ts: VecTimeStep, mask: Any = None, env_ids: Any = None
     ) -> tuple[PyTree, VecTimeStep]:
+        inner, ts = self._taken(inner, ts)
         if not self._has_state:
             return inner, ts
         shared, (rows, ts, added) = self._runner.after(
@@ -415,6 +417,9 @@ class Wrapper(VecEnv):
         elif added is not None and mask is None:
             state, ts = endings.reset_added_endings(self, state, ts, added, self._reset_where)
         return state, noted(ts)
+
+    def _taken(self, inner: PyTree, ts: VecTimeStep) -> tuple[PyTree, VecTimeStep]:
+        return inner, ts._with_only(()) if self._has_overrides else ts
 
     def _finished(self, inner: PyTree) -> jax.Array | None:
         """`finished_agents`, for the batches that can truncate one, which no time step shows."""

@@ -137,7 +137,8 @@ def stack(envs):
 def test_wrappers_treat_each_agent_as_they_would_an_env(mesh):
     game = jaxenvs.make_vec(Drift(), 2, mesh=mesh)
     inside, outside = wrappers.AgentsAsEnvs(stack(game)), stack(wrappers.AgentsAsEnvs(game))
-    chex.assert_trees_all_close(roll(inside, 7), roll(outside, 7), atol=1e-5)
+    scaled = roll(outside, 7).replace(raw_obs=None, next_raw_obs=None, raw_reward=None)
+    chex.assert_trees_all_close(roll(inside, 7), scaled, atol=1e-5)
 
 
 def test_a_normaliser_counts_no_agent_that_has_finished():

@@ -93,7 +93,8 @@ def replaying(key):
     stored = buffer.add(buffer.init(), traj)
     batch = buffer.sample(stored, key, 2)
     stored = buffer.update_priorities(stored, batch.index, batch.reward)
-    return stored, batch, replay.as_steps(buffer.sample_sequences(stored, key, 2, 1))
+    steps = buffer.sample_steps(stored, key, 2, 2)
+    return stored, batch, steps, replay.as_steps(buffer.sample_sequences(stored, key, 2, 1))
 
 
 @functools.cache

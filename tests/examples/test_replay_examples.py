@@ -45,6 +45,13 @@ def test_sac_swings_the_pendulum_up():
 
 
 @pytest.mark.slow
+def test_offline_learning_beats_its_dataset_and_stays_good_online():
+    dataset, offline, online = figures("offline.py", "")
+    assert dataset < -500
+    assert min(offline, online) >= -200
+
+
+@pytest.mark.slow
 def test_only_the_recurrent_policy_remembers():
     recurrent, feed_forward = figures("ppo_recurrent.py", "")
     assert recurrent > 95

@@ -14,6 +14,7 @@ from scipy import stats
 
 import jaxenvs
 from jaxenvs import her
+from jaxenvs.replay import Sample
 from tests.her.goal_fakes import KEYS, NO_GOAL, Line, assert_same, goals_by_row, transitions
 from tests.tiers import slow
 
@@ -70,7 +71,7 @@ def random_stream(seed, steps):
     )
 
 
-def assert_rows_are_right(batch, stream):
+def assert_rows_are_right(batch, stream, is_drawn=True):
     """Each row is the stored one, but for its goal and what follows from that."""
     batch = jax.device_get(batch)
     achieved, goal = (batch.next_obs[key] for key in KEYS[1:])
@@ -84,6 +85,9 @@ def assert_rows_are_right(batch, stream):
         terminated=np.where(batch.relabeled, achieved == goal, stored.terminated),
         relabeled=batch.relabeled,
     )
+    if is_drawn:
+        discount = np.where(expected.terminated, 0, np.float32(0.99))
+        expected = Sample(**vars(expected), discount=discount, weight=np.ones_like(discount))
     assert_same(batch, expected)
 
 
@@ -131,7 +135,7 @@ def test_relabel_gives_exactly_the_allowed_goals(strategy):
         relabeled = run(stream, keys)
         assert goals_by_row(relabeled) == reference.allowed(strategy)
         assert (np.asarray(relabeled.relabeled) == stream.valid & (stream.fault == 0)).all()
-        assert_rows_are_right(relabeled, stream)
+        assert_rows_are_right(relabeled, stream, is_drawn=False)
 
 
 def pair_counts(achieved, desired):
@@ -243,7 +247,6 @@ def test_a_strategy_of_your_own_gets_each_rows_place_in_its_stored_episode(name,
     ("options", "message"),
     [
         ({"strategy": lambda key: 0}, "must take"),
-        ({"gamma": 0.9}, "is for strategy="),
         ({"strategy": "geometric", "gamma": 2}, "gamma must be"),
         ({"strategy": lambda key, step, length: 0.5}, "returns one integer"),
     ],
@@ -251,3 +254,8 @@ def test_a_strategy_of_your_own_gets_each_rows_place_in_its_stored_episode(name,
 def test_a_strategy_that_cannot_work_is_refused(options, message):
     with pytest.raises(jaxenvs.UsageError, match=message):
         her.Buffer(envs(), 30, **options)
+
+
+def test_relabel_refuses_a_gamma_that_it_would_not_use():
+    with pytest.raises(jaxenvs.UsageError, match="is for strategy="):
+        her.relabel(envs(), random_stream(0, 2), jax.random.key(0), gamma=0.9)

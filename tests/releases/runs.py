@@ -28,6 +28,15 @@ class DelayReward(wrappers.Wrapper):
         return memory, ts.replace(reward=jnp.where(ts.done, owed, 0))
 
 
+def released_leaves(rows, later=("raw_obs", "next_raw_obs", "raw_reward")):
+    """Those of the fields that the releases had."""
+    return [x for path, x in jax.tree.leaves_with_path(rows) if path[0].name not in later]
+
+
+def drawn_leaves(buffer, rows):
+    return released_leaves(rows, ("discount", "weight") if isinstance(buffer, her.Buffer) else ())
+
+
 def make(env="CartPole-v1", **options):
     return jaxenvs.make_vec(env, 4, max_episode_steps=3, **options)
 
@@ -95,7 +104,7 @@ class Run:
         saved, traj = jaxenvs.rollout(
             self.envs, jaxenvs.random_policy(self.envs), saved, key, STEPS
         )
-        return saved, jax.tree.leaves(traj)
+        return saved, released_leaves(traj)
 
 
 class HindsightRun(Run):
@@ -118,7 +127,7 @@ class HindsightRun(Run):
         policy = jaxenvs.random_policy(self.envs)
         end, traj = jaxenvs.rollout(self.envs, policy, tuple(saved[:2]), key, STEPS)
         stored = self.buffer.add(saved[2], traj)
-        return (*end, stored), jax.tree.leaves(self.buffer.sample(stored, key, 16))
+        return (*end, stored), drawn_leaves(self.buffer, self.buffer.sample(stored, key, 16))
 
 
 NAMES = [*BATCHES, "her"]

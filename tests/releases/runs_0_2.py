@@ -10,7 +10,16 @@ from gymnasium.spaces import Box, Discrete
 
 import jaxenvs
 from jaxenvs import her, replay, wrappers
-from tests.releases.runs import NEXT_KEY, START_KEY, STEPS, DelayReward, gravity, make
+from tests.releases.runs import (
+    NEXT_KEY,
+    START_KEY,
+    STEPS,
+    DelayReward,
+    drawn_leaves,
+    gravity,
+    make,
+    released_leaves,
+)
 
 # After three steps the return is 2**24 in float32, and only its residue holds the half that is
 # left at the end.
@@ -108,7 +117,7 @@ class Run:
 
         def step(pair, given):
             pair = self.envs.step(pair[0], policy(given[0], pair[1]), given[1])
-            return pair, jax.tree.leaves(pair[1])
+            return pair, released_leaves(pair[1])
 
         pair, shown = jax.lax.scan(step, tuple(raw["envs"]), (jax.random.split(key, STEPS), active))
         return {"envs": pair}, shown
@@ -192,7 +201,7 @@ class Buffered(Run):
         rows = self.buffer.sample(stored, key, 16)
         if isinstance(self.buffer, replay.Buffer):
             stored = self.buffer.update_priorities(stored, rows.index, 1 + rows.reward)
-        return {"envs": pair, "stored": stored}, jax.tree.leaves(rows)
+        return {"envs": pair, "stored": stored}, drawn_leaves(self.buffer, rows)
 
 
 def loans(**options):

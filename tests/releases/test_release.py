@@ -49,7 +49,7 @@ def signature(obj):
 def members(cls):
     """The documented methods and properties that a class introduces."""
     fields = {f.name for f in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else set()
-    public_bases = [base for base in cls.__mro__[1:] if not base.__name__.startswith("_")]
+    public_bases = [base for base in cls.__mro__[1:] if not base.__name__.startswith(("_", "View"))]
     for name in dir(cls):
         member = getattr(cls, name)
         module = getattr(getattr(member, "fget", member), "__module__", "") or ""

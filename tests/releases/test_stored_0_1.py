@@ -54,17 +54,23 @@ def test_a_key_starts_the_same_run(name):
     assert_as_released(FOLDER, f"{name}/before", run.advance(run.start(), START_KEY)[1])
 
 
+def without_raw_fields(node):
+    return node._with_only(()) if hasattr(node, "raw_obs") else node
+
+
 def test_records_and_what_flax_stored_open():
     with (FOLDER / "records.pickle").open("rb") as file:
         kept, others = upgrade.load_pickle(file)
     expected = records()
     expected["evaluation"] = expected["evaluation"].replace(info=None)  # It had none then.
+    today = expected["pair"]
+    expected = jax.tree.map(without_raw_fields, expected, is_leaf=lambda x: hasattr(x, "raw_obs"))
     assert jax.tree.structure(kept) == jax.tree.structure(expected)
     assert_close(kept, expected)
     assert others["spec"] == make("Pendulum-v1", g=9.0).spec
     assert others["video"].path.name == "video.gif"
 
-    pair = flax.serialization.from_state_dict(expected["pair"], others["flax_dict"])
+    pair = flax.serialization.from_state_dict(today, others["flax_dict"])
     assert_same(pair, kept["pair"])
     state, _ = run_of("frozen").start()
     assert_close(flax.serialization.from_bytes(state, others["flax_bytes"]), state)

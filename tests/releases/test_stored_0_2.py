@@ -20,6 +20,7 @@ from jaxenvs.adapters.atari import console
 from jaxenvs.adapters.atari.game import Game
 from jaxenvs.adapters.atari.options import Options
 from jaxenvs.adapters.atari.stepper import COUNTS
+from tests.releases import make_scaled_rows_0_2 as scaled_rows
 from tests.releases.make_fixtures import play
 from tests.releases.make_fixtures_0_2 import USERS_OWN
 from tests.releases.runs import NEXT_KEY, START_KEY, STEPS, make
@@ -75,6 +76,8 @@ def test_a_raw_checkpoint_resumes(release_0_2, name):
     assert_same(flaxed, pickled)
     assert_same(restored, pickled)
     raw = restored if run.envs.mesh else pickled
+    if run.envs.is_learning:  # Its own scan needs the upgrade step, which adds the raw fields.
+        raw = run.load(run.save(raw))
     assert_as_released(release_0_2, f"{name}/faults", run.faults(raw))
     assert_as_released(release_0_2, f"{name}/after", run.advance(raw, NEXT_KEY)[1])
 
@@ -97,7 +100,9 @@ def assert_goes_on(folder, name, loaded):
     ours, theirs = run.advance(loaded, NEXT_KEY)[1], released(folder, f"{name}/after")
     if name == "atari":
         assert_as_released(folder, "atari/statistics", wrappers.statistics(state))
-        steps = [jax.tree.unflatten(jax.tree.structure(ts), one) for one in (ours, theirs)]
+        steps = [
+            jax.tree.unflatten(jax.tree.structure(ts._with_only(())), one) for one in (ours, theirs)
+        ]
         assert_games_follow_from_the_same_seeds(run.envs, ts, *steps)
         by_chance = dict.fromkeys(("obs", "next_obs", "info", "reset_info"))
         ours, theirs = (
@@ -194,10 +199,45 @@ def test_each_setting_of_a_state_dict_is_still_compared(release_0_2, name):
     for part, own in saved.items():
         load = (run.envs if part == "envs" else run.buffer).load_state_dict
         settings = json.loads(own["settings"].tobytes())
-        for setting in settings.keys() - {"kind"}:
+        free = {"kind"} if part == "envs" else {"kind", "capacity", "num_envs"}
+        for setting in settings.keys() - free:
             other = np.frombuffer(json.dumps(settings | {setting: "other"}).encode(), np.uint8)
             with pytest.raises(jaxenvs.UsageError, match=re.escape(f"{setting} was other, and")):
                 load(own | {"settings": other})
+
+
+@pytest.fixture(scope="module")
+def scaled():
+    data = (FIXTURES / "release-0.2" / "scaled-rows.pickle.xz").read_bytes()
+    return pickle.loads(lzma.decompress(data))
+
+
+@pytest.mark.parametrize("name", scaled_rows.BUFFERS)
+@pytest.mark.sample(1)
+def test_a_buffer_of_scaled_rows_opens_in_that_of_the_frozen_batch_alone(scaled, name):
+    make_buffer, (raw, saved, drawn) = scaled_rows.BUFFERS[name], scaled[name]
+    frozen = make_buffer(scaled_rows.batch(wrappers.statistics(scaled["start"][0])))
+    for stored in (raw, frozen.load_state_dict(saved)):
+        rows = frozen.sample(stored, scaled_rows.KEY, 8)
+        assert_close((rows.obs, rows.reward, rows.next_obs), drawn)
+    learning = make_buffer(scaled_rows.batch())
+    for load in (lambda: learning.load_state_dict(saved, strict=False), lambda: learning.size(raw)):
+        with pytest.raises(jaxenvs.UsageError, match="batch with its normalisers frozen"):
+            load()
+
+
+@pytest.mark.slow
+def test_a_time_step_gets_its_exact_raw_observation_from_the_upgrade_step(scaled):
+    envs, policy = scaled_rows.batch(), jaxenvs.random_policy(scaled_rows.batch())
+    start = jaxenvs.rollout(envs, policy, envs.reset(scaled_rows.KEY), scaled_rows.KEY, 6)[0]
+    loaded = envs.load_state_dict(envs.state_dict(*scaled["start"]))
+    assert_close(loaded[1].raw_obs, start[1].raw_obs)
+    after = jaxenvs.rollout(envs, policy, loaded, scaled_rows.KEY, 1)[1]
+    assert_close(after._with_only(()), scaled["after"])
+    buffer = scaled_rows.BUFFERS["replay"](envs)
+    assert buffer.size(buffer.add(buffer.init(), after)) == 2
+    with pytest.raises(jaxenvs.UsageError, match=r"envs\.load_state_dict\(envs\.state_dict"):
+        buffer.add(buffer.init(), jaxenvs.rollout(envs, policy, scaled["start"], START_KEY, 1)[1])
 
 
 def test_snapshots_trajectories_and_evaluations_keep_their_trees(release_0_2):

@@ -157,6 +157,33 @@ class Reference:
             reward=np.float32(sum(GAMMA**k * step.reward for k, step in enumerate(steps))),
         ), np.float32(0 if last.terminated else GAMMA ** len(steps))
 
+    def observations(self, env):
+        """One env's rows in the layout of `Steps`, as dicts."""
+        rows, live, found = self.rows[env], self.live(), []
+        kept = [at for at, row in enumerate(rows) if int(row.step.action) in live]
+
+        def leaving(at, run):
+            if at < len(rows) and rows[at].run == run:
+                step = rows[at].step
+                return {"action": step.action, "aux": step.aux, "is_last": False}
+            return {
+                "action": np.int32(0),
+                "aux": {"memory": np.zeros(2, np.int16)},
+                "is_last": True,
+            }
+
+        for at in kept:
+            step, run = rows[at].step, rows[at].run
+            is_edge = at == kept[0] and len(kept) == self.slots and not step.first
+            if (not at or rows[at - 1].run != run) and not is_edge:
+                start = {"obs": step.obs, "reward": np.float32(0), "info": step.reset_info}
+                found.append(start | leaving(at, run) | {"is_first": True, "is_terminal": False})
+            if at + 1 < len(rows) or self.run[env] != run:  # Or it waits for its action.
+                end = {"obs": step.next_obs, "reward": step.reward, "info": step.info}
+                end |= {"is_first": False, "is_terminal": step.terminated}
+                found.append(end | leaving(at + 1, run))
+        return found
+
 
 def assert_rows(batch, expected):
     """`expected` has a transition and a discount for each row of `batch`."""

@@ -1,7 +1,10 @@
 """The buffer, held against a plain-Python one on random streams."""
 
 import functools
+import re
+import warnings
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +14,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import jaxenvs
-from jaxenvs import replay
+from jaxenvs import replay, wrappers
 from tests.replay.reference import (
     COUNT,
     GAMMA,
@@ -25,14 +28,15 @@ from tests.replay.reference import (
 KEY = functools.partial(jax.random.key, 0)
 SLOTS, CHUNKS = 18, (1, 4, 25)  # Over 16 slots, so that a tree of priorities has two levels.
 AUX = {"memory": np.zeros(2, np.int16)}
+OBS = ("obs", "next_obs")
 SEEDS, PLANS = st.integers(0, 2**31), st.lists(st.sampled_from(CHUNKS), min_size=1, max_size=7)
 
 
 @functools.cache
-def buffer_for(depth, n_step, alpha, slots=SLOTS):
+def buffer_for(depth, n_step, alpha, slots=SLOTS, count=COUNT):
     options = {"info_keys": ["id"], "aux_example": AUX, "stacked_frames": depth, "gamma": GAMMA}
-    envs = jaxenvs.make_vec(Blank(depth=depth), COUNT)
-    return replay.Buffer(envs, COUNT * slots, n_step=n_step, alpha=alpha, **options)
+    envs = jaxenvs.make_vec(Blank(depth=depth), count)
+    return replay.Buffer(envs, count * slots, n_step=n_step, alpha=alpha, **options)
 
 
 def late(stored, clock):
@@ -198,3 +202,196 @@ def test_as_steps_gives_each_observation_a_row(seed):
             np.testing.assert_array_equal(leaf[len(rows) :, env], 0)
             if rows:
                 np.testing.assert_array_equal(leaf[: len(rows), env], [row[at] for row in rows])
+
+
+def fingerprints(steps):
+    """Each column's fields as bytes."""
+    leaves = [np.asarray(leaf).swapaxes(0, 1) for leaf in jax.tree.leaves(steps)]
+    return [b"".join(leaf.tobytes() for leaf in column) for column in zip(*leaves, strict=True)]
+
+
+def assert_steps_are_drawn(buffer, stored, reference, length, **options):
+    """Every window of the model's rows is drawn, and no other, each as often as it occurs."""
+    windows = []
+    for env in range(COUNT):
+        rows = reference.observations(env)
+        windows += [rows[at : at + length] for at in range(len(rows) - length + 1)]
+    if not windows:
+        with pytest.raises(jaxenvs.UsageError, match=f"holds no {length} observations"):
+            buffer.sample_steps(stored, KEY(), 3000, length, **options)
+        return None
+    steps = jax.device_get(buffer.sample_steps(stored, KEY(), 3000, length, **options))
+    assert steps.valid.all()
+    assert ((steps.index < 0) == steps.is_last).all()
+    columns = [jax.tree.map(lambda *rows: np.stack(rows), *window) for window in windows]
+    wanted = fingerprints(jax.tree.map(lambda *each: np.stack(each, 1), *columns))
+    drawn = fingerprints({name: getattr(steps, name) for name in windows[0][0]})
+    assert set(drawn) == set(wanted)
+    counts = np.array([(drawn.count(one), wanted.count(one)) for one in set(wanted)]).T
+    assert (
+        len(counts.T) == 1 or stats.chisquare(counts[0], counts[1] / len(wanted) * 3000)[1] > 1e-5
+    )
+    return steps
+
+
+@settings(max_examples=15)
+@given(seed=SEEDS, chunks=PLANS)
+def test_steps_are_one_envs_observations_and_take_a_new_aux_unless_overwritten(seed, chunks):
+    assert_steps_and_aux(3, 4, 0.5, SLOTS, seed, chunks)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [(1, 1, 0, SLOTS), (3, 4, 0.5, SLOTS), (1, 1, 0, 5)])
+@settings(max_examples=60)
+@given(seed=SEEDS, chunks=PLANS)
+def test_the_steps_of_many_more_streams(options, seed, chunks):
+    assert_steps_and_aux(*options, seed, chunks)
+
+
+def assert_steps_and_aux(depth, n_step, alpha, slots, seed, chunks):
+    buffer, reference = buffer_for(depth, n_step, alpha, slots), Reference(slots, depth)
+    stored, chunks = late(buffer.init(), (0, 2**32 - 9)[seed % 2]), [*chunks, 4]
+    *earlier, last = chunks_of(random_stream(seed, sum(chunks), depth), chunks)
+    for chunk in earlier:
+        stored = buffer.add(stored, chunk)
+        reference.add(chunk)
+    steps = assert_steps_are_drawn(buffer, stored, reference, 4)
+    if steps is None:
+        return
+    stored, steps = buffer.add(stored, last), steps[:, :6]
+    reference.add(last)
+    new = np.arange(48, dtype=np.int16).reshape(4, 6, 2) + 1000
+    stored = buffer.update_aux(stored, steps.index, {"memory": new})
+    latest = dict(zip(steps.action.ravel().tolist(), new.reshape(-1, 2), strict=True))
+    for row in (row for rows in reference.rows for row in rows if int(row.step.action) in latest):
+        row.step = row.step.replace(aux={"memory": latest[int(row.step.action)]})
+    assert_steps_are_drawn(buffer, stored, reference, 4)
+
+
+def drawn_once(buffer, stored):
+    return distinct(jax.device_get(buffer.sample(stored, KEY(), 1500)))
+
+
+def counting_losses(fn, *args):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        result = fn(*args)
+    return result, sum(
+        int(re.match(r"(\d+) transitions do not fit", str(one.message))[1]) for one in caught
+    )
+
+
+def assert_holds(buffer, stored, reference, lost, may_split):
+    """The buffer has all the model's rows but `lost`. A split only shortens a row's n steps."""
+    live = reference.live()
+    assert buffer.size(stored) == len(live) - lost
+    if len(live) == lost:
+        return None
+    batch, expected = drawn_once(buffer, stored), []
+    assert len(batch.action) == len(live) - lost
+    for id_, last in zip(batch.action.tolist(), batch.info["id"].tolist(), strict=True):
+        reach = [int(row.step.action) for row in live[id_]].index(last) + 1
+        expected.append(reference.n_steps(live[id_], min(reach, 4) if may_split else 4))
+    assert_rows(batch, expected)
+    return batch
+
+
+@settings(max_examples=8)
+@given(seed=SEEDS, chunks=st.sampled_from([[4], [25], [25, 4]]))
+def test_a_checkpoint_gives_the_same_state_and_its_rows_move_to_other_envs(seed, chunks):
+    assert_checkpoint_moves((60, 2), seed, chunks)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [(60, 2), (40, COUNT), (7, COUNT), (9, 2), (6, 8), (30, 1)])
+@settings(max_examples=25)
+@given(seed=SEEDS, chunks=PLANS)
+def test_a_checkpoint_moves_to_any_size(size, seed, chunks):
+    assert_checkpoint_moves(size, seed, chunks)
+
+
+def assert_checkpoint_moves(size, seed, chunks):
+    buffer, other = buffer_for(3, 4, 0.5, SLOTS), buffer_for(3, 4, 0.5, *size)
+    stored, reference = buffer.init(), Reference(SLOTS, 3)
+    for chunk in chunks_of(random_stream(seed, sum(chunks), 3), chunks):
+        stored = buffer.add(stored, chunk)
+        reference.add(chunk)
+    if live := reference.live():
+        batch = buffer.sample(stored, KEY(), 1500)
+        stored = buffer.update_priorities(stored, batch.index, (1 + batch.action % 2) ** 2)
+    saved = buffer.state_dict(stored)
+    chex.assert_trees_all_equal(buffer.load_state_dict(saved), stored)
+
+    moved, lost = counting_losses(other.load_state_dict, saved)
+    is_roomy = size[0] >= 40
+    assert not (lost and is_roomy)
+    batch = assert_holds(other, moved, reference, lost, may_split=not is_roomy)
+    if batch is not None:  # The priorities came along.
+        masses = 1 + batch.action % 2
+        np.testing.assert_allclose(batch.weight, (masses / masses.min()) ** -0.4, rtol=1e-5)
+        kept = set(batch.action.tolist())
+        assert size[1] != COUNT or all(
+            int(row.step.action) in kept for i in kept for row in live[i]
+        )
+
+
+@settings(max_examples=12)
+@given(seed=SEEDS)
+def test_extend_deals_whole_episodes_to_any_number_of_envs(seed):
+    assert_extends((60, 2), seed, 9)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [(300, 2), (150, 8), (7, COUNT), (9, 2), (30, 1), (2, 8)])
+@settings(max_examples=25)
+@given(seed=SEEDS)
+def test_extend_keeps_what_fits_and_counts_the_rest(size, seed):
+    assert_extends(size, seed, 25)
+
+
+def assert_extends(size, seed, steps):
+    buffer, reference = buffer_for(3, 4, 0.5, *size), Reference(10**6, 3)
+    data = random_stream(seed, steps, 3)
+    reference.add(data)
+    stored, lost = counting_losses(buffer.extend, buffer.init(), data)
+    assert not (lost and size[0] >= 60)
+    assert_holds(buffer, stored, reference, lost, may_split=size[0] < 60)
+
+
+@pytest.mark.slow
+@settings(max_examples=30)
+@given(seed=SEEDS, chunks=PLANS)
+def test_every_draw_is_scaled_by_its_statistics_and_each_reward_is_clipped_alone(seed, chunks):
+    buffer, reference = normalized_buffer(), Reference(SLOTS, 3)
+    mean = np.arange(1, 7, dtype=np.float32).reshape(3, 2)  # Powers of two keep it all exact.
+    given = wrappers.Statistics(
+        wrappers.Moments(mean, np.full((3, 2), 4.0), 9.0), wrappers.Moments(0.0, 16.0, 9.0)
+    )
+    stored = buffer.init()
+    for chunk in chunks_of(random_stream(seed, sum(chunks), 3), chunks):
+        raw = {"raw_obs": chunk.obs, "next_raw_obs": chunk.next_obs, "raw_reward": chunk.reward}
+        stale = {name: getattr(chunk, name) + 7 for name in ("obs", "next_obs", "reward")}
+        stored = buffer.add(stored, chunk.replace(**raw, **stale))
+        reference.add(chunk)
+    for row in (row for rows in reference.rows for row in rows):
+        step = row.step
+        scaled = {name: ((getattr(step, name) - mean) / 2).clip(-2, 2) for name in OBS}
+        row.step = step.replace(**scaled, reward=min(step.reward / 4, np.float32(1)))
+    if live := reference.live():
+        batch = distinct(jax.device_get(buffer.sample(stored, KEY(), 1500, stats=given)))
+        assert_rows(batch, [reference.n_steps(live[id_], 4) for id_ in sorted(live)])
+        chunk = buffer.sample_sequences(stored, KEY(), 1500, 2, within_episode=True, stats=given)
+        chunk = jax.device_get(chunk)
+        batch = distinct(chunk[0])
+        assert_rows(batch, [reference.n_steps(live[id_], 1) for id_ in sorted(live)])
+        assert not chunk.obs[~chunk.valid].any()
+    assert_steps_are_drawn(buffer, stored, reference, 4, stats=given)
+
+
+@functools.cache
+def normalized_buffer():
+    envs = jaxenvs.make_vec(Blank(depth=3), COUNT)
+    envs = wrappers.NormalizeObservation(envs, epsilon=0, clip=2)
+    envs = wrappers.NormalizeReward(envs, epsilon=0, clip=1)
+    options = {"info_keys": ["id"], "aux_example": AUX, "stacked_frames": 3, "gamma": GAMMA}
+    return replay.Buffer(envs, COUNT * SLOTS, n_step=4, **options)

@@ -163,6 +163,34 @@ def test_in_a_loop_and_under_donation_nothing_copies_the_buffer(large, program):
 
 
 @pytest.mark.slow
+def test_a_world_models_loop_copies_nothing():
+    envs = cartpoles()[0]
+    buffer = replay.Buffer(envs, 10**6, aux_example=jnp.zeros(8))
+    traj = trees.with_axes(transitions.row_layout(envs).replace(aux=jnp.zeros(8)), 6, 4)
+
+    def learn(stored, step):
+        stored = buffer.add(stored, step)
+        steps = buffer.sample_steps(stored, KEY(), 4, 8)
+        return buffer.update_aux(stored, steps.index, steps.aux + 1), steps.obs
+
+    loop = jax.jit(functools.partial(jax.lax.scan, learn), donate_argnums=0)
+    compiled = loop.lower(jax.eval_shape(buffer.init), traj).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 10**5
+
+
+def test_a_bad_aux_or_length_is_refused():
+    envs, plain, stored = cartpoles()
+    buffer = replay.Buffer(envs, 400, aux_example=np.zeros(2, np.float32))
+    index = np.zeros((3, 5), np.int32)
+    with pytest.raises(jaxenvs.UsageError, match=r"aux is float32\[5,3,2\], but aux_example"):
+        jax.eval_shape(lambda: buffer.update_aux(buffer.init(), index, jnp.zeros((5, 3, 2))))
+    with pytest.raises(jaxenvs.UsageError, match="made with aux_example="):
+        plain.update_aux(stored, index, index)
+    with pytest.raises(jaxenvs.UsageError, match="length=100 can never be drawn"):
+        plain.sample_steps(stored, KEY(), 4, 100)
+
+
+@pytest.mark.slow
 def test_under_vmap_each_seed_gets_what_it_gets_alone_and_all_are_saved():
     envs, buffer, _ = cartpoles()
 
@@ -194,6 +222,20 @@ def test_over_a_mesh_the_same_rows_are_drawn():
         results.append(jax.device_get((batch, one.sample(stored, KEY(), 8), chunks)))
     assert len(stored.frames.writers.sharding.device_set) == 2
     chex.assert_trees_all_close(*results, rtol=1e-6)
+
+
+@pytest.mark.slow
+def test_over_a_mesh_the_same_steps_are_drawn_and_updated():
+    traj, results = play(cartpoles()[0], 30), []
+    for mesh in (None, jax.make_mesh((2,), ("envs",))):
+        envs = jaxenvs.make_vec("CartPole-v1", 4, mesh=mesh)
+        buffer = replay.Buffer(envs, 400, aux_example=np.float32(0))
+        stored = buffer.add(buffer.init(), traj.replace(aux=traj.reward))
+        steps = buffer.sample_steps(stored, KEY(), 4, 9)
+        stored = buffer.update_aux(stored, steps.index, steps.obs[..., 0])
+        results.append(jax.device_get(buffer.sample_steps(stored, KEY(), 4, 9)))
+    chex.assert_trees_all_equal(*results)
+    assert (results[0].aux == np.where(steps.is_last, 0, results[0].obs[..., 0])).all()
 
 
 def test_a_checkpoint_goes_on_exactly_and_another_buffers_is_refused():

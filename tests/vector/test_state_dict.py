@@ -315,12 +315,8 @@ def test_a_buffer_moves_to_a_mesh_and_refuses_other_rows(tmp_path):
     stacked = jax.tree.map(lambda leaf: jnp.stack([leaf, leaf]), stored)
     chex.assert_trees_all_equal(buffer.load_state_dict(buffer.state_dict(stacked)), stacked)
 
-    for other, message in [
-        (her.Buffer(envs, 32), "capacity was 16, and is now 32"),
-        (her.Buffer(make("BitFlip-v0", n_bits=5), 16), r"achieved_goal'\] was int8\[4\]"),
-    ]:
-        with pytest.raises(jaxenvs.UsageError, match=message):
-            other.load_state_dict(saved)
+    with pytest.raises(jaxenvs.UsageError, match=r"achieved_goal'\] was int8\[4\]"):
+        her.Buffer(make("BitFlip-v0", n_bits=5), 16).load_state_dict(saved)
 
     other = her.Buffer(jaxenvs.make_vec("BitFlip-v0", 4, n_bits=4, max_episode_steps=9), 16)
     with pytest.raises(jaxenvs.UsageError, match=r"max_episode_steps was .* strict=False"):

@@ -137,11 +137,13 @@ def test_her_refuses_changed_goals_and_rewards_and_no_more():
         change("desired_goal"),
         wrappers.FrameStack(raw, 2),
         wrappers.StickyAction(wrappers.TransformReward(raw, jnp.sign)),
-        wrappers.NormalizeReward(raw),
+        wrappers.NormalizeReward(raw, stats=wrappers.Moments(0.0, 4.0, 9)),
         Doubler(raw),
     ]:
         with pytest.raises(jaxenvs.UsageError, match=r"its goals|its rewards"):
             jaxenvs.her.Buffer(envs, capacity=64)
+    with pytest.raises(jaxenvs.UsageError, match="its rewards"):  # It has no raw rows to relabel.
+        jaxenvs.her.relabel(wrappers.NormalizeReward(raw), None, KEY)
     envs = wrappers.StickyAction(change("observation"))
     _, traj = jaxenvs.rollout(envs, jaxenvs.random_policy(envs), envs.reset(KEY), KEY, 4)
     relabeled = jaxenvs.her.relabel(envs, traj, KEY, strategy="final")

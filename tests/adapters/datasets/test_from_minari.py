@@ -108,3 +108,20 @@ def test_the_first_format_version_takes_an_append(root):
                 writer.add(traj)
             found = [read_info_dicts(one, allow_pickle=True) for one in minari.load_dataset(name)]
             np.testing.assert_equal(found, [infos(0), infos(1)[:2], infos(found[2][3]["new"])])
+
+
+@both_formats
+def test_a_range_of_episodes_is_read_alone(data_format):
+    envs = jaxenvs.make_vec("BitFlip-v0", 1, max_episode_steps=3)
+    traj = jax.device_get(run(envs, 9))
+    record(envs, traj, data_format=data_format)
+    later = minari.load_dataset(ID).filter_episodes(lambda episode: episode.id > 0)
+    for dataset, episodes, rows in (
+        (ID, range(1, 100), np.s_[3:]),
+        (ID, slice(-2, -1), np.s_[3:6]),
+        (later, [1], np.s_[6:]),
+    ):
+        jax.tree.map(np.testing.assert_array_equal, from_minari(dataset, episodes), traj[rows])
+    for episodes in (2, range(3, 5), [7], "all", [0.5]):
+        with pytest.raises(jaxenvs.UsageError, match="must pick some of the 3 episodes"):
+            from_minari(ID, episodes)

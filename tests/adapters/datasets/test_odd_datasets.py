@@ -139,5 +139,5 @@ def test_a_dataset_that_cannot_fit_in_memory_is_refused_unread():
     dataset = stored(episode())
     dataset.storage.update_metadata({"total_steps": 10**13})
     (dataset.storage.data_path / "main_data.hdf5").write_text("")
-    with pytest.raises(UsageError, match=r"needs 330,000\.0 GB.*split_dataset"):
+    with pytest.raises(UsageError, match=r"needs 330,000\.0 GB.*range\(100\)"):
         from_minari(ID)
