@@ -78,6 +78,7 @@ nav:
       - how-to/snapshots.md
       - how-to/evaluation.md
       - how-to/replay.md
+      - how-to/offline-data.md
       - how-to/goals-and-her.md
       - how-to/checkpoints.md
       - how-to/specs.md
