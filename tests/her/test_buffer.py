@@ -11,6 +11,7 @@ from jax.sharding import AxisType
 
 import jaxenvs
 from jaxenvs import her, replay
+from jaxenvs.replay import Sample
 from tests.her.goal_fakes import Line, assert_same, goals_by_row, play, transitions
 
 
@@ -181,6 +182,7 @@ def test_nested_rows_keep_their_values_and_dtypes(x64):
     assert stored.matrices["uint8"].shape == (1, 4, 4 * 48)
     expected = jax.tree.map(lambda leaf: leaf[batch.episode_length - 1, 0], traj)
     kept, changed = ~batch.relabeled, batch.relabeled
+    expected = Sample(**vars(expected), discount=batch.discount, weight=batch.weight)
     assert_same(*jax.tree.map(lambda x: x[kept], (batch.replace(relabeled=None), expected)))
     last = jax.tree.map(lambda leaf: leaf[[-1] * changed.sum(), 0], traj.next_obs["achieved_goal"])
     assert_same(jax.tree.map(lambda x: x[changed], batch.obs["desired_goal"]), last)

@@ -108,7 +108,8 @@ class Ramp(Counter):
 @pytest.mark.slow
 def test_a_wrapper_that_changes_a_stack_has_it_stored_whole():
     stacked = wrappers.FrameStack(jaxenvs.make_vec([Ramp(limit=7, size=2), Ramp(limit=9)]), 4)
-    envs = wrappers.NormalizeObservation(stacked)
+    stats = wrappers.statistics(wrappers.NormalizeObservation(stacked).reset(KEY())[0])
+    envs = wrappers.NormalizeObservation(stacked, stats)
     for changed in (envs, wrappers.FlattenObservation(stacked)):
         assert changed.capabilities.stacked_frames == 1
     traj = play(envs, 40)

@@ -71,7 +71,8 @@ def assert_cuts(envs, events):
             if event != "skip":
                 stored = buffer.add(stored, row.replace(valid=row.valid & (event != "mask")))
             runs += [run] * (event == "step")
-    batch = jax.device_get(buffer.sample(stored, KEY, 500))
+    stats = wrappers.statistics(state) if envs.is_learning else None
+    batch = jax.device_get(buffer.sample(stored, KEY, 500, stats=stats))
     expected = {(row, 0.5 ** runs[row:].count(run)) for row, run in enumerate(runs)}
     assert set(zip(batch.aux.tolist(), batch.discount.tolist(), strict=True)) == expected
 
