@@ -116,6 +116,6 @@ clean:
 	touch $@
 
 .venv-launches/.installed: pyproject.toml requirements/launches.txt requirements/launches-no-deps.txt requirements/no-deps.txt | .venv-launches/pyvenv.cfg
-	.venv-launches/bin/python $(PIP_INSTALL) -e '.[atari,cuda,examples,mujoco,render]' -r requirements/launches.txt
+	.venv-launches/bin/python $(PIP_INSTALL) -e '.[atari,cuda,examples,minari,mujoco,render]' -r requirements/launches.txt
 	.venv-launches/bin/python $(PIP_INSTALL) --no-deps -r requirements/launches-no-deps.txt
 	touch $@

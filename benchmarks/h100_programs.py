@@ -24,7 +24,10 @@ from jaxenvs.numerics import jaxprs
 KEY, ENVS, STEPS = jax.random.key(0), 64, 8
 _FOLDER = Path(__file__).parents[1] / "examples"
 # What an example runs before its first loop runs on the CPU, so these keep that short.
-_FLAGS = {"atari_multigame": "--envs-per-game 1 --rollout-steps 2 --minibatches 1 --width 2"}
+_FLAGS = {
+    "atari_multigame": "--envs-per-game 1 --rollout-steps 2 --minibatches 1 --width 2",
+    "offline": "--episodes 2 --offline 2",
+}
 
 Make = Callable[..., jaxenvs.VecEnv]  # `make_vec`, less its size and its mesh.
 
