@@ -17,13 +17,12 @@ from jaxenvs.core import memory, state_dicts, trees
 from jaxenvs.core.compiles import jit_for
 from jaxenvs.core.errors import UsageError
 from jaxenvs.core.state_dicts import Settings, StateDict
-from jaxenvs.core.vec_env import VecEnv, layers
+from jaxenvs.core.vec_env import VecEnv
 from jaxenvs.numerics import placement
 from jaxenvs.replay import dealing, devices
 from jaxenvs.replay.ring import BufferState, Ring
 from jaxenvs.vector import checkpoints
 from jaxenvs.wrappers import agent_axis
-from jaxenvs.wrappers.normalize import Normalizer
 
 _KIND = "replay buffer"
 _BLOCK_BYTES = 2**24
@@ -97,14 +96,14 @@ def _untrimmed(saved: Any) -> Any:
 
 def load(ring: Ring, saved: StateDict, strict: bool) -> tuple[Any, int]:
     """See `View.load_state_dict`. Also gives how many rows did not fit."""
-    old = state_dicts.read_settings(saved, _KIND)
+    old, new = state_dicts.read_settings(saved, _KIND), ring.settings()
     arrays = _untrimmed(saved.get("stored", {}))
     _check_scaling(ring, old, arrays.pop("is_raw", None) is not None)
     size = [int(old.pop(name)) for name in ("num_envs", "capacity")]
     if size[0] != ring.num_envs:
         old.pop("task_ids", None)
-    absent = {name: "absent" for name in old | ring.settings() if name.startswith("traj")}
-    state_dicts.check_settings(absent | old, absent | ring.settings(), "this buffer", _REMEDY)
+    absent = {name: "absent" for name in old | new if name.startswith("traj")}
+    state_dicts.check_settings(absent | old, absent | new, "this buffer", _REMEDY)
     if strict:
         lenient = f"{_REMEDY} If the change is meant, pass strict=False."
         own = _batch_settings(ring, checkpoints.settings_to_load)
@@ -168,8 +167,7 @@ def _append(ring: Ring, stored: BufferState, rows: Any, masses: Any) -> BufferSt
 
 def _check_scaling(ring: Ring, old: Settings, was_raw: bool) -> None:
     """Refuse rows that a normaliser has scaled where this buffer's are raw, and the reverse."""
-    stack = [] if ring.source.given is None else layers(ring.source.given)
-    own = [one for one in stack if isinstance(one, Normalizer)]
+    own = ring.source.all_normalizers
     names = {"NormalizeObservation", "NormalizeReward", *(type(one).__name__ for one in own)}
     theirs = names & set(old.get("the stack of wrappers", "").split(", "))
     theirs -= {name for name in names if was_raw and old.get(f"the learns of {name}") == "1"}

@@ -16,7 +16,6 @@ from jaxenvs.core.info import padding
 from jaxenvs.core.info.columns import columns, from_columns
 from jaxenvs.core.offline_arrays import exactly
 from jaxenvs.core.timestep import RAW_FIELDS, Transition, raw_fields_in
-from jaxenvs.core.vec_env import layers
 from jaxenvs.numerics.columns import all_finite
 from jaxenvs.replay import cuts, dealing, transitions
 from jaxenvs.replay.ring import BufferState, Ring
@@ -24,7 +23,6 @@ from jaxenvs.replay.sampling import Sample
 from jaxenvs.replay.source import Source
 from jaxenvs.vector.guards import space_of
 from jaxenvs.wrappers import agent_axis
-from jaxenvs.wrappers.normalize import Normalizer
 from jaxenvs.wrappers.recorded import Rewrapping
 
 _UNWRAPPED = (
@@ -98,8 +96,7 @@ class Data:
 
     def _check_raw(self, source: Source, is_wrapped: bool) -> None:
         """Raw fields show that the data comes from a batch with learning normalisers."""
-        stack = layers(source.given) if self._raw and source.given else []
-        for one in (one for one in stack if isinstance(one, Normalizer)):
+        for one in source.all_normalizers if self._raw else ():
             for name in one._fields:
                 if one._learns and name not in self._raw:
                     raise UsageError(

@@ -47,16 +47,19 @@ class Source:
         given: the batch, or None.
         envs: that batch without its learning normalisers, whose rows are the ones to store.
         normalizers: those that were left out.
+        all_normalizers: those, and the frozen ones.
     """
 
     def __init__(self, given: VecEnv | None, num_envs: int = 1) -> None:
         self.given, self.envs = given, given
         self.num_envs, self.mesh, self.stride = num_envs, None, None
-        self.normalizers: list[Normalizer] = []
+        stack = [] if given is None else layers(given)
+        self.all_normalizers = [one for one in stack if isinstance(one, Normalizer)]
+        self.normalizers = [one for one in self.all_normalizers if one._learns]
         if given is not None:
             self.num_envs, self.mesh = given.num_envs, given.mesh
             self.stride = cuts.stride_of(given)
-            self.normalizers = list(filter(_is_learning, layers(given)))  # type: ignore[arg-type]
+        if given is not None and self.normalizers:
             self._check_outermost(given)
             self.envs = _without_learning(given)
 
@@ -64,8 +67,9 @@ class Source:
         kinds = [one._kind for one in self.normalizers]
         if len(set(kinds)) < len(kinds):
             raise UsageError(f"{envs!r} has two normalisers of one kind. Keep one of them.")
+        stack, ts = layers(envs), shapes_of_reset(envs)[1]
         for one in self.normalizers:
-            outer, ts = layers(envs)[: layers(envs).index(one)], shapes_of_reset(envs)[1]
+            outer = stack[: stack.index(one)]
             shows_it = one._kind == "reward" and any(isinstance(x, PreviousStep) for x in outer)
             is_opaque = not all(isinstance(x, Wrapper) for x in outer)
             if shows_it or is_opaque or getattr(ts, RAW_FIELDS[one._fields[0]]) is None:
